@@ -1,0 +1,77 @@
+"""tensorweld fuses a tensor program into a few native kernels and runs them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tensorweld.errors import InputError, ModelError, TensorweldError, UnsupportedError
+
+__version__ = "0.1.0"
+
+# Each name loads its module on first use, because start-up time is mostly imports.
+_HOMES = {
+    "FusionFragment": "tensorweld.fusion.fragments",
+    "FusionPattern": "tensorweld.fusion.patterns",
+    "FusionPolicy": "tensorweld.ops.regions",
+    "FusionReport": "tensorweld.report",
+    "FusionRole": "tensorweld.fusion.fragments",
+    "Graph": "tensorweld.ir.graph",
+    "Model": "tensorweld.model",
+    "Pass": "tensorweld.passes.runner",
+    "can_fuse": "tensorweld.fusion.advice",
+    "compile": "tensorweld.model",
+    "custom_op": "tensorweld.frontends.numpy.custom",
+    "fuse": "tensorweld.fusion.regions",
+    "fusion_fragments": "tensorweld.fusion.fragments",
+    "fusion_role": "tensorweld.fusion.fragments",
+    "grad": "tensorweld.frontends.numpy.gradients",
+    "jit": "tensorweld.frontends.numpy.jit",
+    "load": "tensorweld.model",
+    "register_fusion_fragment": "tensorweld.fusion.fragments",
+    "register_pattern": "tensorweld.fusion.patterns",
+    "run_passes": "tensorweld.pipeline",
+    "unfuse": "tensorweld.ops.regions",
+    "value_and_grad": "tensorweld.frontends.numpy.gradients",
+    "vjp": "tensorweld.frontends.numpy.gradients",
+}
+_MODULES = ("build", "image", "nn", "onnx")
+
+__all__ = ["InputError", "ModelError", "TensorweldError", "UnsupportedError"]
+__all__ += list(_HOMES)
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.numpy.custom import custom_op as custom_op
+    from tensorweld.frontends.numpy.gradients import grad as grad
+    from tensorweld.frontends.numpy.gradients import value_and_grad as value_and_grad
+    from tensorweld.frontends.numpy.gradients import vjp as vjp
+    from tensorweld.frontends.numpy.jit import jit as jit
+    from tensorweld.fusion.advice import can_fuse as can_fuse
+    from tensorweld.fusion.fragments import FusionFragment as FusionFragment
+    from tensorweld.fusion.fragments import FusionRole as FusionRole
+    from tensorweld.fusion.fragments import fusion_fragments as fusion_fragments
+    from tensorweld.fusion.fragments import fusion_role as fusion_role
+    from tensorweld.fusion.fragments import register_fusion_fragment as register_fusion_fragment
+    from tensorweld.fusion.patterns import FusionPattern as FusionPattern
+    from tensorweld.fusion.patterns import register_pattern as register_pattern
+    from tensorweld.fusion.regions import fuse as fuse
+    from tensorweld.ir.graph import Graph as Graph
+    from tensorweld.model import Model as Model
+    from tensorweld.model import compile as compile
+    from tensorweld.model import load as load
+    from tensorweld.ops.regions import FusionPolicy as FusionPolicy
+    from tensorweld.ops.regions import unfuse as unfuse
+    from tensorweld.passes.runner import Pass as Pass
+    from tensorweld.pipeline import run_passes as run_passes
+    from tensorweld.report import FusionReport as FusionReport
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"tensorweld.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorweld' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_MODULES])

@@ -1,0 +1,17 @@
+"""The errors that users see. Anything else that escapes is a bug in tensorweld."""
+
+
+class TensorweldError(Exception):
+    """Base of every error that tensorweld raises on purpose."""
+
+
+class ModelError(TensorweldError):
+    """A file or graph is not valid."""
+
+
+class UnsupportedError(TensorweldError):
+    """A valid program needs something that tensorweld lacks."""
+
+
+class InputError(TensorweldError):
+    """An argument does not fit the program, or holds an index that is out of range."""

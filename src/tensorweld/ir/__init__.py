@@ -1,0 +1,1 @@
+"""Sizes, dtypes and the graph: what every other stage speaks."""

@@ -1,0 +1,113 @@
+"""The graph, and the one way to rewrite it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TypeAlias
+
+from tensorweld.ir.checks import Check, collecting_checks
+from tensorweld.ir.node import Node, Tensor
+from tensorweld.ir.provenance import PROVENANCE, Provenance
+
+Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor] | None]
+
+
+class Graph:
+    """Named outputs as a function of inputs.
+
+    The graph is whatever its outputs depend on, so dead code never outlives a rewrite.
+    `size_sources` are results of host steps whose shapes define symbols that other nodes use.
+    `typical` gives the cost model a likely value for each symbol.
+    """
+
+    def __init__(
+        self,
+        inputs: Iterable[Tensor],
+        outputs: Mapping[str, Tensor] | Sequence[Tensor],
+        *,
+        checks: Iterable[Check] = (),
+        size_sources: Iterable[Tensor] = (),
+        typical: Mapping[str, int] | None = None,
+    ) -> None:
+        if not isinstance(outputs, Mapping):
+            outputs = {f"output_{position}": x for position, x in enumerate(outputs)}
+        self.inputs = tuple(inputs)
+        self.output_names = tuple(outputs)
+        self.outputs = tuple(outputs.values())
+        self.size_sources = tuple(size_sources)
+        self.typical = dict(typical or {})
+        self.nodes = nodes_behind([*self.outputs, *self.size_sources])
+        own_checks = (check for node in self.nodes for check in node.checks)
+        self.checks = tuple(dict.fromkeys([*checks, *own_checks]))
+
+    def __str__(self) -> str:
+        from tensorweld.ir.printer import format_graph
+
+        return format_graph(self)
+
+    def __repr__(self) -> str:
+        return f"<graph of {len(self.nodes)} nodes>"
+
+    @cached_property
+    def readers(self) -> Mapping[Tensor, list[Node]]:
+        """The nodes that take each tensor. Being an output is not counted."""
+        readers: dict[Tensor, list[Node]] = {x: [] for x in (*self.inputs, *self.outputs)}
+        for node in self.nodes:
+            for x in dict.fromkeys(node.inputs):
+                readers.setdefault(x, []).append(node)
+            for x in node.outputs:
+                readers.setdefault(x, [])
+        return readers
+
+    def rewrite(self, rule: Rule) -> Graph:
+        """A new graph, in which each node is replaced by what `rule` returns, if anything.
+
+        The rule sees nodes in order, with their inputs already rewritten. What it builds keeps
+        the origin of the node that it replaces.
+        """
+        with collecting_checks() as checks:
+            new = self.replay(self.inputs, rule)
+        return Graph(
+            self.inputs,
+            {name: new.get(x, x) for name, x in zip(self.output_names, self.outputs, strict=True)},
+            checks=(*self.checks, *checks),
+            size_sources=[new.get(x, x) for x in self.size_sources],
+            typical=self.typical,
+        )
+
+    def inline(self, *operands: Tensor) -> list[Tensor]:
+        """Apply this graph to tensors of its input types."""
+        new = self.replay(operands)
+        return [new.get(x, x) for x in self.outputs]
+
+    def replay(self, operands: Sequence[Tensor], rule: Rule | None = None) -> dict[Tensor, Tensor]:
+        """Copy every node onto `operands`, and give each tensor's copy. Constants are shared."""
+        new = dict(zip(self.inputs, operands, strict=True))
+        made_by = PROVENANCE.get().made_by
+        for old in self.nodes:
+            node = old.with_inputs([new.get(x, x) for x in old.inputs])
+            results = None
+            if rule:
+                token = PROVENANCE.set(Provenance(node.origin, made_by, node.provenance.marks))
+                try:
+                    results = rule(node)
+                finally:
+                    PROVENANCE.reset(token)
+            if isinstance(results, Tensor):
+                results = (results,)
+            new.update(zip(old.outputs, node.outputs if results is None else results, strict=True))
+        return new
+
+
+def nodes_behind(tensors: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> tuple[Node, ...]:
+    """The nodes that the tensors depend on, oldest first, not looking behind `stop`."""
+    border = set(stop)
+    found: set[Node] = set()
+    pending = list(tensors)
+    while pending:
+        tensor = pending.pop()
+        if tensor.node and tensor.node not in found and tensor not in border:
+            found.add(tensor.node)
+            pending.extend(tensor.node.inputs)
+    return tuple(sorted(found, key=lambda node: node.serial))

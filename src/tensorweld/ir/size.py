@@ -1,0 +1,380 @@
+"""Integer algebra for sizes and indices: sums of products of atoms.
+
+There is no remainder atom. `a % b` is `a - b * (a // b)`, so splitting an index and putting it
+together again cancels by plain addition.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import TypeAlias
+
+_PROOF_DEPTH = 12
+
+
+class Atom:
+    """An integer that the algebra cannot take apart. Two atoms with one key are equal."""
+
+    key: str
+    operands: tuple[Size, ...] = ()
+    nonnegative: bool = True
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __repr__(self) -> str:
+        return self.key
+
+    @property
+    def size(self) -> Poly:
+        return Poly({(self,): 1})
+
+    def rebuild(self, *operands: Size) -> Size:
+        """The same function of other operands."""
+        raise NotImplementedError
+
+    def relax(self, factor: Size, rest: Size, rising: bool) -> Iterable[Size]:
+        """Sizes free of this atom, any of which being >= 0 proves `factor * self + rest >= 0`."""
+        return (rest,) if rising and self.nonnegative else ()
+
+
+class Symbol(Atom):
+    """A size that is known only at the call."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.key = repr(name)
+
+    def __repr__(self) -> str:
+        return self.name if self.name.isidentifier() else self.key
+
+
+class FloorDiv(Atom):
+    """A quotient rounded down. The divisor is not negative, and a zero divisor counts as one."""
+
+    def __init__(self, dividend: Size, divisor: Size) -> None:
+        self.operands = (dividend, divisor)
+        self.key = f"(({key_of(dividend)})//({key_of(divisor)}))"
+        self.nonnegative = provably_nonnegative(dividend)
+
+    def __repr__(self) -> str:
+        left, right = (f"{x}" if _is_bare(x) else f"({x})" for x in self.operands)
+        return f"({left} // {right})"
+
+    def rebuild(self, *operands: Size) -> Size:
+        return floor_div(*operands)
+
+    def relax(self, factor: Size, rest: Size, rising: bool) -> Iterator[Size]:
+        yield from super().relax(factor, rest, rising)
+        dividend, divisor = self.operands
+        worst = dividend - divisor + 1 if rising else dividend
+        yield factor * worst + rest * divisor + divisor - 1
+
+
+class Min(Atom):
+    """The smaller of two sizes. A maximum is written as their sum less this."""
+
+    def __init__(self, left: Size, right: Size) -> None:
+        self.operands = tuple(sorted((left, right), key=key_of))
+        self.key = f"min({','.join(map(key_of, self.operands))})"
+        self.nonnegative = all(map(provably_nonnegative, self.operands))
+
+    def __repr__(self) -> str:
+        return f"min{self.operands}"
+
+    def rebuild(self, *operands: Size) -> Size:
+        return minimum(*operands)
+
+    def relax(self, factor: Size, rest: Size, rising: bool) -> Iterable[Size]:
+        cases = [factor * operand + rest for operand in self.operands]
+        if not rising:
+            return cases
+        return cases[1:] if provably_nonnegative(cases[0]) else ()
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Poly:
+    """A size that is not a literal. `==` compares structure; order needs `provably_*`."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+
+    @cached_property
+    def ordered_terms(self) -> list[tuple[Monomial, int]]:
+        return sorted(self.terms.items(), key=lambda t: (-len(t[0]), [a.key for a in t[0]]))
+
+    @cached_property
+    def key(self) -> str:
+        return "+".join("*".join([str(c), *(a.key for a in m)]) for m, c in self.ordered_terms)
+
+    @cached_property
+    def atoms(self) -> dict[Atom, None]:
+        """Every atom in it, nested ones too, as an ordered set."""
+        found: dict[Atom, None] = {}
+        for monomial, _ in self.ordered_terms:
+            for atom in monomial:
+                found[atom] = None
+                for operand in atom.operands:
+                    found.update(atoms_of(operand))
+        return found
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poly) and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, coefficient in sorted(self.ordered_terms, key=lambda term: term[1] < 0):
+            scale = [] if abs(coefficient) == 1 and monomial else [str(abs(coefficient))]
+            text += (" - " if coefficient < 0 else " + ") + "*".join([*scale, *map(repr, monomial)])
+        return text[3:] if text.startswith(" +") else "-" + text[3:]
+
+    def __add__(self, other: Size) -> Size:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
+        terms = dict(self.terms)
+        for monomial, coefficient in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return from_terms(terms)
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
+        if not isinstance(other, Poly):
+            return NotImplemented
+        terms: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in other.terms.items():
+                monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return from_terms(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other if isinstance(other, int | Poly) else NotImplemented
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_div(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_div(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - other * floor_div(self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - self * floor_div(other, self)
+
+
+Size: TypeAlias = int | Poly
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def symbol(name: str) -> Poly:
+    return Symbol(name).size
+
+
+def key_of(size: Size) -> str:
+    return str(size) if isinstance(size, int) else size.key
+
+
+def terms_of(size: Size) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Poly) else {(): size}
+
+
+def from_terms(terms: dict[Monomial, int]) -> Size:
+    terms = {monomial: c for monomial, c in terms.items() if c}
+    return Poly(terms) if any(terms) else terms.get((), 0)
+
+
+def atoms_of(size: Size) -> dict[Atom, None]:
+    return size.atoms if isinstance(size, Poly) else {}
+
+
+def as_atom(size: Size) -> Atom | None:
+    """The atom that this size is, if it is nothing more."""
+    if isinstance(size, Poly) and len(size.terms) == 1:
+        [(monomial, coefficient)] = size.terms.items()
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def symbols_of(*sizes: Size) -> list[str]:
+    return list({a.name: None for size in sizes for a in atoms_of(size) if isinstance(a, Symbol)})
+
+
+def _is_bare(size: Size) -> bool:
+    return isinstance(size, int) or as_atom(size) is not None
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def split_linear(size: Size, atom: Atom) -> tuple[Size, Size]:
+    """`(factor, rest)` with `size == factor * atom + rest`. Nested uses stay where they are."""
+    factor, rest = {}, {}
+    for monomial, coefficient in terms_of(size).items():
+        if (without := _remove(monomial, (atom,))) is None:
+            rest[monomial] = coefficient
+        else:
+            factor[without] = coefficient
+    return from_terms(factor), from_terms(rest)
+
+
+def _remove(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    left = list(monomial)
+    for atom in factors:
+        if atom not in left:
+            return None
+        left.remove(atom)
+    return tuple(left)
+
+
+def provably_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
+    """True only if `size >= 0` always holds. False means that no proof was found."""
+    if isinstance(size, int):
+        return size >= 0
+    if all(c > 0 and all(atom.nonnegative for atom in m) for m, c in size.terms.items()):
+        return True
+    bounded = [atom for m in size.terms for atom in m if not isinstance(atom, Symbol)]
+    if not bounded or not depth:
+        return False
+    # An atom's key holds the keys of those inside it, so the longest is outermost.
+    atom = max(bounded, key=lambda atom: (len(atom.key), atom.key))
+    factor, rest = split_linear(size, atom)
+    rising = provably_nonnegative(factor, depth - 1)
+    if not rising and not provably_nonnegative(-factor, depth - 1):
+        return False
+    return any(provably_nonnegative(case, depth - 1) for case in atom.relax(factor, rest, rising))
+
+
+def provably_at_most(left: Size, right: Size) -> bool:
+    return provably_nonnegative(right - left)
+
+
+def minimum(left: Size, right: Size) -> Size:
+    if provably_at_most(left, right):
+        return left
+    return right if provably_at_most(right, left) else Min(left, right).size
+
+
+def maximum(left: Size, right: Size) -> Size:
+    return left + right - minimum(left, right)
+
+
+def ceil_div(dividend: Size, divisor: Size) -> Size:
+    return floor_div(dividend + divisor - 1, divisor)
+
+
+def floor_div(dividend: Size, divisor: Size) -> Size:
+    if isinstance(divisor, int):
+        if divisor < 0:
+            return floor_div(-dividend, -divisor)
+        if divisor <= 1:
+            return dividend
+        if isinstance(dividend, int):
+            return dividend // divisor
+    whole, rest = _take_multiples(dividend, divisor)
+    if rest == 0 or (provably_nonnegative(rest) and provably_at_most(rest + 1, divisor)):
+        return whole
+    if isinstance(inner := as_atom(rest), FloorDiv):
+        return whole + floor_div(inner.operands[0], inner.operands[1] * divisor)
+    # (g*a + b) // (g*d) is a // d when 0 <= b < g.
+    for common in _common_factors(rest, divisor):
+        coarse, fine = _take_multiples(rest, common)
+        if provably_nonnegative(fine) and provably_at_most(fine + 1, common):
+            return whole + floor_div(coarse, _take_multiples(divisor, common)[0])
+    return whole + FloorDiv(rest, divisor).size
+
+
+def _take_multiples(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+    """`(whole, rest)` with `dividend == whole * divisor + rest`, and `rest` no longer."""
+    lead, scale = divisor.ordered_terms[0] if isinstance(divisor, Poly) else ((), divisor)
+    quotient = {}
+    for monomial, coefficient in terms_of(dividend).items():
+        without = _remove(monomial, lead)
+        if without is not None and (coefficient % scale == 0 or not monomial):
+            quotient[without] = coefficient // scale
+    whole = from_terms(quotient)
+    rest = dividend - whole * divisor
+    if len(terms_of(divisor)) > 1 and rest != 0 and len(terms_of(rest)) >= len(terms_of(dividend)):
+        return 0, dividend
+    return whole, rest
+
+
+def _common_factors(dividend: Size, divisor: Size) -> Iterator[Size]:
+    if len(terms_of(divisor)) > 1:
+        return
+    [(factors, scale)] = terms_of(divisor).items()
+    for monomial, coefficient in terms_of(dividend).items():
+        shared = tuple(atom for atom in dict.fromkeys(factors) if atom in monomial)
+        common = from_terms({shared: math.gcd(coefficient, scale)})
+        if monomial and common not in (1, divisor):
+            yield common
+
+
+def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
+    """Replace atoms, all at once, and simplify."""
+    if isinstance(size, int) or not any(atom in values for atom in size.atoms):
+        return size
+
+    def replace(atom: Atom) -> Size:
+        if atom in values:
+            return values[atom]
+        operands = tuple(substitute(operand, values) for operand in atom.operands)
+        return atom.size if operands == atom.operands else atom.rebuild(*operands)
+
+    return _fold(size, replace)
+
+
+def _fold(size: Poly, value_of: Callable[[Atom], Size]) -> Size:
+    total: Size = 0
+    for monomial, coefficient in size.terms.items():
+        term: Size = coefficient
+        for atom in monomial:
+            term = term * value_of(atom)
+        total = total + term
+    return total
+
+
+def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
+    """The value of a size, given every symbol in it."""
+    if isinstance(size, int):
+        return size
+
+    def value_of(atom: Atom) -> Size:
+        if isinstance(atom, Symbol):
+            return symbols[atom.name]
+        return atom.rebuild(*(evaluate(operand, symbols) for operand in atom.operands))
+
+    value = _fold(size, value_of)
+    assert isinstance(value, int)
+    return value
+
+
+def evaluate_shape(shape: Shape, symbols: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple([evaluate(size, symbols) for size in shape])

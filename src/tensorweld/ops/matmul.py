@@ -1,0 +1,79 @@
+"""The matrix product."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorweld.errors import ModelError
+from tensorweld.ir.checks import require_equal
+from tensorweld.ir.dtype import NUMBERS, Array, DType
+from tensorweld.ir.element import Apply, Axis, Contract, Expr, Index, Reduce, load_broadcast
+from tensorweld.ir.node import PRIMITIVES, Kind, Op, Tensor, TensorType, primitive
+from tensorweld.ir.size import product
+from tensorweld.ops import maps, views
+from tensorweld.ops.shapes import broadcast_shapes, common_dtype
+
+
+def _matmul_type(left: Tensor, right: Tensor, *, dtype: DType | None = None) -> TensorType:
+    if left.rank < 2 or right.rank < 2:
+        raise ModelError("both operands must have two axes or more")
+    operands = common_dtype((left, right), NUMBERS)
+    if dtype and (operands, dtype) != (DType.INT16, DType.INT32):
+        raise ModelError("only int16 operands can have a wider result, of int32")
+    require_equal(left.shape[-1], right.shape[-2], "the inner sizes of a product must agree")
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    return TensorType(dtype or operands, (*batch, left.shape[-2], right.shape[-1]))
+
+
+def _matmul_array(left: Array, right: Array, dtype: DType | None = None) -> Any:
+    if dtype:  # Exact in float64, which NumPy multiplies far faster than integers.
+        return np.matmul(left, right, dtype=np.float64).astype(np.int64)
+    return np.matmul(maps.widen(left), maps.widen(right))
+
+
+def _matmul_element(
+    index: Index, left: Tensor, right: Tensor, *, dtype: DType | None = None
+) -> Contract | Reduce:
+    *batch, row, column = index
+    depth = Axis("r0", left.shape[-1])
+    a = load_broadcast(left, (*batch, row, depth.position))
+    b = load_broadcast(right, (*batch, depth.position, column))
+    if right.shape[-1] != 1:
+        return Contract((depth,), a, b, len(index) - 1)
+    # One column has nothing to share between dot products, so it is an ordinary sum.
+    wide = dtype or left.dtype.widened
+    factors: tuple[Expr, ...] = (a, b)
+    if wide is not left.dtype:
+        factors = tuple(Apply(PRIMITIVES["cast"], (x,), wide) for x in factors)
+    return Reduce(maps.add, 0, (depth,), Apply(maps.mul, factors, wide))
+
+
+def _matmul_vjp(grad: Tensor, out: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    left_grad = grad @ views.matrix_transpose(right)
+    if right.rank == 2:  # One product over the whole batch, rather than a sum of many.
+        left, grad = (_as_matrix(x) for x in (left, grad))
+    return left_grad, views.matrix_transpose(left) @ grad
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return views.reshape(x, (product(x.shape[:-1]), x.shape[-1]))
+
+
+_matmul = primitive(
+    Op("matmul", Kind.CONTRACT, _matmul_type, _matmul_array, _matmul_element, _matmul_vjp, cost=1)
+)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`np.matmul`, vectors included. The `@` of two tensors takes only matrices."""
+    if left.rank == 1 and right.rank > 0:
+        result = matmul(views.expand_dims(left, 0), right)
+        return views.squeeze(result, -2 if right.rank > 1 else -1)
+    if right.rank == 1:
+        return views.squeeze(left @ views.expand_dims(right, 1), -1)
+    return left @ right
+
+
+def widening_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """The product of int16 matrices, summed in int32: the core of a quantised layer."""
+    return _matmul(left, right, dtype=DType.INT32)

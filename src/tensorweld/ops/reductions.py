@@ -1,0 +1,192 @@
+"""Reductions, scans and sorting."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorweld.ir.dtype import ALL, NUMBERS, Array, DType
+from tensorweld.ir.element import Axis, Index, Load, Reduce, Scan, Sort
+from tensorweld.ir.node import Kind, Op, Tensor, TensorType, as_tensor, primitive
+from tensorweld.ir.size import Shape, product
+from tensorweld.ops import maps, views
+from tensorweld.ops.maps import cast, equal, where, widen
+from tensorweld.ops.shapes import common_dtype, normalize_axes, normalize_axis
+
+Axes: TypeAlias = int | Iterable[int] | None
+
+
+def _reduction(
+    name: str,
+    dtypes: Collection[DType],
+    combine: Op,
+    identity: Callable[[DType], int | float],
+    ufunc: np.ufunc,
+    vjp: Callable[[Tensor, Tensor, Tensor, tuple[int, ...]], Tensor],
+) -> Op:
+    """`vjp` gets the gradient and the result with their reduced axes kept."""
+
+    def infer(x: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> TensorType:
+        sizes = [
+            (1 if a in axes else s) for a, s in enumerate(x.shape) if keepdims or a not in axes
+        ]
+        return TensorType(common_dtype([x], dtypes), tuple(sizes))
+
+    def reference(x: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
+        dtype = DType.of(x.dtype)
+        wide = x.astype(np.float64) if dtype.is_float else x
+        return ufunc.reduce(wide, axes, wide.dtype, keepdims=keepdims, initial=identity(dtype))
+
+    def lower(index: Index, x: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Reduce:
+        over = {axis: Axis(f"r{n}", x.shape[axis]) for n, axis in enumerate(axes)}
+        kept = (i for axis, i in enumerate(index) if not (keepdims and axis in axes))
+        source = tuple(over[a].position if a in over else next(kept) for a in range(x.rank))
+        return Reduce(combine, identity(x.dtype), tuple(over.values()), Load(x, source))
+
+    def backward(
+        grad: Tensor, out: Tensor, x: Tensor, *, axes: tuple[int, ...], keepdims: bool
+    ) -> tuple[Tensor]:
+        shape = infer(x, axes=axes, keepdims=True).shape
+        return (vjp(views.reshape(grad, shape), views.reshape(out, shape), x, axes),)
+
+    return primitive(Op(name, Kind.REDUCE, infer, reference, lower, backward, combine.cost))
+
+
+def _extreme_vjp(grad: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Ties share the gradient equally."""
+    chosen = equal(x, out)
+    return where(chosen, grad / sum(cast(chosen, x.dtype), axes, keepdims=True), 0)
+
+
+def _prod_vjp(grad: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The product of the other elements, without dividing by a zero."""
+    zero = equal(x, 0)
+    first_zero = zero & equal(_running_count(zero, axes), 1)
+    rest = where(first_zero, 1, x)
+    without_first = prod(rest, axes, keepdims=True)
+    return grad * where(first_zero, without_first, where(zero, 0, out / where(zero, 1, x)))
+
+
+def _running_count(flags: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """How many flags are set up to each element, counting through `axes` in row-major order."""
+    counts = cast(flags, DType.INT64)
+    total = counts
+    for axis in reversed(axes):
+        total = total + cumsum(counts, axis) - counts
+        counts = sum(counts, axis, keepdims=True)
+    return total
+
+
+_sum = _reduction(
+    "sum",
+    NUMBERS,
+    maps.add,
+    lambda dtype: 0,
+    np.add,
+    lambda grad, out, x, axes: views.broadcast_to(grad, x.shape),
+)
+_prod = _reduction("prod", NUMBERS, maps.mul, lambda dtype: 1, np.multiply, _prod_vjp)
+_max = _reduction("max", ALL, maps.maximum, lambda dtype: dtype.lowest, np.maximum, _extreme_vjp)
+_min = _reduction("min", ALL, maps.minimum, lambda dtype: dtype.highest, np.minimum, _extreme_vjp)
+
+
+def _reducer(op: Op) -> Callable[..., Tensor]:
+    def reduce(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
+        normal = normalize_axes(axes, x.rank)
+        return op(x, axes=normal, keepdims=bool(keepdims)) if normal else x
+
+    return reduce
+
+
+# Over no elements, each gives its identity. On bool, max is `any` and min is `all`.
+sum, prod, max, min = map(_reducer, (_sum, _prod, _max, _min))
+
+
+def mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
+    """Of floats. The 16-bit ones are summed and divided in float32."""
+    normal = normalize_axes(axes, x.rank)
+    total = sum(cast(x, x.dtype.widened), normal, keepdims)
+    return cast(total / product(x.shape[axis] for axis in normal), x.dtype)
+
+
+def sum_to(x: Tensor, shape: Shape) -> Tensor:
+    """Undo a broadcast from `shape`."""
+    padded = (1,) * (x.rank - len(shape)) + shape
+    stretched = [axis for axis, size in enumerate(padded) if size == 1 and x.shape[axis] != 1]
+    return views.reshape(sum(x, stretched, keepdims=True), shape)
+
+
+def _arg_extreme(x: Tensor, extreme: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    count = x.shape[axis]
+    places = views.reshape(views.iota(count), (count,) + (1,) * (x.rank - 1 - axis))
+    found = equal(x, extreme) | maps.not_equal(x, x) if x.dtype.is_float else equal(x, extreme)
+    if last:
+        return max(where(found, places, 0), axis, keepdims)
+    return min(where(found, places, as_tensor(count, DType.INT64)), axis, keepdims)
+
+
+def argmax(x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:
+    """The first position of the maximum, or the last. NaN counts as the maximum."""
+    return _arg_extreme(x, max(x, axis, keepdims=True), axis, keepdims, last)
+
+
+def argmin(x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:
+    return _arg_extreme(x, min(x, axis, keepdims=True), axis, keepdims, last)
+
+
+def _scan(name: str, combine: Op, ufunc: np.ufunc, vjp: Callable[..., tuple[Tensor]]) -> Op:
+    def reference(x: Array, axis: int) -> Array:
+        wide = widen(x)
+        return ufunc.accumulate(wide, axis, wide.dtype)
+
+    return primitive(
+        Op(
+            name,
+            Kind.ORDERED,
+            lambda x, axis: TensorType(common_dtype([x], NUMBERS), x.shape),
+            reference,
+            lambda index, x, axis: Scan(combine, axis, Load(x, index)),
+            vjp,
+            cost=8,
+        )
+    )
+
+
+def _sum_from_end(x: Tensor, axis: int) -> Tensor:
+    return views.flip(cumsum(views.flip(x, axis), axis), axis)
+
+
+def _cumprod_vjp(grad: Tensor, out: Tensor, x: Tensor, axis: int) -> tuple[Tensor]:
+    zero = equal(x, 0)
+    first_zero = zero & equal(_running_count(zero, (axis,)), 1)
+    at_zero = _sum_from_end(grad * cumprod(where(first_zero, 1, x), axis), axis)
+    elsewhere = _sum_from_end(grad * out, axis) / where(zero, 1, x)
+    return (where(first_zero, at_zero, elsewhere),)
+
+
+_cumsum = _scan("cumsum", maps.add, np.add, lambda g, out, x, axis: (_sum_from_end(g, axis),))
+_cumprod = _scan("cumprod", maps.mul, np.multiply, _cumprod_vjp)
+_argsort = primitive(
+    Op(
+        "argsort",
+        Kind.ORDERED,
+        lambda x, axis: TensorType(DType.INT64, x.shape),
+        lambda x, axis: np.argsort(widen(x), axis, kind="stable"),
+        lambda index, x, axis: Sort(axis, Load(x, index)),
+        cost=400,
+    )
+)
+
+
+def cumsum(x: Tensor, axis: int) -> Tensor:
+    return _cumsum(x, axis=normalize_axis(axis, x.rank))
+
+
+def cumprod(x: Tensor, axis: int) -> Tensor:
+    return _cumprod(x, axis=normalize_axis(axis, x.rank))
+
+
+def argsort(x: Tensor, axis: int) -> Tensor:
+    """Stable and rising, with NaN last."""
+    return _argsort(x, axis=normalize_axis(axis, x.rank))

@@ -1,0 +1,32 @@
+"""The options that `compile` and `jit` share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorweld.errors import InputError
+from tensorweld.ops.regions import FusionPolicy
+from tensorweld.passes.runner import Pass
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int | None = None
+    """At most this many threads for a call. None takes the size of the pool."""
+    device: str = "cpu"
+    policy: FusionPolicy = FusionPolicy.FUSABLE
+    fuse: bool = True
+    """False gives a kernel for each primitive, to measure what fusion buys."""
+    passes: Sequence[Pass] = ()
+    """The user's own passes. They run before the built-in ones."""
+    verbose: bool = False
+    exact: bool = False
+    """True forgoes the rewrites that docs/numerics.md lists as exceptions."""
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise InputError(f"threads must be a whole number from 1 up, not {self.threads!r}.")
+        if self.device not in ("cpu", "cuda"):
+            raise InputError(f"device must be 'cpu' or 'cuda', not {self.device!r}.")
+        if not isinstance(self.policy, FusionPolicy):
+            raise InputError(f"policy must be a tw.FusionPolicy, not {self.policy!r}.")
+        object.__setattr__(self, "passes", tuple(self.passes))

@@ -1,0 +1,1 @@
+"""Rewrites from graph to graph, one to a module, and their runner."""
