@@ -1,0 +1,46 @@
+# Each target installs what it needs into .venv first.
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python
+INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test slow models lint bench clean
+
+demo: $(VENV)/demo.installed
+	$(RUN) examples/demo.py
+
+test: $(VENV)/test.installed
+	$(RUN) -m pytest $(ARGS)
+
+slow: $(VENV)/ci.installed
+	$(RUN) -m pytest -m "slow and not models and not gpu" $(ARGS)
+
+# Downloads and exports real models: a few GB.
+models: $(VENV)/test.installed
+	$(RUN) -m pytest -m models $(ARGS)
+
+lint: $(VENV)/ci.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# openvino brings a telemetry package with it, and works without.
+bench: $(VENV)/bench.installed
+	$(RUN) -m pip uninstall --quiet --yes openvino-telemetry
+	$(RUN) -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/%.installed: requirements/%.txt $(VENV)/package
+	$(INSTALL) --requirement $<
+	touch $@
+
+$(VENV)/test.installed: $(VENV)/torch.installed
+$(VENV)/ci.installed $(VENV)/bench.installed: $(VENV)/test.installed

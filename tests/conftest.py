@@ -1,0 +1,30 @@
+"""What every test shares: a cache of its own, repeatable random cases and no telemetry."""
+
+import os
+import shutil
+import tempfile
+
+from hypothesis import HealthCheck, settings
+
+# Set on import rather than in a fixture, because test modules import the peers when collected.
+_cache = tempfile.mkdtemp(prefix="tensorweld-tests-")
+os.environ.update(
+    TENSORWELD_CACHE_DIR=_cache,
+    HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+os.environ.pop("TENSORWELD_FUSION_REPORT", None)
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("repeatable")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_cache, ignore_errors=True)
