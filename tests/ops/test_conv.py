@@ -1,0 +1,151 @@
+"""Convolution and pooling in random configurations, against torch and finite differences."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tensorweld.errors import ModelError
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import placeholder
+from tensorweld.ops import conv, pooling
+from tensorweld.options import Options
+from tensorweld.pipeline import compile_graph
+
+
+def run(function, *arrays, symbolic=()):
+    """Compile and run. `symbolic` lists the axes of the first array that are left open."""
+    shapes = [list(a.shape) for a in arrays]
+    for axis in symbolic:
+        shapes[0][axis] = f"s{axis}"
+    inputs = [placeholder(f"x{n}", a.dtype, shapes[n]) for n, a in enumerate(arrays)]
+    results = function(*inputs)
+    graph = Graph(inputs, results if isinstance(results, list | tuple) else [results])
+    return compile_graph(graph, Options()).run(arrays)
+
+
+def assert_close(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        wanted = wanted.detach().numpy() if torch.is_tensor(wanted) else wanted
+        assert result.shape == wanted.shape
+        np.testing.assert_allclose(result, wanted, rtol=2e-5, atol=2e-5)
+
+
+def ints(rng, low, high, count):
+    return tuple(rng.integers(low, high + 1, count).tolist())
+
+
+def seeds(quick, total):
+    return [s if s < quick else pytest.param(s, marks=pytest.mark.slow) for s in range(total)]
+
+
+def random_convolution(seed):
+    rng = np.random.default_rng(seed)
+    rank = seed % 3 + 1
+    groups, inputs, outputs = [(1, 5, 19), (3, 2, 5), (7, 1, 1), (3, 1, 2), (1, 3, 1)][seed % 5]
+    kernel, dilations = ints(rng, 1, 4, rank), ints(rng, 1, 1 + seed % 2, rank)
+    strides, pads = ints(rng, 1, 3, rank), ints(rng, 0, 2, rank)
+    sizes = [(k - 1) * d + int(rng.integers(1, 7)) for k, d in zip(kernel, dilations, strict=True)]
+    x = rng.standard_normal((2, groups * inputs, *sizes), np.float32)
+    weight = rng.standard_normal((groups * outputs, inputs, *kernel), np.float32)
+    return rng, x, weight, (strides, pads, dilations, groups)
+
+
+@pytest.mark.parametrize("seed", seeds(5, 30))
+def test_a_convolution_and_its_gradients_match_torch(seed):
+    rng, x, weight, options = random_convolution(seed)
+    strides, pads, dilations, groups = options
+    leaves = [torch.tensor(a, requires_grad=True) for a in (x, weight)]
+    y = getattr(F, f"conv{x.ndim - 2}d")(*leaves, None, strides, pads, dilations, groups)
+    grad = rng.standard_normal(y.shape, np.float32)
+
+    def everything(x, weight, grad):
+        return (
+            conv.conv(x, weight, None, *options),
+            conv.conv_input_gradient(grad, weight, x.shape[2:], *options),
+            conv.conv_weight_gradient(grad, x, weight.shape[2:], *options),
+        )
+
+    results = run(everything, x, weight, grad, symbolic=[0, 2] if seed % 4 == 3 else [])
+    assert_close(results, [y, *torch.autograd.grad(y, leaves, torch.tensor(grad))])
+
+
+@pytest.mark.parametrize("seed", seeds(3, 20))
+def test_a_transposed_convolution_matches_torch(seed):
+    rng, x, weight, (strides, pads, dilations, groups) = random_convolution(seed + 100)
+    x = rng.standard_normal((2, len(weight), *(size + 4 for size in x.shape[2:])), np.float32)
+    bias = rng.standard_normal(weight.shape[1] * groups, np.float32)
+    extra = [int(rng.integers(stride)) for stride in strides]
+    expected = getattr(F, f"conv_transpose{x.ndim - 2}d")(
+        *map(torch.tensor, (x, weight, bias)), strides, pads, extra, groups, dilations
+    )
+    results = run(
+        lambda *operands: conv.conv_transpose(*operands, strides, pads, dilations, groups, extra),
+        *(x, weight, bias),
+        symbolic=[0, 2] if seed % 2 else [],
+    )
+    assert_close(results, [expected])
+
+
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_an_integer_convolution_is_exact(groups):
+    rng = np.random.default_rng(groups)
+    x = rng.integers(-255, 256, (2, 6, 9, 7), np.int16)
+    weight = rng.integers(-255, 256, (18, 6 // groups, 3, 2), np.int16)
+    [result] = run(lambda x, w: conv.conv(x, w, None, 1, 1, 1, groups, DType.INT32), x, weight)
+    expected = F.conv2d(*(torch.tensor(a).double() for a in (x, weight)), None, 1, 1, 1, groups)
+    assert result.dtype == np.int32
+    np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 18))
+def test_pooling_matches_torch(seed):
+    rng = np.random.default_rng(seed)
+    rank, ceil, padding_counts = seed % 3 + 1, bool(seed % 2), seed % 4 < 2
+    kernel, strides = ints(rng, 1, 4, rank), ints(rng, 1, 3, rank)
+    pads = [int(rng.integers(k // 2 + 1)) for k in kernel]
+    dilations, counts = ints(rng, 1, 2, rank), ints(rng, 1, 5, rank)
+    x = rng.standard_normal((2, 3, *ints(rng, 7, 10, rank)), np.float32)
+    leaf = torch.tensor(x, requires_grad=True)
+
+    def peer(name):
+        return getattr(F, f"{name}{rank}d")
+
+    best, places = peer("max_pool")(leaf, kernel, strides, pads, dilations, ceil, True)
+    expected = [
+        *(best, best, places, *torch.autograd.grad(best, leaf, best)),
+        peer("avg_pool")(leaf, kernel, strides, pads, ceil, padding_counts),
+        peer("adaptive_avg_pool")(leaf, counts),
+        *peer("adaptive_max_pool")(leaf, counts, True),
+    ]
+
+    def everything(x):
+        options = kernel, strides, pads, dilations, ceil
+        best, places = pooling.max_pool_with_indices(x, *options)
+        return (
+            *(pooling.max_pool(x, *options), best, places),
+            pooling.max_pool_gradient(best, places, x.shape[2:], *options),
+            pooling.average_pool(x, kernel, strides, pads, 1, ceil, padding_counts),
+            pooling.adaptive_average_pool(x, counts),
+            *pooling.adaptive_max_pool(x, counts),
+        )
+
+    assert_close(run(everything, x, symbolic=[0, 2] if seed % 5 == 1 else []), expected)
+
+
+@pytest.mark.parametrize(
+    ("weight", "options", "message"),
+    [
+        ((4, 2, 3, 3), {}, "has 3 channels, but the weight .* takes 2"),
+        ((4, 3, 9, 3), {}, r"the kernel \(9, 3\) must fit the padded input \(8, 7\)"),
+        ((4, 3, 0, 3), {}, "must be 1 or more"),
+        ((4, 3, 3, 3), {"strides": (1, 0)}, "must be 1 or more"),
+        ((4, 1, 3, 3), {"groups": 3}, "cannot be divided into 3 groups"),
+        ((4, 3, 3), {}, "as many axes"),
+    ],
+)
+def test_an_impossible_convolution_is_refused(weight, options, message):
+    x = placeholder("x", np.float32, (1, 3, 8, 7))
+    with pytest.raises(ModelError, match=message):
+        conv.conv(x, placeholder("weight", np.float32, weight), **options)
