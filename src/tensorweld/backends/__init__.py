@@ -1,0 +1,1 @@
+"""Code generators: each turns target-neutral kernels into something that runs."""

@@ -1,0 +1,1 @@
+"""Kernels as vector loops, compiled by LLVM."""

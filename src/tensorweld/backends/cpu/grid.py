@@ -1,0 +1,164 @@
+"""How a kernel is cut into tasks, once its sizes and the thread count are known.
+
+No cut changes a result's bits: every element is computed by the same instructions either way.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorweld.ir.size import Size, evaluate
+
+ALL_COLUMNS = 1 << 62
+_CACHE_LINE = 64
+_TILE_BYTES = 384 * 1024
+_WORK_PER_THREAD = 12_000
+"""Vector instructions that repay waking one more thread."""
+_TASKS_PER_THREAD = 8
+_PRODUCT_ROWS = 48, 192
+"""The fewest rows that repay streaming a product's right side, and the most that still gain."""
+
+
+class Launch(NamedTuple):
+    """A parallel loop over `groups` x row tiles x column chunks, ending in a barrier.
+
+    A task runs `sweep_count` sweeps from `first_sweep` on. Its rows are a tile of one group's
+    `period` rows, counted across groups. If `shared`, all tasks get one tile buffer for all rows
+    (origin 0), whose contents last until the kernel's next launch. Otherwise each thread has one
+    for the task's rows (origin at its first row, capacity `tile_rows`).
+    """
+
+    first_sweep: int
+    sweep_count: int
+    groups: int
+    period: int
+    tile_rows: int
+    columns: int
+    column_chunk: int
+    threads: int
+    shared: int
+    private_bytes: int
+    tile_bytes: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The tile buffers come first, then each thread's private part."""
+        tiles = 1 if self.shared else self.threads
+        return tiles * self.tile_bytes + self.threads * self.private_bytes
+
+
+class SweepShape(NamedTuple):
+    work_per_row: Size
+    """In vector instructions, times 8."""
+    row_step: int
+    """Tiles should be a multiple of this."""
+    private_bytes: Size
+    private_bytes_per_row: Size = 0
+    columns: Size = 1
+    column_step: int = 0
+    """Only a product's columns can be shared out, in multiples of this."""
+
+
+class Grid(NamedTuple):
+    groups: Size
+    period: Size
+    tile_bytes_per_row: Size
+    sweeps: tuple[SweepShape, ...]
+
+    def launches(self, sizes: Mapping[str, int], threads: int) -> list[Launch]:
+        groups, period, row_bytes = (evaluate(size, sizes) for size in self[:3])  # type: ignore[arg-type]
+        sweeps = [_Sweep(*(evaluate(size, sizes) for size in sweep)) for sweep in self.sweeps]
+        return _Cutter(groups, period, row_bytes, sweeps, threads).cut() if groups * period else []
+
+
+class _Sweep(NamedTuple):
+    work_per_row: int
+    row_step: int
+    private_bytes: int
+    private_bytes_per_row: int
+    columns: int
+    column_step: int
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _round_up(count: int, step: int) -> int:
+    return _ceil_div(count, step) * step
+
+
+class _Cutter(NamedTuple):
+    groups: int
+    period: int
+    row_bytes: int
+    sweeps: list[_Sweep]
+    threads: int
+
+    def cut(self) -> list[Launch]:
+        """Each thread takes whole tiles through all sweeps, unless the rows are too few."""
+        everything = range(len(self.sweeps))
+        threads = self.useful_threads(everything)
+        if not any(sweep.column_step for sweep in self.sweeps):
+            return [self.by_rows(everything, shared=False)]
+        fewest, most = _PRODUCT_ROWS
+        tiles = self.groups * max(self.period // fewest, 1)
+        if threads > 1 and tiles < 3 * threads:
+            return [self.by_columns(n) for n in everything]
+        most = min(max(_TILE_BYTES // max(self.row_bytes, 1), 2 * fewest), most)
+        return [self.launch(everything, self.even_rows(most, 3 * threads, threads), threads, False)]
+
+    def useful_threads(self, sweeps: range) -> int:
+        work = self.groups * self.period * sum(self.sweeps[n].work_per_row for n in sweeps) // 8
+        return max(1, min(self.threads, work // _WORK_PER_THREAD))
+
+    def even_rows(self, most: int, tasks: int, threads: int) -> int:
+        """Rows for tiles of nearly one size, with at least `tasks` of them if there are threads."""
+        tiles = max(_ceil_div(self.period, most), _ceil_div(tasks, self.groups) * (threads > 1))
+        if self.groups < threads and tiles > 1:
+            tiles = _round_up(tiles, threads)
+        step = max(sweep.row_step for sweep in self.sweeps if sweep.column_step)
+        return _round_up(_ceil_div(self.period, tiles), step)
+
+    def by_rows(self, sweeps: range, shared: bool) -> Launch:
+        threads = self.useful_threads(sweeps)
+        tasks = _TASKS_PER_THREAD * threads if threads > 1 else 1
+        rows = _ceil_div(self.period, _ceil_div(tasks, self.groups))
+        if self.row_bytes and not shared:
+            rows = min(rows, max(_TILE_BYTES // 4 // self.row_bytes, 1))
+        step = max(self.sweeps[n].row_step for n in sweeps)
+        return self.launch(sweeps, _round_up(rows, step), threads, shared)
+
+    def by_columns(self, position: int) -> Launch:
+        sweep, alone = self.sweeps[position], range(position, position + 1)
+        if not sweep.column_step:
+            return self.by_rows(alone, shared=True)
+        threads = self.useful_threads(alone)
+        steps = _ceil_div(sweep.columns, sweep.column_step)
+        rows = self.even_rows(
+            _PRODUCT_ROWS[1] * 3 // 2, _ceil_div(2 * threads, steps or 1), threads
+        )
+        # Each task evaluates a computed left side for itself, so then there should be few.
+        tasks = threads * (2 if sweep.private_bytes_per_row > 1024 else _TASKS_PER_THREAD)
+        chunks = _ceil_div(tasks, self.groups * _ceil_div(self.period, rows))
+        chunk = max(_ceil_div(steps, chunks), 1) * sweep.column_step
+        launch = self.launch(alone, rows, threads, shared=True)
+        return launch._replace(columns=max(sweep.columns, 1), column_chunk=chunk)
+
+    def launch(self, sweeps: range, rows: int, threads: int, shared: bool) -> Launch:
+        rows = min(rows, self.period)
+        chosen = [self.sweeps[n] for n in sweeps]
+        private = max(sweep.private_bytes + rows * sweep.private_bytes_per_row for sweep in chosen)
+        tile = self.row_bytes * (self.groups * self.period if shared else rows)
+        return Launch(
+            sweeps.start,
+            len(sweeps),
+            self.groups,
+            self.period,
+            rows,
+            ALL_COLUMNS,
+            ALL_COLUMNS,
+            threads,
+            int(shared),
+            _round_up(private, _CACHE_LINE),
+            _round_up(tile, _CACHE_LINE),
+        )

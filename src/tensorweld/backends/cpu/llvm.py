@@ -1,0 +1,85 @@
+"""From LLVM text to machine code in this process. No other module imports llvmlite."""
+
+import itertools
+import threading
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tensorweld.backends.cpu.code import Function
+from tensorweld.backends.cpu.target import Target
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+
+@cache
+def host_target() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimised(function: Function, target: Target, context: Any) -> Any:
+    machine = _machine(target)
+    module = llvm.parse_assembly(function.text, context)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()  # LLVM's own assertions would end the process.
+    # The code arrives scheduled, so it needs only its variables in registers and a tidy-up.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def object_code(function: Function, target: Target) -> bytes:
+    with _lock, llvm.create_context() as context, _optimised(function, target, context) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
+def assembly(function: Function, target: Target) -> str:
+    with _lock, llvm.create_context() as context, _optimised(function, target, context) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+def with_callees(functions: Iterable[Function]) -> list[Function]:
+    """The functions and all that they call, each once."""
+    found = dict.fromkeys(functions)
+    pending = list(found)
+    while pending:
+        fresh = [callee for callee in pending.pop().callees if callee not in found]
+        found.update(dict.fromkeys(fresh))
+        pending += fresh
+    return list(found)
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+
+
+class Library:
+    """Object files linked into the process. The code is freed with this object."""
+
+    def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for image in objects:
+            builder.add_object_img(image)
+        for name in names:
+            builder.export_symbol(name)
+        with _lock:
+            self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

@@ -1,0 +1,43 @@
+"""What the schedules need to know about a processor."""
+
+from dataclasses import dataclass
+
+from tensorweld.ir.dtype import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    """LLVM's list, such as "+avx2,+fma,-avx512f"."""
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or not self.is_x86
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.has("avx512bw") or not self.is_x86 else 16
+
+    def lanes(self, dtype: DType) -> int:
+        """Elements in a register, narrow types counting as 32 bits."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+
+AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c")
+AVX512 = Target(
+    "x86_64-unknown-linux-gnu", "skylake-avx512", f"{AVX2.features},+avx512f,+avx512bw,+avx512vl"
+)
+NEON = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
