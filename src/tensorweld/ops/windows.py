@@ -148,7 +148,8 @@ class Sliding:
 
     def places(self) -> tuple[Array, ...]:
         """`place` for every window and tap, as arrays that broadcast to `counts + kernel`."""
-        grid: Any = np.indices((*self.counts, *self.kernel), sparse=True)  # type: ignore[arg-type]
+        shape: Any = self.counts + self.kernel
+        grid: Any = np.indices(shape, sparse=True)
         return self.place(grid[: self.rank], grid[self.rank :])  # type: ignore[return-value]
 
     def of_array(self, x: Array, fill: float) -> Array:
@@ -201,14 +202,15 @@ def _overlap_add_type(x: Tensor, *, sizes: Shape, **attrs: Any) -> TensorType:
     return TensorType(common_dtype([x], NUMBERS), (*x.shape[:lead], *sizes))
 
 
-def _overlap_add_array(x: Array, *, sizes: tuple[int, ...], **attrs: Any) -> Array:
+def _overlap_add_array(x: Array, *, sizes: tuple[int, ...], **attrs: Any) -> Any:
     sliding = Sliding(**attrs)
     x = maps.widen(x)
     padded = np.zeros((*x.shape[: -2 * sliding.rank], *(size + 2 for size in sizes)), x.dtype)
     pairs = zip(sliding.places(), sizes, strict=True)
     index: Any = (..., *(np.clip(place, -1, size) + 1 for place, size in pairs))
     np.add.at(padded, index, x)
-    return padded[(..., *[slice(1, -1)] * sliding.rank)]
+    inner: Any = (..., *[slice(1, -1)] * sliding.rank)
+    return padded[inner]
 
 
 def _overlap_add_element(index: Index, x: Tensor, *, sizes: Shape, **attrs: Any) -> Reduce:
