@@ -1,0 +1,1 @@
+"""Times tensorweld beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,61 @@
+"""Many regions of a video frame made ready for a network, beside OpenCV with NumPy."""
+
+from functools import partial
+
+import numpy as np
+
+from benchmarks.workload import OURS, Call, Group, Row, Work
+
+_BOXES, _HEIGHT, _WIDTH = 50, 128, 64
+_MEAN, _DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+_SCALE, _SHIFT = 1 / (255 * _DEVIATION), -_MEAN / _DEVIATION
+
+
+def _frame_and_boxes() -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(0)
+    frame = random.integers(0, 256, (1080, 1920, 3), np.uint8)
+    sizes = random.integers((40, 80), (200, 400), (_BOXES, 2))
+    corners = random.integers(0, (1920, 1080) - sizes)
+    return frame, np.hstack([corners, sizes]).astype(np.int32)
+
+
+def _opencv() -> Call:
+    import cv2
+
+    def prepare(frame, boxes):
+        crops = np.empty((len(boxes), _HEIGHT, _WIDTH, 3), np.uint8)
+        for crop, (x, y, width, height) in zip(crops, boxes.tolist(), strict=True):
+            cv2.resize(frame[y : y + height, x : x + width], (_WIDTH, _HEIGHT), dst=crop)
+        planes = crops.transpose(0, 3, 1, 2)[:, ::-1].astype(np.float32, order="C")
+        planes *= _SCALE[:, None, None]
+        planes += _SHIFT[:, None, None]
+        return planes
+
+    return partial(prepare, *_frame_and_boxes())
+
+
+def _ours() -> Call:
+    import tensorweld as tw
+
+    @tw.jit
+    def prepare(frame, boxes):
+        crops = tw.image.crop_resize(frame, boxes, (_HEIGHT, _WIDTH))
+        return (crops[..., ::-1] * _SCALE + _SHIFT).transpose(0, 3, 1, 2)
+
+    return partial(prepare, *_frame_and_boxes())
+
+
+GROUP = Group(
+    "Image pipelines",
+    [
+        Row(
+            "50 boxes of a 1080p frame to 128x64, RGB, normalised, planar",
+            {"OpenCV": _opencv, OURS: _ours},
+            target=2.0,
+            # OpenCV rounds to uint8, and one such step is 0.7% of the largest value.
+            tolerance=7e-3,
+            # Each value reads four bytes and writes four.
+            work=lambda: Work(0, 8 * _BOXES * _HEIGHT * _WIDTH * 3),
+        )
+    ],
+)
