@@ -1,0 +1,132 @@
+"""A node as an operator's converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.onnx.source import Attribute, SourceNode
+from tensorweld.frontends.onnx.weights import dtype_of
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Size
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.importer import Scope
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence, whose length is known at import."""
+
+    items: tuple[Tensor, ...]
+
+
+Value: TypeAlias = "Tensor | TensorList | Array | None"
+"""An array is a constant of a type that is not among our dtypes, such as int4."""
+
+_REQUIRED: Any = object()
+
+
+@dataclass
+class OnnxNode:
+    """Inputs are taken by position. A fault in the file is a `ModelError`, which needs no more
+    than the cause: the importer adds the node. An `UnsupportedError` names just what is missing.
+    """
+
+    source: SourceNode
+    opset: int
+    """The version of the node's domain."""
+    attributes: Mapping[str, Attribute]
+    operands: Sequence[Value]
+    scope: Scope
+
+    @property
+    def op_type(self) -> str:
+        return self.source.op_type
+
+    @property
+    def output_count(self) -> int:
+        return len(self.source.outputs)
+
+    def has_output(self, position: int) -> bool:
+        return position < self.output_count and bool(self.source.outputs[position])
+
+    def attr(self, name: str, default: Any = _REQUIRED) -> Any:
+        """An int, float or str, a tuple of them, or an array."""
+        if name in self.attributes:
+            return self.attributes[name].value
+        if default is _REQUIRED:
+            raise ModelError(f"it needs the attribute {name!r}")
+        return default
+
+    def choice(self, name: str, *options: str) -> str:
+        """A text attribute that must be one of `options`, of which the first is the default."""
+        chosen: str = self.attr(name, options[0])
+        if chosen not in options:
+            raise ModelError(f"its {name} is {chosen!r}, which is not one of {options}")
+        return chosen
+
+    def dtype_attr(self, name: str, default: DType | None = None) -> DType:
+        """An attribute that names an element type."""
+        code = self.attr(name, 0) if default else self.attr(name)
+        return default if default and not code else dtype_of(code)
+
+    def has_input(self, position: int) -> bool:
+        return position < len(self.operands) and self.operands[position] is not None
+
+    def input(self, position: int) -> Tensor:
+        if not self.has_input(position):
+            raise ModelError(f"its input {position} is missing")
+        value = self.operands[position]
+        if isinstance(value, np.ndarray):
+            raise UnsupportedError(f"the element type {value.dtype}")
+        if not isinstance(value, Tensor):
+            raise ModelError(f"its input {position} is a sequence, not a tensor")
+        return value
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.input(position) if self.has_input(position) else None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.input(position) for position in range(len(self.operands))]
+
+    def value(self, position: int) -> Array:
+        """An input's numbers, now. The plan is specialised on whatever inputs they come from.
+
+        This also reads constants of types that are not our dtypes.
+        """
+        if self.has_input(position) and isinstance(raw := self.operands[position], np.ndarray):
+            return raw
+        return self.scope.demands.value(self.input(position))
+
+    def ints(self, position: int) -> tuple[int, ...]:
+        """`value`, flat, for axes and the like."""
+        value = self.value(position)
+        if value.dtype.kind not in "iu":
+            raise ModelError(f"its input {position} must hold integers, not {value.dtype}")
+        return tuple(value.ravel().tolist())
+
+    def sizes(self, position: int, signed: bool = False) -> tuple[Size, ...]:
+        """A small integer input as sizes, which may be symbolic.
+
+        An element that depends on data gets a new symbol, and must not be negative unless `signed`.
+        """
+        return self.scope.demands.sizes(self.input(position), signed)
+
+    def literal(self, size: Size) -> int:
+        """A size that has to be a number. The plan is specialised on the symbols in it."""
+        return self.scope.demands.literal(size)
+
+    def axes(self, position: int, name: str = "axes") -> tuple[int, ...] | None:
+        """A list that was an attribute in old opsets, and is an optional input in new ones."""
+        return self.ints(position) if self.has_input(position) else self.attr(name, None)
+
+    def expand(self) -> list[Value]:
+        """The node's results by the function body that ONNX defines for its operator."""
+        return self.scope.expand(self)

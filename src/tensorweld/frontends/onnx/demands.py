@@ -1,0 +1,151 @@
+"""Getting numbers and sizes out of tensors at import, and what to do when they are not there."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.onnx.known import Computed, Knowledge, is_small
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.interpreter import interpret
+from tensorweld.ir.node import Kind, Tensor
+from tensorweld.ir.provenance import current_origin
+from tensorweld.ir.size import Poly, Shape, Size, symbols_of
+from tensorweld.ops import host, maps, views
+
+_MOST_EVALUATED_ELEMENTS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What one import takes for granted about the calls that it will serve."""
+
+    shapes: Mapping[str, Shape]
+    """Of each input."""
+    values: Mapping[str, Array] = field(default_factory=dict)
+    """Inputs that are taken for constants."""
+    slices_fit: bool = True
+    """That a Slice with symbolic bounds needs no clamping. This is checked at the call."""
+    measure_inputs: bool = False
+    """Read sizes out of small inputs at each call, rather than specialise on them."""
+
+
+class NeedsMore(Exception):
+    """The import cannot go on without these symbols, or the values of these inputs."""
+
+    def __init__(self, symbols: Iterable[str] = (), inputs: Iterable[str] = ()) -> None:
+        self.symbols = frozenset(symbols)
+        self.inputs = frozenset(inputs)
+
+
+class Demands:
+    """Serves one import. `size_sources` gathers the host steps of the graph being built."""
+
+    def __init__(self, inputs: Collection[Tensor], assumptions: Assumptions) -> None:
+        self.inputs = frozenset(inputs)
+        self.assumptions = assumptions
+        self.knowledge = Knowledge()
+        self.size_sources: list[Tensor] = []
+        self.measured: dict[tuple[Computed, bool], Size] = {}
+        self._input_symbols = set(symbols_of(*(size for x in inputs for size in x.shape)))
+        self._numbers = itertools.count(1)
+
+    def new_symbol(self) -> str:
+        """A name for a size that a host step will define."""
+        name = f"{current_origin()}#{next(self._numbers)}"
+        return self.new_symbol() if name in self._input_symbols else name
+
+    def literal(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        if not self._input_symbols.issuperset(symbols_of(size)):
+            raise UnsupportedError("a size that depends on data, where a fixed one is needed")
+        raise NeedsMore(symbols=symbols_of(size))
+
+    def known(self, x: Tensor) -> Array | None:
+        """The numbers in a tensor, if they are at hand."""
+        if x.value is not None or not is_small(x):
+            return x.value
+        elements = self.knowledge.elements(x)
+        return None if elements.dtype == object else elements
+
+    def value(self, x: Tensor) -> Array:
+        if (known := self.known(x)) is not None:
+            return known
+        needs = self._needs([x])
+        if needs is None:
+            raise UnsupportedError("a parameter that depends on data")
+        if needs.symbols or needs.inputs:
+            raise needs
+        graph = Graph([], [x])
+        shapes = (y.shape for node in graph.nodes for y in node.outputs)
+        if any(math.prod(map(self.literal, shape)) > _MOST_EVALUATED_ELEMENTS for shape in shapes):
+            raise UnsupportedError("a parameter that is computed from very large constants")
+        return interpret(graph, [])[0]
+
+    def elements(self, x: Tensor) -> list[Size | Computed]:
+        """The elements of a small tensor of integers, specialising on small inputs if that helps."""
+        if not x.dtype.is_integer:
+            raise ModelError(f"sizes must be integers, not {x.dtype}")
+        self.literal(x.size)
+        if not is_small(x):
+            return list(self.value(x).ravel().tolist())
+        items: list[Size | Computed] = self.knowledge.elements(x).ravel().tolist()
+        unknown = [i.tensor for i in items if isinstance(i, Computed) and not self._is_measured(i)]
+        if unknown and (needs := self._needs(unknown)):
+            if not needs.symbols and not needs.inputs:
+                return list(self.value(x).ravel().tolist())
+            given = [y for y in self.inputs if y.name in needs.inputs]
+            if given and all(map(is_small, given)) and not self.assumptions.measure_inputs:
+                raise NeedsMore(inputs=needs.inputs)
+        return items
+
+    def sizes(self, x: Tensor, signed: bool = False) -> Shape:
+        return self.measure(self.elements(x), signed)
+
+    def measure(self, items: Iterable[Size | Computed], signed: bool = False) -> Shape:
+        """Give symbols to the elements that depend on data, in one host step."""
+        items = list(items)
+        fresh = [
+            item
+            for item in dict.fromkeys(items)
+            if isinstance(item, Computed) and (item, signed) not in self.measured
+        ]
+        if fresh:
+            scalars = [scalar_of(item) for item in fresh]
+            if signed:  # Symbols are never negative, so it takes the difference of two.
+                scalars = [maps.maximum(y, 0) for x in scalars for y in (x, -x)]
+            names = tuple(self.new_symbol() for _ in scalars)
+            results = host.measure.apply(*scalars, names=names)
+            self.size_sources += results
+            sizes = (result.shape[0] for result in results)
+            for item in fresh:
+                self.measured[item, signed] = next(sizes) - next(sizes) if signed else next(sizes)
+        return tuple(self.measured[i, signed] if isinstance(i, Computed) else i for i in items)
+
+    def _is_measured(self, item: Computed) -> bool:
+        return (item, False) in self.measured or (item, True) in self.measured
+
+    def _needs(self, tensors: list[Tensor]) -> NeedsMore | None:
+        """What would make constants of these tensors. None if nothing that a call gives would."""
+        nodes = nodes_behind(tensors)
+        if any(node.op.kind is Kind.HOST for node in nodes):
+            return None
+        touched = {*tensors, *(x for node in nodes for x in (*node.inputs, *node.outputs))}
+        leaves = {x for x in touched if x.node is None and x.value is None}
+        attributes = [value for node in nodes for value in node.attrs.values()]
+        attributes += [item for value in attributes if type(value) is tuple for item in value]
+        symbols = symbols_of(
+            *(size for x in touched for size in x.shape),
+            *(value for value in attributes if isinstance(value, Poly)),
+        )
+        if not leaves <= self.inputs or not self._input_symbols.issuperset(symbols):
+            return None
+        return NeedsMore(symbols, [x.name for x in leaves])
+
+
+def scalar_of(item: Computed) -> Tensor:
+    flat = views.reshape(item.tensor, [-1])
+    return maps.cast(views.reshape(views.narrow(flat, 0, item.position, 1), ()), DType.INT64)

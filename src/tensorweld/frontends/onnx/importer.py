@@ -1,0 +1,216 @@
+"""The walk that turns a `SourceModel` into a graph."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.frontends.onnx import schemas
+from tensorweld.frontends.onnx.context import OnnxNode, Value
+from tensorweld.frontends.onnx.demands import Assumptions, Demands
+from tensorweld.frontends.onnx.registry import converters
+from tensorweld.frontends.onnx.source import (
+    Attribute,
+    SourceFunction,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+)
+from tensorweld.ir.checks import collecting_checks
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Tensor, constant, placeholder
+from tensorweld.ir.provenance import stamping
+
+MOST_NESTING = 32
+MOST_NODES = 1_000_000
+_DTYPES = {str(dtype): dtype for dtype in DType}
+# What a converter raises when a node's inputs or attributes make no sense for its operator.
+_NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
+
+
+class _NodeError(ModelError):
+    """A fault whose message already says where it is."""
+
+
+class _Blocked(Exception):
+    """A node needs the result of one that is not supported."""
+
+
+@dataclass
+class _Tally:
+    """What the scopes of one import keep count of together."""
+
+    missing: dict[str, str] = field(default_factory=dict)
+    """What is not supported, with the first node that needs it."""
+    nodes: int = 0
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The names that are visible in a graph, a subgraph or a function's body."""
+
+    model: SourceModel
+    demands: Demands
+    opsets: Mapping[str, int]
+    tally: _Tally = field(default_factory=_Tally)
+    values: ChainMap[str, Value] = field(default_factory=ChainMap)
+    arguments: Mapping[str, Attribute] = field(default_factory=dict)
+    """The attributes of the call, inside a function."""
+    origin: str = ""
+    """The node to credit, inside the body of one of ONNX's own operators."""
+    depth: int = 0
+
+    def run(self, graph: SourceGraph, operands: Mapping[str, Value]) -> list[Value]:
+        """Import a graph that is nested in this scope."""
+        if self.depth > MOST_NESTING:
+            raise ModelError(f"functions and subgraphs nest more than {MOST_NESTING} deep")
+        local = {name: as_value(array, name) for name, array in graph.initializers.items()}
+        inner = replace(self, values=self.values.new_child(local), depth=self.depth + 1)
+        local.update(operands)
+        for node in graph.nodes:
+            try:
+                results = inner._convert(node)
+            except _Blocked:
+                continue
+            local.update(zip(node.outputs, results, strict=False))
+        return inner._look_up(output.name for output in graph.outputs)
+
+    def apply(self, graph: SourceGraph, operands: Sequence[Value]) -> list[Value]:
+        """`run`, with operands by position."""
+        if len(operands) != len(graph.inputs):
+            raise ModelError(f"its subgraph must take {len(operands)} inputs")
+        return self.run(graph, {x.name: y for x, y in zip(graph.inputs, operands, strict=True)})
+
+    def expand(self, node: OnnxNode) -> list[Value]:
+        return self._call(schemas.body_of(node), node, self.origin or node.source.label)
+
+    def _call(self, function: SourceFunction, node: OnnxNode, origin: str) -> list[Value]:
+        body = function.body
+        if body.captures:
+            raise ModelError(f"its function uses {min(body.captures)!r}, which is not defined")
+        inner = replace(
+            self,
+            opsets={**self.opsets, **function.opsets},
+            values=ChainMap(),
+            arguments={**function.defaults, **node.attributes},
+            origin=origin,
+        )
+        absent = [None] * (len(body.inputs) - len(node.operands))
+        return inner.apply(body, [*node.operands, *absent])
+
+    def _look_up(self, names: Iterable[str]) -> list[Value]:
+        try:
+            return [self.values[name] if name else None for name in names]
+        except KeyError:  # The loader saw a definition, so its node was not supported.
+            raise _Blocked from None
+
+    def _convert(self, source: SourceNode) -> list[Value]:
+        self.tally.nodes += 1
+        if self.tally.nodes > MOST_NODES:
+            raise _NodeError(f"The model expands to more than {MOST_NODES:,} nodes.")
+        attributes = {
+            name: self.arguments[attribute.refers_to] if attribute.refers_to else attribute
+            for name, attribute in source.attributes.items()
+            if not attribute.refers_to or attribute.refers_to in self.arguments
+        }
+        opset = self.opsets.get(source.domain, 1)
+        node = OnnxNode(source, opset, attributes, self._look_up(source.inputs), self)
+        origin = self.origin or source.label
+        try:
+            with stamping(origin):
+                return self._results(node)
+        except _NodeError:
+            raise
+        except UnsupportedError as error:
+            self.tally.missing.setdefault(f"{source.full_type}: {str(error).rstrip('.')}", origin)
+            raise _Blocked from None
+        except (ModelError, InputError, *_NONSENSE) as error:
+            given = ", ".join(str(x.type) for x in node.operands if isinstance(x, Tensor))
+            cause = str(error).rstrip(".") or "its inputs or attributes do not fit"
+            raise _NodeError(f"At {origin!r}, {source.full_type}({given}): {cause}.") from error
+
+    def _results(self, node: OnnxNode) -> list[Value]:
+        source = node.source
+        if function := self.model.functions.get((source.domain, source.op_type, source.overload)):
+            return self._call(function, node, self.origin)
+        schemas.check_signature(node)
+        found = converters().get((source.domain, source.op_type), OnnxNode.expand)(node)
+        results: list[Value] = list(found) if isinstance(found, list | tuple) else [found]  # type: ignore[list-item]
+        if any(source.outputs[len(results) :]):
+            raise ModelError(f"it gives {len(results)} outputs, not {node.output_count}")
+        simplified = self.demands.knowledge.simplified
+        return [simplified(x) if isinstance(x, Tensor) else x for x in results]
+
+
+def as_value(array: Array, name: str = "") -> Value:
+    dtype = _DTYPES.get(array.dtype.name)
+    return constant(array, dtype, name) if dtype else array
+
+
+def require_supported(model: SourceModel) -> None:
+    """Refuse, all at once, the operators and the types of input and output that are missing."""
+    missing: dict[str, str] = {}
+    for x in (*model.graph.inputs, *model.graph.outputs):
+        if x.foreign_type and x.name not in model.graph.initializers:
+            missing.setdefault(f"an input or output of type {x.foreign_type}", x.name)
+    pending, called = [(model.graph, model.opsets)], set()
+    while pending:
+        graph, opsets = pending.pop()
+        for node in graph.walk():
+            function = model.functions.get((node.domain, node.op_type, node.overload))
+            if function is None:
+                if lack := _lack(node, opsets):
+                    missing.setdefault(lack, node.label)
+            elif function not in called:
+                called.add(function)
+                pending.append((function.body, {**opsets, **function.opsets}))
+    _refuse(missing)
+
+
+def _lack(node: SourceNode, opsets: Mapping[str, int]) -> str | None:
+    opset = opsets.get(node.domain, 1)
+    if not node.domain and schemas.is_outdated(node.op_type, opset):
+        return f"{node.op_type} of opset {opset}, which is older than {schemas.OLDEST_OPSET}"
+    if (node.domain, node.op_type) in converters():
+        return None
+    if schemas.has_body(schemas.schema_of(node.domain, node.op_type, opset)):
+        return None
+    return f"{node.op_type} of the domain {node.domain!r}" if node.domain else node.op_type
+
+
+def _refuse(missing: Mapping[str, str]) -> None:
+    if missing:
+        lines = "".join(f"\n  {what} (at {where!r})" for what, where in missing.items())
+        raise UnsupportedError(f"The model needs what tensorweld does not support:{lines}")
+
+
+def import_graph(model: SourceModel, assumptions: Assumptions) -> Graph:
+    """The model as a graph of the inputs in `assumptions.shapes`. May raise `NeedsMore`."""
+    inputs = {}
+    for x in model.graph.inputs:
+        if x.name in assumptions.shapes:
+            if x.dtype is None:
+                raise ModelError(f"The input {x.name!r} has no element type.")
+            inputs[x.name] = placeholder(x.name, x.dtype, assumptions.shapes[x.name])
+    fixed = {name: as_value(array, name) for name, array in assumptions.values.items()}
+    scope = Scope(model, Demands(inputs.values(), assumptions), model.opsets)
+    try:
+        with collecting_checks() as checks:
+            results = scope.run(model.graph, {**inputs, **fixed})
+    except _Blocked:
+        _refuse(scope.tally.missing)
+        raise
+    outputs = {}
+    for declared, result in zip(model.graph.outputs, results, strict=True):
+        if not isinstance(result, Tensor):
+            raise UnsupportedError(f"The output {declared.name!r} is not a tensor of our dtypes.")
+        if declared.dtype not in (None, result.dtype):
+            raise ModelError(
+                f"The output {declared.name!r} is declared as {declared.dtype}, "
+                f"but the graph makes it {result.dtype}."
+            )
+        outputs[declared.name] = result
+    return Graph(inputs.values(), outputs, checks=checks, size_sources=scope.demands.size_sources)

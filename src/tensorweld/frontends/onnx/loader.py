@@ -1,0 +1,211 @@
+"""From a file, bytes or a ModelProto to a `SourceModel`, refusing what is not well formed."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.onnx.source import (
+    Attribute,
+    Declared,
+    Metadata,
+    SourceFunction,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+)
+from tensorweld.frontends.onnx.weights import WeightReader, own_dtype, type_name
+
+
+def load_model(source: Path | bytes | ModelProto) -> SourceModel:
+    proto = source if isinstance(source, ModelProto) else _parse(source)
+    opsets = _opsets(proto.opset_import)
+    if not proto.HasField("graph") or not opsets:
+        lacking = "opset" if proto.HasField("graph") else "graph"
+        raise ModelError(
+            f"{_describe(source)} is not an ONNX model, or is truncated: it has no {lacking}."
+        )
+    weights = WeightReader(source.parent if isinstance(source, Path) else None)
+    graph = _graph(proto.graph, weights)
+    if graph.captures:
+        raise ModelError(
+            f"The model uses {min(graph.captures)!r}, which no input, initializer or node defines."
+        )
+    functions = {
+        (_domain(f.domain), _text(f.name), _text(f.overload)): load_function(f, weights)
+        for f in proto.functions
+    }
+    metadata = Metadata(
+        _text(proto.producer_name),
+        _text(proto.graph.name),
+        _text(proto.graph.doc_string),
+        _text(proto.domain),
+        _text(proto.doc_string),
+        proto.model_version,
+        {_text(entry.key): _text(entry.value) for entry in proto.metadata_props},
+    )
+    return SourceModel(graph, opsets, functions, metadata, tuple(map(str, weights.files)))
+
+
+def load_function(proto: FunctionProto, weights: WeightReader) -> SourceFunction:
+    inputs, outputs = (
+        [Declared(_text(name), None, None) for name in names]
+        for names in (proto.input, proto.output)
+    )
+    body = _link(inputs, outputs, {}, [_node(node, weights) for node in proto.node])
+    defaults = {_text(a.name): load_attribute(a, weights) for a in proto.attribute_proto}
+    return SourceFunction(body, _opsets(proto.opset_import), defaults)
+
+
+def load_attribute(proto: AttributeProto, weights: WeightReader) -> Attribute:
+    if proto.ref_attr_name:
+        return Attribute(proto.type, None, _text(proto.ref_attr_name))
+    value: Any = None
+    match proto.type:
+        case AttributeProto.INT:
+            value = proto.i
+        case AttributeProto.FLOAT:
+            value = proto.f
+        case AttributeProto.STRING:
+            value = _text(proto.s)
+        case AttributeProto.INTS:
+            value = tuple(proto.ints)
+        case AttributeProto.FLOATS:
+            value = tuple(proto.floats)
+        case AttributeProto.STRINGS:
+            value = tuple(map(_text, proto.strings))
+        case AttributeProto.TENSOR:
+            value = weights.read(proto.t)
+        case AttributeProto.SPARSE_TENSOR:
+            value = weights.read_sparse(proto.sparse_tensor)
+        case AttributeProto.GRAPH:
+            value = _graph(proto.g, weights)
+    return Attribute(proto.type, value)
+
+
+def _describe(source: Path | bytes | ModelProto) -> str:
+    return repr(str(source)) if isinstance(source, Path) else "The data"
+
+
+def _parse(source: Path | bytes) -> ModelProto:
+    try:
+        return ModelProto.FromString(source.read_bytes() if isinstance(source, Path) else source)
+    except OSError as error:
+        raise ModelError(f"{_describe(source)} cannot be read: {error.strerror}.") from None
+    except DecodeError:
+        raise ModelError(
+            f"{_describe(source)} is not an ONNX model, or is truncated: it cannot be parsed. "
+            "If it was downloaded, check that the download finished."
+        ) from None
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else _text(name)
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {_domain(entry.domain): entry.version for entry in imports}
+    version, newest = opsets.get("", 1), onnx.defs.onnx_opset_version()
+    if version > newest:
+        raise UnsupportedError(
+            f"The model uses opset {version}, and the newest that is known here is {newest}. "
+            "Export it with an older opset, or upgrade tensorweld and onnx."
+        )
+    if version < 1:
+        raise ModelError(f"The model asks for opset {version}, which does not exist.")
+    return opsets
+
+
+def _declared(proto: ValueInfoProto) -> Declared:
+    name, kind = _text(proto.name), proto.type.WhichOneof("value")
+    if kind != "tensor_type":
+        return Declared(name, None, None, kind.removesuffix("_type") if kind else "")
+    tensor = proto.type.tensor_type
+    dtype = own_dtype(tensor.elem_type)
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else (_text(dim.dim_param) if dim.dim_param not in ("", "?", "None", "-1") else None)
+        for dim in tensor.shape.dim
+    )
+    foreign = "" if dtype or not tensor.elem_type else type_name(tensor.elem_type)
+    return Declared(name, dtype, shape if tensor.HasField("shape") else None, foreign)
+
+
+def _node(proto: NodeProto, weights: WeightReader) -> SourceNode:
+    return SourceNode(
+        _domain(proto.domain),
+        _text(proto.op_type),
+        _text(proto.overload),
+        _text(proto.name),
+        tuple(map(_text, proto.input)),
+        tuple(map(_text, proto.output)),
+        {_text(a.name): load_attribute(a, weights) for a in proto.attribute},
+    )
+
+
+def _graph(proto: GraphProto, weights: WeightReader) -> SourceGraph:
+    initializers = {_text(t.name): weights.read(t) for t in proto.initializer}
+    initializers |= {_text(t.values.name): weights.read_sparse(t) for t in proto.sparse_initializer}
+    inputs, outputs = ([_declared(x) for x in side] for side in (proto.input, proto.output))
+    return _link(inputs, outputs, initializers, [_node(node, weights) for node in proto.node])
+
+
+def _link(
+    inputs: Sequence[Declared],
+    outputs: Sequence[Declared],
+    initializers: dict[str, Any],
+    nodes: Sequence[SourceNode],
+) -> SourceGraph:
+    """Check that each name has one definition, and put the nodes in order."""
+    if len({x.name for x in inputs}) != len(inputs):
+        raise ModelError("The model has two inputs of one name.")
+    given = {x.name for x in inputs} | initializers.keys()
+    makers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in makers or name in given:
+                raise ModelError(f"The model defines {name!r} twice, once at {node.label!r}.")
+            makers[name] = position
+    reads = [set(node.inputs).union(*(g.captures for g in node.subgraphs)) for node in nodes]
+    used = {x.name for x in outputs}.union(*reads)
+    ordered = _sorted(
+        nodes, [{makers[name] for name in names if name in makers} for names in reads]
+    )
+    captures = frozenset(used - given - makers.keys() - {""})
+    return SourceGraph(tuple(inputs), tuple(outputs), initializers, ordered, captures)
+
+
+def _sorted(nodes: Sequence[SourceNode], needs: list[set[int]]) -> tuple[SourceNode, ...]:
+    """A topological order that departs from the file's own only where it must."""
+    readers: list[list[int]] = [[] for _ in nodes]
+    for position, makers in enumerate(needs):
+        for maker in makers:
+            readers[maker].append(position)
+    ready = [position for position, makers in enumerate(needs) if not makers]
+    order = []
+    while ready:
+        order.append(done := heapq.heappop(ready))
+        for reader in readers[done]:
+            needs[reader].remove(done)
+            if not needs[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) < len(nodes):
+        position, seen = next(n for n, makers in enumerate(needs) if makers), set()
+        while position not in seen:
+            seen.add(position)
+            position = min(needs[position])
+        raise ModelError(
+            f"The graph has a cycle: the node {nodes[position].label!r} depends on its own result."
+        )
+    return tuple(nodes[position] for position in order)

@@ -1,0 +1,1 @@
+"""ONNX operators, a family to a module. The registry imports every module in here."""

@@ -1,0 +1,100 @@
+"""An ONNX model as plain data, which outlives the protobuf and can be imported many times."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensorweld.ir.dtype import Array, DType
+
+
+class Declared(NamedTuple):
+    """An input or output as the file declares it. None stands for whatever is left open."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+    foreign_type: str = ""
+    """What it is instead, if not a tensor of one of our dtypes."""
+
+
+class Attribute(NamedTuple):
+    kind: int
+    """An `AttributeProto.AttributeType`."""
+    value: Any
+    """Lists are tuples, text is `str`, a tensor is an array and a graph is a `SourceGraph`."""
+    refers_to: str = ""
+    """In a function's body, the function's own attribute that this one stands for."""
+
+
+class SourceNode(NamedTuple):
+    domain: str
+    op_type: str
+    overload: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Attribute]
+
+    @property
+    def full_type(self) -> str:
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def label(self) -> str:
+        """What a user would look for in the file."""
+        return self.name or f"{self.op_type}->{self.outputs[0] if self.outputs else ''}"
+
+    @property
+    def subgraphs(self) -> list[SourceGraph]:
+        return [a.value for a in self.attributes.values() if isinstance(a.value, SourceGraph)]
+
+
+@dataclass(frozen=True, eq=False)
+class SourceGraph:
+    inputs: tuple[Declared, ...]
+    outputs: tuple[Declared, ...]
+    initializers: Mapping[str, Array]
+    nodes: tuple[SourceNode, ...]
+    """Each after the nodes that it reads from."""
+    captures: frozenset[str]
+    """The names that it takes from the graphs around it."""
+
+    def walk(self) -> Iterator[SourceNode]:
+        """Every node, those of subgraphs too."""
+        for node in self.nodes:
+            yield node
+            for graph in node.subgraphs:
+                yield from graph.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class SourceFunction:
+    body: SourceGraph
+    opsets: Mapping[str, int]
+    defaults: Mapping[str, Attribute]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """The descriptive fields of a file, under the names that ONNX Runtime gives them."""
+
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class SourceModel:
+    graph: SourceGraph
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], SourceFunction]
+    """By domain, name and overload."""
+    metadata: Metadata
+    data_files: tuple[str, ...]
+    """The files of external data that its weights are mapped from."""

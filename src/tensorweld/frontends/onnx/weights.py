@@ -1,0 +1,135 @@
+"""Arrays from ONNX's tensors. External data is mapped into memory, not read."""
+
+import math
+import mmap
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.ir.dtype import Array, DType
+
+_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_MOST_SPARSE_ELEMENTS = 1 << 30
+
+
+def type_name(code: int) -> str:
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not one of ONNX's element types")
+    return str(TensorProto.DataType.Name(code)).lower()
+
+
+def own_dtype(code: int) -> DType | None:
+    return _DTYPES.get(code)
+
+
+def dtype_of(code: int) -> DType:
+    """The dtype for a `TensorProto.DataType`."""
+    if code not in _DTYPES:
+        raise UnsupportedError(f"the element type {type_name(code)}")
+    return _DTYPES[code]
+
+
+def code_of(dtype: DType) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+class WeightReader:
+    """Reads the tensors of one model, whose external data must lie under `folder`."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.files: dict[Path, mmap.mmap | bytes] = {}
+        self._locate = cache(self._find)
+
+    def read(self, tensor: TensorProto) -> Array:
+        kind = type_name(tensor.data_type)
+        shape = tuple(tensor.dims)
+        if any(size < 0 for size in shape):
+            raise ModelError(f"The tensor {tensor.name!r} has the shape {shape}.")
+        try:
+            return self._decode(tensor, shape)
+        except (ValueError, TypeError, OverflowError, IndexError) as error:
+            raise ModelError(
+                f"The data of the tensor {tensor.name!r} is not {kind} of shape {shape}: {error}."
+            ) from None
+
+    def read_sparse(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self.read(tensor.values), self.read(tensor.indices)
+        name, shape = tensor.values.name, tuple(tensor.dims)
+        if math.prod(shape) > _MOST_SPARSE_ELEMENTS:
+            raise UnsupportedError(f"The sparse tensor {name!r} is too large to make dense.")
+        try:
+            dense = np.zeros(shape, values.dtype)
+            if indices.ndim == 1:
+                dense.reshape(-1)[indices] = values
+            else:
+                dense[tuple(indices.T)] = values
+        except (ValueError, IndexError) as error:
+            raise ModelError(f"The sparse tensor {name!r} is not valid: {error}.") from None
+        return dense
+
+    def _decode(self, tensor: TensorProto, shape: tuple[int, ...]) -> Array:
+        dtype = own_dtype(tensor.data_type)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = self._external_bytes(tensor, dtype and math.prod(shape) * dtype.itemsize)
+            if dtype is None:
+                tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
+                return numpy_helper.to_array(tensor)
+        elif dtype and tensor.HasField("raw_data"):
+            data = tensor.raw_data
+        else:
+            return numpy_helper.to_array(tensor)
+        if dtype is DType.BOOL:  # Kernels rely on a bool being 0 or 1.
+            return np.not_equal(np.frombuffer(data, np.uint8), 0).reshape(shape)
+        return np.require(np.frombuffer(data, dtype.numpy).reshape(shape), requirements="A")
+
+    def _external_bytes(self, tensor: TensorProto, needed: int | None) -> Any:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location = fields.get("location", "")
+        data = self.files[self._locate(location)]
+        start = int(fields.get("offset", 0))
+        length = int(fields.get("length", len(data) - start if needed is None else needed))
+        if not 0 <= start <= start + length <= len(data):
+            raise ModelError(
+                f"The external data file {location!r} is too short: it has {len(data)} bytes, but "
+                f"the tensor {tensor.name!r} lies from {start} to {start + length}. "
+                "Copy or download it again."
+            )
+        return memoryview(data)[start : start + length]
+
+    def _find(self, location: str) -> Path:
+        if self.folder is None:
+            raise ModelError(
+                f"The model keeps its weights in the external data file {location!r}. "
+                "Give the model's path, so that the file can be found beside it."
+            )
+        path = self.folder / location
+        if not self._is_inside(path):
+            raise ModelError(
+                f"The external data file {location!r} is outside the model's folder, "
+                f"{self.folder}, and is not read."
+            )
+        if not path.is_file():
+            raise ModelError(f"The external data file {location!r} is missing from {self.folder}.")
+        try:
+            with path.open("rb") as file:
+                empty = not os.fstat(file.fileno()).st_size
+                mapped = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ModelError(f"The external data file {location!r}: {error.strerror}.") from None
+        self.files[path] = mapped
+        return path
+
+    def _is_inside(self, path: Path) -> bool:
+        assert self.folder
+        if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(self.folder)):
+            return False
+        # Hugging Face's cache links each file of `snapshots/REVISION` into `blobs` beside it.
+        snapshots = [up for up in self.folder.resolve().parents if up.name == "snapshots"]
+        roots = [self.folder.resolve(), *(up.with_name("blobs") for up in snapshots)]
+        return any(Path(os.path.realpath(path)).is_relative_to(root) for root in roots)

@@ -1,0 +1,93 @@
+"""Steps that Python runs between kernels, because the shapes of their results depend on data.
+
+Each takes the name of the symbol that it defines. Lists of positions are all that they make, so
+the data itself is moved by ordinary gathers.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorweld.errors import InputError, ModelError
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
+from tensorweld.ir.size import symbol
+from tensorweld.ops.maps import widen
+
+
+def _measure_type(*sizes: Tensor, names: tuple[str, ...]) -> list[TensorType]:
+    if len(sizes) != len(names) or any(x.type != (DType.INT64, ()) for x in sizes):
+        raise ModelError("each name needs one int64")
+    return [TensorType(DType.BOOL, (symbol(name), 0)) for name in names]
+
+
+def _measure_arrays(*sizes: Array, names: Sequence[str]) -> list[Array]:
+    for size, name in zip(sizes, names, strict=True):
+        if size < 0:
+            raise InputError(f"The size {name!r} came out as {size}, which is negative.")
+    return [np.empty((int(size), 0), bool) for size in sizes]
+
+
+measure = primitive(Op("measure", Kind.HOST, _measure_type, _measure_arrays))
+"""Define a symbol for each computed int64. The results are empty, with it as their first size."""
+
+nonzero = primitive(
+    Op(
+        "nonzero",
+        Kind.HOST,
+        lambda x, count: TensorType(DType.INT64, (x.rank, symbol(count))),
+        lambda x, count: np.argwhere(x).T,
+    )
+)
+
+
+def _unique_type(x: Tensor, *, count: str, by_value: bool) -> list[TensorType]:
+    if not x.rank:
+        raise ModelError("it must have an axis")
+    each = TensorType(DType.INT64, (symbol(count),))
+    return [each, TensorType(DType.INT64, x.shape[:1]), each]
+
+
+def _unique_arrays(x: Array, *, count: str, by_value: bool) -> list[Array]:
+    _, first, inverse, counts = np.unique(widen(x), True, True, True, axis=0)
+    order = np.arange(len(first)) if by_value else np.argsort(first)
+    return [first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]]
+
+
+unique = primitive(Op("unique", Kind.HOST, _unique_type, _unique_arrays))
+"""For the rows of a tensor: where each kind is first, the kind of each, and how many there are."""
+
+
+def _suppress_type(corners: Tensor, scores: Tensor, *limits: Tensor, count: str) -> TensorType:
+    if corners.rank != 3 or scores.rank != 3 or corners.shape[2] != 4:
+        raise ModelError("it takes boxes [batch, n, 4] and scores [batch, classes, n]")
+    if len(limits) != 3 or any(limit.rank for limit in limits):
+        raise ModelError("it takes three limits, each one number")
+    return TensorType(DType.INT64, (symbol(count), 3))
+
+
+def _suppress_arrays(
+    corners: Array, scores: Array, most: Array, overlap: Array, floor: Array, *, count: str
+) -> Array:
+    low = np.minimum(corners[..., :2], corners[..., 2:])
+    high = np.maximum(corners[..., :2], corners[..., 2:])
+    areas = (high - low).prod(-1)
+    chosen = []
+    for batch, category in np.ndindex(scores.shape[:2]):
+        row = scores[batch, category]
+        left = np.flatnonzero(row > floor)
+        left = left[np.argsort(-row[left], kind="stable")]
+        for _ in range(min(int(most), len(left))):
+            if not len(left):
+                break
+            best, left = left[0], left[1:]
+            chosen.append((batch, category, best))
+            start = np.maximum(low[batch, best], low[batch, left])
+            stop = np.minimum(high[batch, best], high[batch, left])
+            shared = np.maximum(stop - start, 0).prod(-1)
+            left = left[~(shared / (areas[batch, best] + areas[batch, left] - shared) > overlap)]
+    return np.array(chosen, np.int64).reshape(-1, 3)
+
+
+suppress_boxes = primitive(Op("suppress_boxes", Kind.HOST, _suppress_type, _suppress_arrays))
+"""Non-maximum suppression: rows of (batch, class, box), from two opposite corners of each box."""
