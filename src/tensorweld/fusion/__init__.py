@@ -1,0 +1,1 @@
+"""What may fuse, what pays, and what the fused kernels are called."""

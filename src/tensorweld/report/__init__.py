@@ -1,0 +1,5 @@
+"""What a compilation did: its kernels and the boundaries between them, as text, JSON or HTML."""
+
+from tensorweld.report.records import Boundary, FusionReport, KernelReport, ValueRef, Verification
+
+__all__ = ["Boundary", "FusionReport", "KernelReport", "ValueRef", "Verification"]
