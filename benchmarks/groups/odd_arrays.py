@@ -1,0 +1,66 @@
+"""Other array functions, at sizes that fit no vector."""
+
+import numpy as np
+
+from benchmarks.array_engines import array_row
+from benchmarks.workload import Group
+
+
+def adam_step(weights, gradient, momentum, deviation):
+    first = 0.9 * momentum + 0.1 * gradient
+    second = 0.999 * deviation * deviation + 0.001 * gradient * gradient
+    return weights - 0.001 * first / (np.sqrt(second) + 1e-8)
+
+
+def log_softmax(x):
+    shifted = x - np.max(x, axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def standardise_columns(x):
+    centred = x - x.mean(axis=0)
+    return centred / np.sqrt((centred * centred).mean(axis=0))
+
+
+def cosine_of_rows(x, y):
+    return (x * y).sum(axis=-1) / np.sqrt((x * x).sum(axis=-1) * (y * y).sum(axis=-1))
+
+
+def laplacian(u):
+    return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1]
+
+
+def gaussian_kernel(x, y):
+    distances = (x * x).sum(axis=-1)[:, None] + (y * y).sum(axis=-1) - 2 * (x @ y.T)
+    return np.exp(-0.5 * distances)
+
+
+def two_layers(x, w1, b1, w2, b2):
+    return np.tanh(np.maximum(x @ w1 + b1, 0) @ w2 + b2)
+
+
+GROUP = Group(
+    "Other array functions at odd sizes",
+    [
+        array_row("Adam step 1531x1013", adam_step, *[(1531, 1013)] * 4),
+        array_row("log softmax 3001x997", log_softmax, (3001, 997)),
+        array_row("standardise columns 5003x411", standardise_columns, (5003, 411)),
+        array_row("cosine of rows 30011x75", cosine_of_rows, *[(30011, 75)] * 2),
+        array_row("five-point Laplacian 1501x1303", laplacian, (1501, 1303)),
+        array_row(
+            "Gaussian kernel 1203x67x1501",
+            gaussian_kernel,
+            *[(1203, 67), (1501, 67)],
+            flops=2 * 1203 * 67 * 1501,
+            spread=0.2,
+        ),
+        array_row(
+            "two layers 333x301x1021x203",
+            two_layers,
+            *[(333, 301), (301, 1021), (1021,), (1021, 203), (203,)],
+            flops=2 * 333 * 1021 * (301 + 203),
+            spread=0.1,
+        ),
+    ],
+    target=1.3,
+)
