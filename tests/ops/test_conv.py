@@ -5,10 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tensorweld.autodiff import backward_graph
 from tensorweld.errors import ModelError
 from tensorweld.ir.dtype import DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import placeholder
 from tensorweld.ops import conv, pooling
+from tensorweld.options import Options
+from tensorweld.pipeline import compile_graph
 from tests.ops.spatial import assert_close, ints, run, seeds
 
 
@@ -121,3 +126,46 @@ def test_an_impossible_convolution_is_refused(weight, options, message):
     x = placeholder("x", np.float32, (1, 3, 8, 7))
     with pytest.raises(ModelError, match=message):
         conv.conv(x, placeholder("weight", np.float32, weight), **options)
+
+
+def assert_gradients_match_differences(function, *arrays):
+    """The change along a random direction, by autodiff and by central differences, in float64."""
+    rng = np.random.default_rng(0)
+    arrays = [array.astype(np.float64) for array in arrays]
+    inputs = [placeholder(f"x{n}", array.dtype, array.shape) for n, array in enumerate(arrays)]
+    forward = Graph(inputs, [function(*inputs)])
+    cotangent = rng.standard_normal(forward.outputs[0].shape)
+    backward = compile_graph(backward_graph(forward, range(len(inputs))), Options())
+    for position, grad in enumerate(backward.run([*arrays, cotangent])[1:]):
+        step = 1e-6 * rng.standard_normal(grad.shape)
+        above, below = (
+            interpret(
+                forward, [a + sign * step if n == position else a for n, a in enumerate(arrays)]
+            )[0]
+            for sign in (1, -1)
+        )
+        assert (grad * step).sum() == pytest.approx(((above - below) * cotangent).sum() / 2, 1e-5)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 10))
+def test_gradients_of_convolutions_match_finite_differences(seed):
+    _, x, weight, options = random_convolution(seed + 50)
+
+    def there_and_back(x, weight):
+        y = conv.conv(x, weight, None, *options)
+        return conv.conv_transpose(y, weight, None, options[0], 0, *options[2:])
+
+    assert_gradients_match_differences(there_and_back, x, weight)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 6))
+def test_gradients_of_pooling_match_finite_differences(seed):
+    rng = np.random.default_rng(seed + 1)
+    rank = (seed + 1) % 3 + 1
+    options = ints(rng, 2, 3, rank), ints(rng, 1, 3, rank), 1, ints(rng, 1, 2, rank), seed % 2 == 0
+
+    def pools(x):
+        pooled = pooling.max_pool(x, *options) * pooling.average_pool(x, *options)
+        return pooling.adaptive_average_pool(pooled + pooling.lp_pool(x, 3, *options), [2] * rank)
+
+    assert_gradients_match_differences(pools, rng.standard_normal((2, 3, *ints(rng, 7, 11, rank))))

@@ -89,16 +89,18 @@ def interpolate(
     align_corners: bool = False,
     scales: Sequence[float | None] | None = None,
     antialias: bool = False,
+    rounded: bool = True,
 ) -> Tensor:
     """Resize the last axes as torch does. `mode` is nearest, nearest-exact, linear or cubic.
 
     `scales` are the factors that the sizes were rounded from, where those set the coordinates.
+    Unless `rounded`, the result stays in the float that it was blended in.
     """
     if mode not in ("nearest", "nearest-exact", "linear", "cubic"):
         raise ModelError(f"the mode {mode!r} is not nearest, nearest-exact, linear or cubic")
     dtype, result = working_dtype(x), x
     coordinates: dict[int, Tensor] = {}
-    with sampling.transforming("resize"):
+    with sampling.transforming():
         for axis, count, scale in zip(
             range(x.rank - len(sizes), x.rank), sizes, scales or [None] * len(sizes), strict=True
         ):
@@ -128,4 +130,4 @@ def interpolate(
             elif count != size:
                 coordinates[axis] = coordinate
         result = (linear if mode == "linear" else pick)(result, coordinates)
-        return sampling.saturate(result, x.dtype)
+        return sampling.saturate(result, x.dtype if rounded else dtype)

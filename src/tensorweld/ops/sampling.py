@@ -28,9 +28,9 @@ class Tap(NamedTuple):
     """Where this is False, the border's constant stands in for the element."""
 
 
-def transforming(name: str) -> AbstractContextManager[None]:
+def transforming() -> AbstractContextManager[None]:
     """Mark the nodes built inside as a transform's, for the report."""
-    return stamping(mark=f"transform:{name}")
+    return stamping(mark="transform_region")
 
 
 def working_dtype(x: Tensor) -> DType:
@@ -63,17 +63,23 @@ def clamped_index(position: Tensor, size: Size) -> Tensor:
     return cast(where(position < size - 1, position, size - 1), DType.INT32)
 
 
-def border_tap(position: Tensor, size: Size, border: str, weight: Tensor | None = None) -> Tap:
-    """The tap for a whole float that may lie outside its axis."""
+def brought_inside(position: Tensor, size: Size, border: str) -> Tensor:
+    """A whole float, reflected or wrapped onto its axis. The other borders leave it to a clamp."""
     if border not in BORDERS:
         raise ModelError(f"the border {border!r} is not one of {', '.join(BORDERS)}")
-    if border in ("reflect", "symmetric", "wrap"):
-        period = {"reflect": maximum(2 * size - 2, 1), "symmetric": 2 * size, "wrap": size}[border]
-        position = position - maps.floor(position / period) * period
-        if border != "wrap":
-            position = maps.minimum(position, period - (border == "symmetric") - position)
+    if border in ("constant", "edge"):
+        return position
+    period = {"reflect": maximum(2 * size - 2, 1), "symmetric": 2 * size, "wrap": size}[border]
+    position = position - maps.floor(position / period) * period
+    if border == "wrap":
+        return position
+    return maps.minimum(position, period - (border == "symmetric") - position)
+
+
+def border_tap(position: Tensor, size: Size, border: str, weight: Tensor | None = None) -> Tap:
+    """The tap for a whole float that may lie outside its axis."""
     inside = (position >= 0) & (position < size) if border == "constant" else None
-    return Tap(clamped_index(position, size), weight, inside)
+    return Tap(clamped_index(brought_inside(position, size, border), size), weight, inside)
 
 
 def triangle(distance: Tensor) -> Tensor:
@@ -160,7 +166,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, border: str, align_corners: 
     rank = x.rank - 2
     if rank < 1 or grid.rank != x.rank or grid.shape[-1] != rank:
         raise ModelError(f"the grid {grid.type} does not hold points of the input {x.type}")
-    with transforming("grid_sample"):
+    with transforming():
         grid = cast(grid, max(working_dtype(x), working_dtype(grid), key=lambda t: t.bits))
         coordinates = []
         for axis, size in enumerate(x.shape[2:]):
