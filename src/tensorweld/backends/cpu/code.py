@@ -346,6 +346,19 @@ class Code:
     def atomic_load(self, address: Value, type: Type = INT64) -> Value:
         return self._effect(type, f"load atomic {_spell(type)}, {_typed(address)} seq_cst, align 8")
 
+    def atomic_store(self, address: Value, value: Value) -> None:
+        """Whoever loads this value also sees what was stored before it."""
+        self._do(f"store atomic {_typed(value, address)} release, align 8")
+
+    def fence(self) -> None:
+        self._do("fence seq_cst")
+
+    def atomic_replace(self, address: Value, old: Number, new: Number) -> Value:
+        """Store `new` if `old` is there, and tell whether it was."""
+        a, b = self._unify(old, new)
+        pair = self._effect(BOOL, f"cmpxchg {_typed(address, a, b)} seq_cst seq_cst")
+        return self._effect(BOOL, f"extractvalue {{{_spell(a.type)}, i1}} {pair.text}, 1")
+
     def atomic_update(self, name: str, address: Value, value: Value) -> Value:
         """Apply "add", "sub", "or" or "xchg" in memory, and give what was there."""
         return self._effect(value.type, f"atomicrmw {name} {_typed(address, value)} seq_cst")

@@ -1,6 +1,7 @@
 """From LLVM text to machine code in this process. No other module imports llvmlite."""
 
 import itertools
+import os
 import threading
 from collections.abc import Iterable
 from functools import cache
@@ -11,7 +12,15 @@ import llvmlite.binding as llvm
 from tensorweld.backends.cpu.code import Function
 from tensorweld.backends.cpu.target import Target
 
+VERSION = ".".join(map(str, llvm.llvm_version_info))
+RECIPE = "1"
+"""Part of the key of cached objects: change it with the passes or the options below."""
+
 _lock = threading.RLock()
+# A child must not start life with LLVM half way through a compilation.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 _library_numbers = itertools.count()
 
 

@@ -1,0 +1,1 @@
+"""Runs compiled programs: the plan, its memory, the thread pool, the cache and saved files."""

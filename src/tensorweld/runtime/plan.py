@@ -1,0 +1,180 @@
+"""A compiled program: stretches of native steps, with any host steps between them."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorweld.backends.cpu.llvm import Library
+from tensorweld.backends.cpu.program import Program
+from tensorweld.ir.checks import Check
+from tensorweld.ir.dtype import Array
+from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import evaluate, evaluate_shape
+from tensorweld.limits import MAX_THREADS
+from tensorweld.runtime import guards, memory, system
+from tensorweld.runtime.layout import HostCall, Layout, Planner, Stretch, functions_of
+from tensorweld.runtime.objects import Progress, compile_objects, link
+from tensorweld.runtime.routine import Entry, Routine
+
+Observer: TypeAlias = Callable[[int, Callable[[Tensor], Array], Mapping[str, int]], None]
+_Hooks: TypeAlias = tuple[Callable[[], None], Callable[[Sequence[Any], Mapping[str, int]], None]]
+"""Called before each step, and after it with its buffers and the sizes known by then."""
+
+_SHAPES_KEPT = 64
+
+
+class LinkedLayout:
+    """A layout whose functions are in the process. Any number of threads may run it at once."""
+
+    def __init__(self, layout: Layout, library: Library, threads: int | None) -> None:
+        self.layout = layout
+        self.threads = min(threads or system.default_threads(), MAX_THREADS)
+        self._parts = [
+            Routine(part, library, self.threads)
+            if isinstance(part, Stretch)
+            else _HostRoutine(part, library, self.threads)
+            for part in layout.parts
+        ]
+        inputs = [Tensor(type, name=name) for name, type in layout.inputs]
+        self._sizes_for = lru_cache(_SHAPES_KEPT)(_SizeReader(inputs, layout.checks))
+        weakref.finalize(self, memory.release_idle)
+
+    def run(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None = None) -> list[Array]:
+        """Fresh outputs for `arrays`. `sizes` are the symbols of an enclosing graph."""
+        return self._run(arrays, sizes, None)
+
+    def entry(self, arrays: Sequence[Array]) -> Entry | None:
+        """The quickest way to run again on arrays like these, unless the plan has host steps.
+
+        `entry(*arrays)` gives the outputs, or None if an argument differs from these in dtype
+        or shape, is not in C order, or is not an array.
+        """
+        routine, *others = self._parts or [None]
+        if others or not isinstance(routine, Routine) or routine.guarded:
+            return None
+        if routine.stretch.made != self.layout.outputs:
+            return None
+        return routine.bind(self._sizes_for(tuple([x.shape for x in arrays]), ())[0]).entry
+
+    def timed(self, arrays: Sequence[Array]) -> list[float]:
+        """The seconds that each step takes."""
+        clock: list[float] = []
+
+        def tick(*_: object) -> None:
+            clock.append(time.perf_counter())
+
+        self._run(arrays, None, (tick, tick))
+        return [end - start for start, end in zip(clock[::2], clock[1::2], strict=True)]
+
+    def _run(
+        self, arrays: Sequence[Array], outer: Mapping[str, int] | None, hooks: _Hooks | None
+    ) -> list[Array]:
+        shapes = tuple([array.shape for array in arrays])
+        sizes, checks = self._sizes_for(shapes, tuple(outer.items()) if outer else ())
+        values = dict(enumerate(arrays))
+        for part in self._parts:
+            if isinstance(part, Routine):
+                stretch = part.stretch
+                taken = [values[number] for number, _ in stretch.taken]
+                if hooks:
+                    made = part.run_stepwise(taken, sizes, hooks[0], hooks[1])
+                else:
+                    made = part.run(taken, sizes)
+                values.update(zip([number for number, _ in stretch.made], made, strict=True))
+                del taken, made
+                spent = stretch.spent
+            else:
+                sizes = dict(sizes)
+                part.run(values, sizes, hooks)
+                checks = enforce_known(checks, sizes)
+                spent = part.call.spent
+            for number in spent:
+                del values[number]
+        # No kernel needs to mention an output that is always empty.
+        return [
+            values[n] if n in values else np.empty(evaluate_shape(t.shape, sizes), t.dtype.numpy)
+            for n, t in self.layout.outputs
+        ]
+
+
+class Plan(LinkedLayout):
+    """A program, compiled and linked."""
+
+    def __init__(
+        self, program: Program, threads: int | None, progress: Progress | None = None
+    ) -> None:
+        planner = Planner(program, share_bays=not guards.GUARDING.get())
+        self._slots = planner.slots
+        self.objects = compile_objects(functions_of(program), progress)
+        super().__init__(planner.layout, link(self.objects), threads)
+
+    def observed(self, arrays: Sequence[Array], after_step: Observer) -> list[Array]:
+        """Run, calling `after_step(step_number, read, sizes)` after each step.
+
+        `read(tensor)` gives the live buffer of one of that step's operands, as a flat array.
+        """
+        steps = enumerate(self._slots)
+
+        def after(buffers: Sequence[Any], sizes: Mapping[str, int]) -> None:
+            number, slots = next(steps)
+
+            def read(x: Tensor) -> Array:
+                flat: Array = np.ravel(buffers[slots[x]]).view(np.uint8)
+                return flat[: evaluate(x.nbytes, sizes)].view(x.dtype.numpy)
+
+            after_step(number, read, sizes)
+
+        return self._run(arrays, None, (lambda: None, after))
+
+
+class _SizeReader:
+    """Reads symbols off the inputs' shapes, and gives the checks that must wait for more."""
+
+    def __init__(self, inputs: Sequence[Tensor], checks: Sequence[Check]) -> None:
+        first_alike = {x.shape: x for x in reversed(inputs)}
+        self._inputs, self._checks = inputs, checks
+        self._kinds = [first_alike[x.shape] for x in inputs]
+
+    def __call__(
+        self, shapes: tuple[tuple[int, ...], ...], outer: tuple[tuple[str, int], ...]
+    ) -> tuple[dict[str, int], list[Check]]:
+        # A decoder has dozens of inputs that are alike, and one of them can stand for all.
+        distinct: dict[object, tuple[Tensor, tuple[int, ...]]] = {}
+        for x, kind, shape in zip(self._inputs, self._kinds, shapes, strict=True):
+            distinct.setdefault((kind, shape), (x, shape))
+        sizes = dict(outer)
+        pairs = distinct.values()
+        bind_sizes([x for x, _ in pairs], [shape for _, shape in pairs], sizes)
+        return sizes, enforce_known(self._checks, sizes)
+
+
+class _HostRoutine:
+    def __init__(self, call: HostCall, library: Library, threads: int) -> None:
+        self.call = call
+        bodies = {graph: LinkedLayout(body, library, threads) for graph, body in call.bodies}
+        self._run_graph = partial(_run_body, bodies)
+
+    def run(self, values: dict[int, Array], sizes: dict[str, int], hooks: _Hooks | None) -> None:
+        operands = [values[x] if isinstance(x, int) else x for x in self.call.operands]
+        if hooks:
+            hooks[0]()
+        results = run_node(self.call.node, operands, sizes, self._run_graph)
+        values.update(zip(self.call.results, results, strict=True))
+        if hooks:
+            hooks[1]([*operands, *results], sizes)
+
+
+def _run_body(
+    bodies: Mapping[Any, LinkedLayout],
+    graph: object,
+    arrays: Sequence[Array],
+    sizes: Mapping[str, int],
+) -> list[Array]:
+    return bodies[graph].run([np.asarray(array) for array in arrays], sizes)

@@ -1,0 +1,103 @@
+"""Everything that the runtime asks of the operating system, from Python and from native code."""
+
+import contextlib
+import mmap
+import os
+import resource
+import sys
+from functools import cache
+from pathlib import Path
+
+from tensorweld.backends.cpu.code import Code
+from tensorweld.backends.cpu.values import INT32, INT64, POINTER, Value
+from tensorweld.errors import InputError
+from tensorweld.limits import MAX_THREADS
+
+HUGE_PAGE = 2 << 20
+# Identifiers of the monotonic clock, and of a coarse one that costs a few nanoseconds to read.
+_FINE_CLOCK, _COARSE_CLOCK = (4, 5) if sys.platform == "darwin" else (1, 6)
+_MEMORY_QUOTAS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def default_threads() -> int:
+    """TENSORWELD_NUM_THREADS, or else the cores that affinity and the cgroup's quota allow."""
+    setting = os.environ.get("TENSORWELD_NUM_THREADS", "").strip()
+    if setting and not (setting.isdecimal() and int(setting)):
+        raise InputError(
+            f"TENSORWELD_NUM_THREADS must be a whole number from 1 up, not {setting!r}."
+        )
+    return min(int(setting) if setting else _usable_cores(), MAX_THREADS)
+
+
+@cache
+def _usable_cores() -> int:
+    import loky
+
+    return int(loky.cpu_count())
+
+
+os.register_at_fork(after_in_child=_usable_cores.cache_clear)
+
+
+@cache
+def usable_memory() -> int:
+    """The least of the machine's memory, the cgroup's quota and the address space limit."""
+    bounds = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        bounds.append(address_space)
+    for quota in _MEMORY_QUOTAS:
+        with contextlib.suppress(OSError, ValueError):
+            bounds.append(int(Path(quota).read_text()))
+    return min(bounds)
+
+
+def map_pages(nbytes: int) -> mmap.mmap:
+    """Zeroed memory of this process alone, on huge pages where there are any."""
+    huge = nbytes >= HUGE_PAGE
+    length = -(-nbytes // HUGE_PAGE) * HUGE_PAGE if huge else max(nbytes, 1)
+    try:
+        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"Unable to allocate {nbytes:,} bytes.") from error
+    if huge and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The kernel may have been built without them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def nanoseconds(code: Code, coarse: bool = False) -> Value:
+    time = code.allocate(INT64, 2)
+    clock = code.constant(_COARSE_CLOCK if coarse else _FINE_CLOCK, INT32)
+    code.call_for(INT32, "clock_gettime", clock, time)
+    return code.load(time, INT64) * 10**9 + code.load(code.offset(time, 8), INT64)
+
+
+def pause(code: Code) -> None:
+    """Tell the core that this is a spin loop."""
+    if code.target.is_x86:
+        code.call("llvm.x86.sse2.pause")
+    else:
+        code.call("llvm.aarch64.hint", code.constant(1, INT32))
+
+
+def start_thread(code: Code, function: Value, argument: Value) -> Value:
+    """Whether a thread has started. It knows nothing of Python, so it never delays the exit."""
+    handle, defaults = code.allocate(INT64), code.constant(0, POINTER)
+    return code.call_for(INT32, "pthread_create", handle, defaults, function, argument).equals(0)
+
+
+# CPython's locks are portable semaphores, which any thread may use without the GIL.
+
+
+def new_bell(code: Code) -> Value:
+    bell = code.call_for(POINTER, "PyThread_allocate_lock")
+    await_bell(code, bell)
+    return bell
+
+
+def await_bell(code: Code, bell: Value) -> None:
+    code.call_for(INT32, "PyThread_acquire_lock", bell, code.constant(1, INT32))
+
+
+def ring_bell(code: Code, bell: Value) -> None:
+    code.call("PyThread_release_lock", bell)
