@@ -1,0 +1,1 @@
+"""The PyTorch front end: a `torch.compile` back end, and an importer of exported programs."""

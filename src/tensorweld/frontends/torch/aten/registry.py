@@ -1,0 +1,109 @@
+"""The table of rules, and what a rule knows about the operator that it lowers.
+
+A rule takes a `Call` and then the operator's own arguments. Its results are rounded to torch's
+dtypes and reshaped to torch's shapes afterwards, so it may compute in float32 and keep reduced
+axes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import fx
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.torch.sizes import Sizes
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Operand, Tensor, TensorType, as_tensor, constant
+from tensorweld.ir.size import Poly, Shape
+from tensorweld.ops import maps, views
+
+Rule: TypeAlias = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    node: fx.Node
+    types: Sequence[TensorType | None]
+    sizes: Sizes
+    randomness: Callable[[], tuple[Tensor, int]]
+    """The call's seed, and a stream of it that no other operator uses."""
+
+    @property
+    def dtype(self) -> DType:
+        """Of the first result."""
+        return next(filter(None, self.types)).dtype
+
+    @property
+    def shape(self) -> Shape:
+        return next(filter(None, self.types)).shape
+
+    def example(self, position: int) -> Any:
+        """An argument as torch traced it."""
+        return fx.map_arg(self.node.args[position], lambda node: node.meta["val"])
+
+    def stretchable(self, x: Tensor, shape: Shape) -> Tensor:
+        """`x` with a literal 1 for each symbolic size that torch has stretched to `shape`."""
+        hint = self.sizes.hint
+        pairs = list(zip(reversed(x.shape), reversed(shape), strict=False))[::-1]
+        return views.reshape(x, [1 if hint(n) == 1 != hint(wide) else n for n, wide in pairs])
+
+    def expand(self, x: Tensor, shape: Shape) -> Tensor:
+        """Broadcast as an assignment does, which drops leading axes of size 1."""
+        return views.broadcast_to(self.stretchable(x, shape), shape)
+
+
+def lowers(names: str) -> Callable[[R], R]:
+    """Register a rule for operators, each named as `add`, or with an overload as `max.dim`."""
+
+    def register(rule: R) -> R:
+        for name in names.split():
+            assert name not in RULES, name
+            RULES[name] = rule
+        return rule
+
+    return register
+
+
+def rule_for(target: Any) -> Rule | None:
+    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+        return None
+    packet = target._schema.name.removeprefix("aten::")
+    return RULES.get(f"{packet}.{target._overloadname}") or RULES.get(packet)
+
+
+def is_ignored(target: Any) -> bool:
+    """Whether an operator only restates what tracing has already made sure of."""
+    return target is torch.ops.aten._assert_tensor_metadata.default
+
+
+def refuse_unless(condition: bool, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(f"{what} is not supported")
+
+
+def to_dtype(value: Operand, dtype: DType) -> Tensor:
+    """A tensor or a number, converted as torch converts it: integers wrap around."""
+    if isinstance(value, Tensor | Poly):
+        return maps.cast(as_tensor(value, None), dtype)
+    refuse_unless(isinstance(value, int | float), f"the number {value!r}")
+    with np.errstate(all="ignore"):
+        return constant(np.asarray(value).astype(dtype.numpy))
+
+
+def widen(x: Tensor) -> Tensor:
+    return maps.cast(x, x.dtype.widened)
+
+
+def scaled(x: Tensor, factor: Operand) -> Tensor:
+    return x if factor == 1 else x * to_dtype(factor, x.dtype)
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    """torch lets axis 0 or -1 of a scalar be named."""
+    return x if x.rank else views.reshape(x, [1])

@@ -1,0 +1,94 @@
+"""The `torch.compile` back end. AOTAutograd supplies functional forward and backward graphs."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tensorweld.errors import InputError
+from tensorweld.frontends.torch.decompositions import decompositions
+from tensorweld.frontends.torch.program import compile_program
+from tensorweld.frontends.torch.settings import Settings
+
+_MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Compile a graph from Dynamo. torch's modes are accepted, and all give the same code."""
+    if mode is not None and mode not in _MODES:
+        raise InputError(f"tensorweld has no mode {mode!r}. Leave `mode` out.")
+    settings = Settings.of(options or {})
+    weights = _weight_positions(module, examples) if settings.freeze else set()
+
+    def compile_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
+        if weights:
+            warnings.warn(
+                "tensorweld ignores `freeze` while gradients are recorded. "
+                "Call the module under torch.no_grad() or torch.inference_mode().",
+                stacklevel=1,
+            )
+        return _compile(graph, _, settings)
+
+    def compile_inference(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
+        return _compile(graph, _, settings, _unchanged_inputs(graph, weights))
+
+    compiler = aot_autograd(
+        fw_compiler=compile_forward,
+        bw_compiler=partial(_compile, settings=settings),
+        inference_compiler=compile_inference,
+        decompositions=decompositions(),
+    )
+    return compiler(module, examples)
+
+
+def _compile(
+    graph: fx.GraphModule, _: Sequence[Any], settings: Settings, frozen: Collection[fx.Node] = ()
+) -> Any:
+    with _disable_current_modes():  # Constants are real tensors, and torch is tracing fake ones.
+        return make_boxed_func(compile_program(graph, settings, frozen))
+
+
+def _weight_positions(module: fx.GraphModule, examples: Sequence[Any]) -> set[int]:
+    """Which of Dynamo's inputs are parameters or buffers."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    return {
+        position
+        for position, (node, example) in enumerate(zip(inputs, examples, strict=True))
+        if isinstance(example, torch.nn.Parameter)
+        or (isinstance(example, torch.Tensor) and "._buffers[" in _source_name(node))
+    }
+
+
+def _source_name(node: fx.Node) -> str:
+    return str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
+
+
+def _unchanged_inputs(graph: fx.GraphModule, positions: Collection[int]) -> set[fx.Node]:
+    """The inputs that stand for those of Dynamo's, unless the graph itself updates them."""
+    if not positions:
+        return set()
+    inputs = graph.graph.find_nodes(op="placeholder")
+    updated = {
+        output.mutated_input
+        for output in graph.graph.output_node().meta["desc"]
+        if hasattr(output, "mutated_input")
+    }
+    return {
+        node
+        for node in inputs
+        if getattr(node.meta["desc"], "idx", None) in positions
+        and node.meta["desc"] not in updated
+        and all(isinstance(size, int) for size in node.meta["val"].shape)
+    }

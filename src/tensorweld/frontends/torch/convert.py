@@ -1,0 +1,134 @@
+"""Turns the nodes of an ATen graph into primitives, through the rules in `aten/`."""
+
+import itertools
+import operator
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import fx
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.torch.aten import rule_for
+from tensorweld.frontends.torch.aten.registry import Call
+from tensorweld.frontends.torch.devices import require_supported, snapshot
+from tensorweld.frontends.torch.sizes import SYMBOLIC, Sizes
+from tensorweld.ir.checks import Check, collecting_checks
+from tensorweld.ir.node import Tensor, TensorType, constant
+from tensorweld.ir.provenance import stamping
+from tensorweld.ops import maps, views
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_HOME = str(PurePath(torch.__file__).parent / "nn")
+
+
+class Converter:
+    """Builds one graph. `load` gives the values that are computed outside it."""
+
+    def __init__(
+        self, sizes: Sizes, load: Callable[[fx.Node], Any], seed: Callable[[], Tensor]
+    ) -> None:
+        self.sizes = sizes
+        self.load = load
+        self.seed = seed
+        self.values: dict[fx.Node, Any] = {}
+        self.checks: list[Check] = []
+        self.streams = itertools.count()
+
+    def value(self, node: fx.Node) -> Any:
+        if node not in self.values:
+            if node.op == "get_attr":
+                self.values[node] = _constant(node)
+            elif is_number(node):
+                self.values[node] = self.sizes.number(node.meta["val"])
+            else:
+                self.values[node] = self.load(node)
+        return self.values[node]
+
+    def convert(self, node: fx.Node) -> Any:
+        """Raises `UnsupportedError`, with a reason that does not name the operator."""
+        try:
+            with stamping(origin_of(node)), collecting_checks() as checks:
+                result = self._apply(node)
+        except ModelError as error:
+            raise UnsupportedError(f"these operands are not supported ({error})") from error
+        self.checks += checks
+        self.values[node] = result
+        return result
+
+    def _apply(self, node: fx.Node) -> Any:
+        if node.target is operator.getitem:
+            source, position = node.args
+            assert isinstance(source, fx.Node)
+            return self.value(source)[position]
+        rule = rule_for(node.target)
+        if rule is None:
+            raise UnsupportedError("there is no kernel for it")
+        example = node.meta["val"]
+        several = isinstance(example, list | tuple)
+        examples = example if several else [example]
+        types = [None if x is None else self.sizes.type_of(x) for x in examples]
+        call = Call(node, types, self.sizes, lambda: (self.seed(), next(self.streams)))
+        args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), self.value)
+        result = rule(call, *args, **kwargs)
+        results = [
+            None if x is None or wanted is None else self._conform(x, wanted)
+            for x, wanted in zip(result if several else [result], types, strict=True)
+        ]
+        return results if several else results[0]
+
+    def _conform(self, x: Tensor, wanted: TensorType) -> Tensor:
+        """Round to torch's dtype, and spell the shape as torch does."""
+        x = maps.cast(x, wanted.dtype)
+        if x.shape == wanted.shape:
+            return x
+        if list(map(self.sizes.hint, x.shape)) == list(map(self.sizes.hint, wanted.shape)):
+            return views.strided_slice(x, [0] * x.rank, [1] * x.rank, wanted.shape)
+        return views.reshape(x, wanted.shape)
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+
+
+def is_size_query(node: fx.Node) -> bool:
+    aten = torch.ops.aten
+    queries = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+    return getattr(node.target, "overloadpacket", node.target) in queries
+
+
+def is_arithmetic(node: fx.Node) -> bool:
+    """Whether a node only computes a number from sizes and other numbers."""
+    on_numbers = not isinstance(node.target, torch._ops.OperatorBase) and all(
+        map(is_number, node.all_input_nodes)
+    )
+    return is_number(node) and (on_numbers or is_size_query(node))
+
+
+def attribute(node: fx.Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def _constant(node: fx.Node) -> Tensor:
+    tensor = attribute(node)
+    require_supported(tensor)
+    return constant(snapshot(tensor))
+
+
+def operator_name(node: fx.Node) -> str:
+    """Such as `aten.sort`. torch wraps operators with side effects, so look inside for those."""
+    wrapped = (x for x in node.args if isinstance(x, torch._ops.OpOverload))
+    target = next(wrapped, node.target)
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target.overloadpacket)
+    return str(getattr(target, "__name__", target))
+
+
+def origin_of(node: fx.Node) -> str:
+    """The operator, and the innermost line of the model that led to it."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH_HOME)] or frames
+    where = f" at {PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
+    return operator_name(node) + where

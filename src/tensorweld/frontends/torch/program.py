@@ -1,0 +1,220 @@
+"""Splits an ATen graph into compiled segments and the steps that torch runs between them.
+
+Views belong to neither side. A segment that reads one repeats it on its base, and one that has to
+exist as a tensor is made by torch, so a view never costs a copy.
+"""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.torch import recording
+from tensorweld.frontends.torch.aten import is_ignored, rule_for
+from tensorweld.frontends.torch.border import Entry, Exit
+from tensorweld.frontends.torch.convert import (
+    Converter,
+    is_arithmetic,
+    is_size_query,
+    operator_name,
+    origin_of,
+)
+from tensorweld.frontends.torch.segment import Segment
+from tensorweld.frontends.torch.settings import Settings
+from tensorweld.frontends.torch.sizes import SYMBOLIC, Expression, Sizes, python_function
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.node import placeholder
+
+aten = torch.ops.aten
+
+
+class Draft:
+    """A segment that is being built. Later steps add to its exits even after it is closed."""
+
+    def __init__(self, program: "Program") -> None:
+        self.program = program
+        self.sizes = Sizes(program.providers)
+        self.seed = placeholder("seed", DType.INT64, ())
+        self.converter = Converter(self.sizes, self._load, lambda: self.seed)
+        self.entries: dict[fx.Node, Entry] = {}
+        self.exits: list[Exit] = []
+        self.segment = Segment(program.settings)
+        self.call: fx.Node | None = None
+
+    def _load(self, node: fx.Node) -> Any:
+        if node in self.program.views:
+            return self.converter.convert(node)
+        example = node.meta.get("val")
+        if not isinstance(example, torch.Tensor):
+            raise UnsupportedError(f"an operand of {type(example).__name__} is not supported")
+        self.entries[node] = Entry.of(node.name, example, self.sizes)
+        return self.entries[node].value
+
+    def add_exit(self, node: fx.Node) -> int:
+        self.exits.append(Exit.of(self.converter.values[node], node.meta["val"], self.sizes))
+        return len(self.exits) - 1
+
+    def finish(self) -> tuple[list[fx.Node], list[Expression]]:
+        """Hand the graph to the segment, and say which tensors and numbers it takes."""
+        outputs = [exit.output for exit in self.exits]
+        read = {*outputs, *(x for node in nodes_behind(outputs) for x in node.inputs)}
+        entries = {node: entry for node, entry in self.entries.items() if entry.input in read}
+        # Sizes reach a graph through shapes, so each symbol gets an empty array to carry it.
+        carriers = [placeholder(name, DType.UINT8, [name, 0]) for name in self.sizes.symbols]
+        inputs = [entry.input for entry in entries.values()]
+        inputs += [*carriers, *self.sizes.scalars.values(), *{self.seed} & read]
+        self.segment.define(
+            Graph(inputs, outputs, checks=self.converter.checks, typical=self.sizes.typical),
+            list(entries.values()),
+            self.exits,
+            signs={name: sign for name, (_, sign) in self.sizes.symbols.items()},
+            scalars=[x.dtype for x in self.sizes.scalars.values()],
+            frozen=[n for n, node in enumerate(entries) if node in self.program.frozen],
+        )
+        expressions = [expression for expression, _ in self.sizes.symbols.values()]
+        return list(entries), [*expressions, *self.sizes.scalars]
+
+
+class Program:
+    """Builds the graph of steps. What torch runs keeps its order, and so do its side effects."""
+
+    def __init__(self, settings: Settings, frozen: Collection[fx.Node]) -> None:
+        self.settings = settings
+        self.frozen = frozen
+        self.steps = fx.Graph()
+        self.made: dict[fx.Node, fx.Node] = {}
+        self.homes: dict[fx.Node, Draft] = {}
+        self.views: set[fx.Node] = set()
+        self.providers: dict[Expression, Callable[[], fx.Node]] = {}
+        self.left: list[recording.TorchStep] = []
+        self.drafts = [Draft(self)]
+
+    def add(self, node: fx.Node) -> None:
+        if node.op == "output":
+            self.steps.output(fx.map_arg(node.args[0], self._returned))
+        elif node.op == "placeholder":
+            self._run_in_torch(node)
+        elif node.op == "call_function" and not (is_ignored(node.target) or is_arithmetic(node)):
+            self._add_operator(node)
+
+    def _add_operator(self, node: fx.Node) -> None:
+        if node.target is operator.getitem:
+            source = node.all_input_nodes[0]
+            if source in self.views:
+                self.views.add(node)
+            elif draft := self.homes.get(source):
+                draft.converter.convert(node)
+                self.homes[node] = draft
+            else:
+                self._run_in_torch(node)
+            return
+        if self.settings.eager_random and _is_random(node):
+            self._run_in_torch(node, "eager_random is set", asked=True)
+            return
+        try:
+            self.drafts[-1].converter.convert(node)
+        except UnsupportedError as error:
+            does_no_work = _is_view(node) or not _gives_tensors(node)
+            self._run_in_torch(node, None if does_no_work else str(error))
+        else:
+            if _is_view(node):
+                self.views.add(node)
+            else:
+                self.homes[node] = self.drafts[-1]
+
+    def _run_in_torch(self, node: fx.Node, reason: str | None = None, asked: bool = False) -> None:
+        made = self.made[node] = self.steps.node_copy(node, self._made)
+        if reason:
+            step = recording.TorchStep(operator_name(node), origin_of(node), reason)
+            self.steps.call_function(step.record)
+            if not asked:
+                self.left.append(step)
+        example = node.meta.get("val")
+        if isinstance(example, SYMBOLIC):
+            self.providers.setdefault(example.node.expr, lambda: made)
+        elif isinstance(example, torch.Tensor) and example.layout is torch.strided:
+            for method, values in (("size", example.shape), ("stride", example.stride())):
+                for axis, value in enumerate(values):
+                    self._provide(value, method, made, axis)
+            self._provide(example.storage_offset(), "storage_offset", made)
+
+    def _provide(self, value: int | torch.SymInt, method: str, *args: Any) -> None:
+        if isinstance(value, torch.SymInt):
+            self.providers.setdefault(value.node.expr, lambda: self.steps.call_method(method, args))
+
+    def _made(self, node: fx.Node) -> fx.Node:
+        """The step that gives a node's value as torch holds it."""
+        if node not in self.made:
+            if draft := self.homes.get(node):
+                call = draft.call or self._close(draft)
+                with self.steps.inserting_after(call):
+                    step = self.steps.call_function(operator.getitem, (call, draft.add_exit(node)))
+            elif is_size_query(node) and isinstance(node.meta["val"], torch.SymInt):
+                step = self._number(node.meta["val"].node.expr)
+            else:
+                step = self.steps.node_copy(node, self._made)
+            self.made[node] = step
+        return self.made[node]
+
+    def _returned(self, node: fx.Node) -> fx.Node:
+        step = self._made(node)
+        # Autograd forbids changes to a returned view, and eager mode may not have made one here.
+        return self.steps.call_method("detach", (step,)) if node in self.views else step
+
+    def _number(self, expression: Expression) -> fx.Node:
+        if expression in self.providers:
+            return self.providers[expression]()
+        symbols = list(expression.free_symbols)
+        operands = tuple(self.providers[symbol]() for symbol in symbols)
+        return self.steps.call_function(python_function(expression, symbols), operands)
+
+    def _close(self, draft: Draft) -> fx.Node:
+        for node in draft.entries:
+            self._made(node)
+        draft.call = self.steps.call_function(draft.segment.run)
+        self.drafts.append(Draft(self))
+        return draft.call
+
+    def finish(self, root: fx.GraphModule) -> fx.GraphModule:
+        for draft in self.drafts:
+            if draft.call:
+                tensors, numbers = draft.finish()
+                with self.steps.inserting_before(draft.call):
+                    draft.call.args = (
+                        tuple(self.made[node] for node in tensors),
+                        tuple(map(self._number, numbers)),
+                    )
+        return fx.GraphModule(root, self.steps)
+
+
+def compile_program(
+    module: fx.GraphModule, settings: Settings, frozen: Collection[fx.Node] = ()
+) -> Callable[..., Any]:
+    """A function that does what `module` does. Its kernels are compiled at the first call."""
+    program = Program(settings, frozen)
+    for node in module.graph.nodes:
+        program.add(node)
+    recording.warn_about(program.left)
+    return program.finish(module).forward
+
+
+def _is_view(node: fx.Node) -> bool:
+    target = node.target
+    return isinstance(target, torch._ops.OpOverload) and (
+        target.is_view or target is aten._unsafe_view.default
+    )
+
+
+def _is_random(node: fx.Node) -> bool:
+    draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return draws and rule_for(node.target) is not None and "attention" not in str(node.target)
+
+
+def _gives_tensors(node: fx.Node) -> bool:
+    example = node.meta.get("val")
+    is_aten = getattr(node.target, "namespace", None) in ("aten", "profiler")
+    return isinstance(example, torch.Tensor | list | tuple) or not is_aten

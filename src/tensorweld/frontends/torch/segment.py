@@ -1,0 +1,135 @@
+"""A compiled stretch of a graph, called with torch's tensors."""
+
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tensorweld.errors import InputError
+from tensorweld.frontends.torch import devices, recording
+from tensorweld.frontends.torch.border import Entry, Exit, Reader, Writer
+from tensorweld.frontends.torch.settings import Settings
+from tensorweld.ir.checks import SizeMismatch
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import constant
+from tensorweld.pipeline import Executable, compile_graph
+
+# torch has to start its workers again after a rest, which a shorter call would not pay for.
+_SECONDS_WORTH_A_REST = 1e-3
+# Weights that have been replaced this often are not really frozen.
+_MOST_REFREEZES = 8
+
+
+class BadIndex(InputError, IndexError):
+    """An index is out of range. Code that is written for eager mode catches `IndexError`."""
+
+
+class _Border(NamedTuple):
+    """All that depends only on a call's sizes."""
+
+    readers: list[Reader]
+    carriers: list[Array]
+    writers: list[Writer]
+
+
+class Segment:
+    """A graph whose inputs are tensors, size carriers, scalars and perhaps a seed, in order."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.options = settings.options
+        self.executables: dict[tuple[int, ...], Executable] = {}
+        self.lock = threading.Lock()
+        self.refreezes = 0
+        self.seconds = 0.0
+        self.border = lru_cache(maxsize=256)(self._border)
+
+    def define(
+        self,
+        graph: Graph,
+        entries: Sequence[Entry],
+        exits: Sequence[Exit],
+        *,
+        signs: Mapping[str, int],
+        scalars: Sequence[DType],
+        frozen: Sequence[int],
+    ) -> None:
+        self.graph = graph
+        self.entries = entries
+        self.exits = exits
+        self.signs = signs
+        self.scalars = scalars
+        self.frozen = frozen
+        self.live = sorted(set(range(len(entries))) - set(frozen))
+        self.is_random = len(graph.inputs) > len(entries) + len(signs) + len(scalars)
+
+    def run(self, tensors: Sequence[torch.Tensor], numbers: tuple[int, ...]) -> list[torch.Tensor]:
+        readers, carriers, writers = self.border(numbers[: len(self.signs)])
+        frozen = self.frozen if self.refreezes < _MOST_REFREEZES else ()
+        # Modules of one class share their compiled code, but not their weights.
+        key = tuple([id(tensors[n]) for n in frozen])
+        executable = self.executables.get(key) or self._compile(key, frozen, tensors, readers)
+        arrays = [readers[n](tensors[n]) for n in (self.live if frozen else range(len(tensors)))]
+        arrays += carriers
+        for value, dtype in zip(numbers[len(self.signs) :], self.scalars, strict=True):
+            arrays.append(np.array(value, dtype.numpy))
+        if self.is_random:
+            arrays.append(devices.draw_seed())
+        if self.seconds > _SECONDS_WORTH_A_REST:
+            devices.rest_torch_threads()
+        start = time.perf_counter()
+        try:
+            results = executable.run(arrays)
+        except SizeMismatch:
+            raise
+        except InputError as error:
+            raise BadIndex(*error.args) from None
+        self.seconds = time.perf_counter() - start
+        recording.record_segment(executable, arrays)
+        return [write(result) for write, result in zip(writers, results, strict=True)]
+
+    def _border(self, numbers: tuple[int, ...]) -> _Border:
+        pairs = zip(self.signs.items(), numbers, strict=True)
+        symbols = {name: max(sign * number, 0) for (name, sign), number in pairs}
+        return _Border(
+            [entry.reader(symbols) for entry in self.entries],
+            [np.empty((size, 0), np.uint8) for size in symbols.values()],
+            [exit.writer(symbols) for exit in self.exits],
+        )
+
+    def _compile(
+        self,
+        key: tuple[int, ...],
+        frozen: Sequence[int],
+        tensors: Sequence[torch.Tensor],
+        readers: Sequence[Reader],
+    ) -> Executable:
+        with self.lock:
+            if key not in self.executables:
+                values = {n: readers[n](tensors[n]).copy() for n in frozen}
+                self.executables[key] = compile_graph(_freeze(self.graph, values), self.options)
+                for n in frozen:
+                    weakref.finalize(tensors[n], _forget, weakref.ref(self), key)
+            return self.executables[key]
+
+
+def _forget(reference: "weakref.ref[Segment]", key: tuple[int, ...]) -> None:
+    """Drop frozen weights with their tensors, whose ids may then be used again."""
+    if (segment := reference()) and segment.executables.pop(key, None):
+        segment.refreezes += 1
+
+
+def _freeze(graph: Graph, values: Mapping[int, Array]) -> Graph:
+    """The graph with constants for the inputs at these positions."""
+    if not values:
+        return graph
+    operands = [
+        constant(values[n], name=x.name) if n in values else x for n, x in enumerate(graph.inputs)
+    ]
+    inputs = [x for x in operands if x.value is None]
+    return Graph(inputs, graph.inline(*operands), checks=graph.checks, typical=graph.typical)
