@@ -105,13 +105,14 @@ class Sizes:
 
     def _opaque(self, expression: Expression, shapes: Any) -> Size:
         self._require_known(expression)
-        hint = shapes.size_hint(expression, allow_none=True)
+        traced = expression.xreplace(shapes.backed_var_to_val)
+        hint = int(traced) if traced.is_number else _UNKNOWN_SIZE
         signs = (1,) if shapes.bound_sympy(expression).lower >= 0 else (1, -1)
         size: Size = 0
         for sign in signs:
             name = str(expression) if sign > 0 else f"-({expression})"
             self.symbols[name] = expression, sign
-            self.typical[name] = max(sign * (_UNKNOWN_SIZE if hint is None else int(hint)), 0)
+            self.typical[name] = max(sign * hint, 0)
             size += sign * symbol(name)
         return size
 

@@ -18,6 +18,10 @@ def _unflattened(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     a, b = before_reshapes(left), before_reshapes(right)
     if left.rank == right.rank == 2 and a.rank > 2 and a.shape[-1] == left.shape[-1]:
         return a, right
+    if b.node and b.node.op.name == "broadcast" and b.shape == right.shape:
+        shared = b.node.inputs[0]
+        if left.rank == 3 and shared.shape == right.shape[1:]:
+            return left, shared
     batch = max(a.shape[:-2], b.shape[:-2], key=len)
     if (
         left.rank == 3
