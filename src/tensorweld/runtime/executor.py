@@ -206,7 +206,7 @@ class Executor:
     def _empty_pool(self) -> None:
         """A forked child has none of the workers. It starts its own when it needs them."""
         self._pool[pools.MAIN_THREAD :] = 0
-        self._pool.view(np.uint64)[pools.MAIN_THREAD] = threading.main_thread().ident
+        self._pool.view(np.uint64)[pools.MAIN_THREAD] = threading.main_thread().ident or 0
 
 
 _first: dict[None, Executor] = {}

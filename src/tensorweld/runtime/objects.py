@@ -21,7 +21,7 @@ def compile_objects(
     needed = llvm.with_callees(functions)
     objects = {}
     for done, function in enumerate(needed, 1):
-        objects[function.name] = _memo.pop(function.name, None) or _stored_object(function)
+        objects[function.name] = _memo.pop(function.name, b"") or _stored_object(function)
         remember({function.name: objects[function.name]})
         if progress:
             progress(done, len(needed))

@@ -56,8 +56,8 @@ class LinkedLayout:
         `entry(*arrays)` gives the outputs, or None if an argument differs from these in dtype
         or shape, is not in C order, or is not an array.
         """
-        routine, *others = self._parts or [None]
-        if others or not isinstance(routine, Routine) or routine.guarded:
+        routine = self._parts[0] if len(self._parts) == 1 else None
+        if not isinstance(routine, Routine) or routine.guarded:
             return None
         if routine.stretch.made != self.layout.outputs:
             return None

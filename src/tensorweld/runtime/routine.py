@@ -91,7 +91,7 @@ class Routine:
         ]
         values = [evaluate(size, sizes) for size in stretch.sizes]
         bays = map(allocate, binding.bay_bytes)
-        slots = [*[0] * FRAME_HEAD, *taken, *made, *self._constants, *values, *bays]
+        slots: list[Any] = [*[0] * FRAME_HEAD, *taken, *made, *self._constants, *values, *bays]
         frame = np.array([x if isinstance(x, int) else address_of(x) for x in slots], np.int64)
 
         walk = partial(executor.executor().walk, address_of(binding.table), address_of(frame))
@@ -206,7 +206,7 @@ def _spaced(nbytes: int) -> int:
 
 class _GridBinder:
     def __init__(self, grid: Grid, threads: int) -> None:
-        self.symbols = symbols_of(*grid[:3], *itertools.chain(*grid.sweeps))  # type: ignore[arg-type]
+        self.symbols = symbols_of(*grid[:3], *itertools.chain(*grid.sweeps))
         self.launches = lru_cache(8)(partial(_launches, grid, threads, self.symbols))
 
 
