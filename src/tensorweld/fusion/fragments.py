@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 from tensorweld.errors import InputError
 from tensorweld.ir.node import Kind, Node, Op
 from tensorweld.ops.custom import CustomOp
+from tensorweld.ops.image import TRANSFORMS
 
 ENTRY_POINT_GROUP = "tensorweld.fusion_fragments"
 
@@ -78,6 +79,7 @@ _BUILT_IN = (
         FusionRole.TRANSFORM_STEP,
         lambda op: op.kind in (Kind.VIEW, Kind.GATHER),
     ),
+    *(Fragment(name, FusionRole.TRANSFORM_STEP) for name in TRANSFORMS),
 )
 
 # Replaced whole under the lock, so that readers need none.
@@ -134,7 +136,7 @@ def _by_precedence() -> Iterator[FusionFragment]:
 
 
 def fusion_fragments() -> list[FusionFragment]:
-    """All fragments, in the order they are asked: registered (newest first), built-in, installed."""
+    """In the order they are asked: registered ones (newest first), built-in, installed."""
     return list({id(fragment): fragment for fragment in _by_precedence()}.values())
 
 

@@ -2,6 +2,7 @@
 
 from tensorweld.errors import ModelError
 from tensorweld.ir.node import Operand, Tensor, as_tensor
+from tensorweld.ir.provenance import stamping
 from tensorweld.ops import maps, reductions, views
 from tensorweld.ops.math import rsqrt, widened
 from tensorweld.ops.reductions import Axes
@@ -105,8 +106,9 @@ def batch_norm(
 ) -> Tensor:
     """(x - mean)/sqrt(var + eps)·gamma + beta, with given statistics for the channels at `axis`."""
     axes = normalize_axes(axis, x.rank) if x.rank > 1 else ()
-    spread = maps.add(_along(var, x, axes), as_tensor(eps, x.dtype))
-    return _scale_shift((x - _along(mean, x, axes)) * rsqrt(spread), gamma, beta, axes)
+    scale = rsqrt(maps.add(_along(var, x, axes), as_tensor(eps, x.dtype)))
+    with stamping(mark="batch_norm"):  # Folding constant statistics hides the formula.
+        return _scale_shift((x - _along(mean, x, axes)) * scale, gamma, beta, axes)
 
 
 @block
