@@ -1,7 +1,7 @@
-"""Steps that Python runs between kernels, because the shapes of their results depend on data.
+"""Steps that Python runs between kernels: those whose shapes depend on data, and two rare ones.
 
-Each takes the name of the symbol that it defines. Lists of positions are all that they make, so
-the data itself is moved by ordinary gathers.
+The former take the name of the symbol that they define. Lists of positions are all that they
+make, so the data itself is moved by ordinary gathers.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorweld.errors import InputError, ModelError
-from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.checks import require_at_most, require_equal
+from tensorweld.ir.dtype import FLOATS, Array, DType
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
-from tensorweld.ir.size import symbol
+from tensorweld.ir.size import Size, symbol
 from tensorweld.ops.maps import widen
+from tensorweld.ops.shapes import common_dtype, replace_at
 
 
 def _measure_type(*sizes: Tensor, names: tuple[str, ...]) -> list[TensorType]:
@@ -91,3 +93,40 @@ def _suppress_arrays(
 
 suppress_boxes = primitive(Op("suppress_boxes", Kind.HOST, _suppress_type, _suppress_arrays))
 """Non-maximum suppression: rows of (batch, class, box), from two opposite corners of each box."""
+
+
+def _determinant_type(x: Tensor) -> TensorType:
+    if x.rank < 2:
+        raise ModelError("it takes matrices")
+    require_equal(x.shape[-1], x.shape[-2], "a determinant needs a square matrix")
+    return TensorType(common_dtype([x], FLOATS), x.shape[:-2])
+
+
+determinant = primitive(
+    Op("determinant", Kind.HOST, _determinant_type, lambda x: np.linalg.det(widen(x)))
+)
+
+
+def _fourier_type(
+    x: Tensor, *, axis: int, length: Size, inverse: bool, onesided: bool
+) -> TensorType:
+    if not 0 <= axis < x.rank - 1 or x.shape[-1] not in (1, 2):
+        raise ModelError("it needs a signal axis, and a last axis of one or two parts")
+    require_at_most(1, length, "a transform cannot be empty")
+    count = length // 2 + 1 if onesided and not inverse else length
+    parts = 1 if onesided and inverse else 2
+    return TensorType(common_dtype([x], FLOATS), (*replace_at(x.shape, axis, count)[:-1], parts))
+
+
+def _fourier_array(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> Array:
+    signal = x.astype(np.float64) @ np.array([1, 1j])[: x.shape[-1]]
+    if inverse and onesided:
+        return np.fft.irfft(signal, length, axis)[..., None]
+    spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal, length, axis)
+    if onesided:
+        spectrum = spectrum.take(np.arange(length // 2 + 1), axis)
+    return np.stack([spectrum.real, spectrum.imag], -1)
+
+
+fourier = primitive(Op("fourier", Kind.HOST, _fourier_type, _fourier_array))
+"""The discrete Fourier transform, with real and imaginary parts along the last axis."""

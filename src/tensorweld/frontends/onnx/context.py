@@ -12,8 +12,9 @@ from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.source import Attribute, SourceNode
 from tensorweld.frontends.onnx.weights import dtype_of
 from tensorweld.ir.dtype import Array, DType
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.size import Size
+from tensorweld.ops import views
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.importer import Scope
@@ -30,6 +31,19 @@ Value: TypeAlias = "Tensor | TensorList | Array | None"
 """An array is a constant of a type that is not among our dtypes, such as int4."""
 
 _REQUIRED: Any = object()
+_DTYPES = {str(dtype): dtype for dtype in DType}
+
+
+def as_value(array: Array, name: str = "") -> Value:
+    dtype = _DTYPES.get(array.dtype.name)
+    return constant(array, dtype, name) if dtype else array
+
+
+def tensors(values: Sequence[Value]) -> list[Tensor]:
+    found = [x for x in values if isinstance(x, Tensor)]
+    if len(found) < len(values):
+        raise UnsupportedError("a sequence or an optional where data decides what runs")
+    return found
 
 
 @dataclass
@@ -91,6 +105,10 @@ class OnnxNode:
 
     def optional(self, position: int) -> Tensor | None:
         return self.input(position) if self.has_input(position) else None
+
+    def scalar(self, position: int) -> Tensor:
+        """An input of one element, without its axes."""
+        return views.reshape(self.input(position), ())
 
     @property
     def inputs(self) -> list[Tensor]:

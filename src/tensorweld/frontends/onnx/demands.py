@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.known import Computed, Knowledge, is_small
+from tensorweld.ir.checks import Check, require_equal
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.interpreter import interpret
-from tensorweld.ir.node import Kind, Tensor
+from tensorweld.ir.node import Kind, Node, Op, Tensor
 from tensorweld.ir.provenance import current_origin
-from tensorweld.ir.size import Poly, Shape, Size, symbols_of
-from tensorweld.ops import host, maps, views
+from tensorweld.ir.size import Poly, Shape, Size, Symbol, as_atom, evaluate, symbols_of
+from tensorweld.ops import control, host, maps, views
 
 _MOST_EVALUATED_ELEMENTS = 1 << 26
 
@@ -24,6 +26,8 @@ class Assumptions:
 
     shapes: Mapping[str, Shape]
     """Of each input."""
+    example: Mapping[str, tuple[int, ...]]
+    """The shapes of a likely call, which decide the branches that depend on sizes."""
     values: Mapping[str, Array] = field(default_factory=dict)
     """Inputs that are taken for constants."""
     slices_fit: bool = True
@@ -51,6 +55,56 @@ class Demands:
         self.measured: dict[tuple[Computed, bool], Size] = {}
         self._input_symbols = set(symbols_of(*(size for x in inputs for size in x.shape)))
         self._numbers = itertools.count(1)
+        self.checks: list[Check] = []
+        self._checked: set[Node] = set()
+
+    def keep_checks(self, results: Iterable[Tensor]) -> None:
+        """Hold on to the checks behind these, which still matter if only their shapes get used."""
+        pending = list(results)
+        while pending:
+            node = pending.pop().node
+            if node and node not in self._checked:
+                self._checked.add(node)
+                self.checks += node.checks
+                pending += node.inputs
+
+    def draft(
+        self, parameters: Sequence[Tensor], build: Callable[[], Sequence[Tensor]]
+    ) -> control.Draft:
+        """Build a subgraph, whose host steps and checks are its own."""
+        outer = self.size_sources, self.measured, self.checks
+        self.size_sources, self.measured, self.checks = [], dict(self.measured), []
+        try:
+            draft = control.draft(parameters, build, self.size_sources)
+            return replace(draft, checks=[*draft.checks, *self.checks])
+        finally:
+            self.size_sources, self.measured, self.checks = outer
+
+    def define(self, op: Op, *operands: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
+        """Apply a host step that counts something."""
+        results = op.apply(*operands, count=self.new_symbol(), **attrs)
+        self.size_sources += results
+        return results
+
+    def assume_fit(self, *sizes: Size) -> bool:
+        """Whether to check these sizes rather than clamp them. A call that fails imports again."""
+        return self.assumptions.slices_fit and all(map(self.is_given, sizes))
+
+    def decide(self, condition: Size) -> bool:
+        """The way that a condition on the inputs' sizes goes for the example, with a check."""
+        sizes = {
+            atom.name: actual
+            for x in self.inputs
+            for size, actual in zip(x.shape, self.assumptions.example[x.name], strict=True)
+            if isinstance(atom := as_atom(size), Symbol)
+        }
+        outcome = evaluate(condition, sizes)
+        require_equal(condition, outcome, "a branch depends on this")
+        return bool(outcome)
+
+    def is_given(self, size: Size) -> bool:
+        """Whether the inputs' shapes determine a size."""
+        return self._input_symbols.issuperset(symbols_of(size))
 
     def new_symbol(self) -> str:
         """A name for a size that a host step will define."""
@@ -60,7 +114,7 @@ class Demands:
     def literal(self, size: Size) -> int:
         if isinstance(size, int):
             return size
-        if not self._input_symbols.issuperset(symbols_of(size)):
+        if not self.is_given(size):
             raise UnsupportedError("a size that depends on data, where a fixed one is needed")
         raise NeedsMore(symbols=symbols_of(size))
 
@@ -86,7 +140,7 @@ class Demands:
         return interpret(graph, [])[0]
 
     def elements(self, x: Tensor) -> list[Size | Computed]:
-        """The elements of a small tensor of integers, specialising on small inputs if that helps."""
+        """The elements of a short list of integers, specialising on small inputs if that helps."""
         if not x.dtype.is_integer:
             raise ModelError(f"sizes must be integers, not {x.dtype}")
         self.literal(x.size)
@@ -98,7 +152,8 @@ class Demands:
             if not needs.symbols and not needs.inputs:
                 return list(self.value(x).ravel().tolist())
             given = [y for y in self.inputs if y.name in needs.inputs]
-            if given and all(map(is_small, given)) and not self.assumptions.measure_inputs:
+            parameters = all(is_small(y) and not y.dtype.is_float for y in given)
+            if given and parameters and not self.assumptions.measure_inputs:
                 raise NeedsMore(inputs=needs.inputs)
         return items
 

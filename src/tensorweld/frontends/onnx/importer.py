@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.frontends.onnx import schemas
-from tensorweld.frontends.onnx.context import OnnxNode, Value
+from tensorweld.frontends.onnx.context import OnnxNode, Value, as_value
 from tensorweld.frontends.onnx.demands import Assumptions, Demands
 from tensorweld.frontends.onnx.registry import converters
 from tensorweld.frontends.onnx.source import (
@@ -19,14 +19,12 @@ from tensorweld.frontends.onnx.source import (
     SourceNode,
 )
 from tensorweld.ir.checks import collecting_checks
-from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import Tensor, constant, placeholder
+from tensorweld.ir.node import Tensor, placeholder
 from tensorweld.ir.provenance import stamping
 
 MOST_NESTING = 32
 MOST_NODES = 1_000_000
-_DTYPES = {str(dtype): dtype for dtype in DType}
 # What a converter raises when a node's inputs or attributes make no sense for its operator.
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 
@@ -141,13 +139,9 @@ class Scope:
         results: list[Value] = list(found) if isinstance(found, list | tuple) else [found]  # type: ignore[list-item]
         if any(source.outputs[len(results) :]):
             raise ModelError(f"it gives {len(results)} outputs, not {node.output_count}")
+        self.demands.keep_checks(x for x in results if isinstance(x, Tensor))
         simplified = self.demands.knowledge.simplified
         return [simplified(x) if isinstance(x, Tensor) else x for x in results]
-
-
-def as_value(array: Array, name: str = "") -> Value:
-    dtype = _DTYPES.get(array.dtype.name)
-    return constant(array, dtype, name) if dtype else array
 
 
 def require_supported(model: SourceModel) -> None:
@@ -189,16 +183,15 @@ def _refuse(missing: Mapping[str, str]) -> None:
 
 def import_graph(model: SourceModel, assumptions: Assumptions) -> Graph:
     """The model as a graph of the inputs in `assumptions.shapes`. May raise `NeedsMore`."""
-    inputs = {}
-    for x in model.graph.inputs:
-        if x.name in assumptions.shapes:
-            if x.dtype is None:
-                raise ModelError(f"The input {x.name!r} has no element type.")
-            inputs[x.name] = placeholder(x.name, x.dtype, assumptions.shapes[x.name])
+    inputs = {
+        x.name: placeholder(x.name, x.dtype, assumptions.shapes[x.name])
+        for x in model.graph.inputs
+        if x.dtype and x.name in assumptions.shapes
+    }
     fixed = {name: as_value(array, name) for name, array in assumptions.values.items()}
     scope = Scope(model, Demands(inputs.values(), assumptions), model.opsets)
     try:
-        with collecting_checks() as checks:
+        with collecting_checks() as required:
             results = scope.run(model.graph, {**inputs, **fixed})
     except _Blocked:
         _refuse(scope.tally.missing)
@@ -213,4 +206,5 @@ def import_graph(model: SourceModel, assumptions: Assumptions) -> Graph:
                 f"but the graph makes it {result.dtype}."
             )
         outputs[declared.name] = result
+    checks = [*required, *scope.demands.checks]
     return Graph(inputs.values(), outputs, checks=checks, size_sources=scope.demands.size_sources)

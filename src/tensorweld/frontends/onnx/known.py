@@ -46,6 +46,12 @@ def is_small(x: Tensor) -> bool:
     return all(isinstance(size, int) for size in x.shape) and 0 <= _count(x) <= MOST_ELEMENTS
 
 
+def sizes_tensor(sizes: Sequence[Size]) -> Tensor:
+    if all(isinstance(size, int) for size in sizes):
+        return constant(sizes, DType.INT64)  # type: ignore[arg-type]
+    return views.stack([as_tensor(size, DType.INT64) for size in sizes], 0)
+
+
 def _count(x: Tensor) -> int:
     return math.prod(x.shape)  # type: ignore[arg-type]
 
@@ -177,10 +183,10 @@ def _map(node: Node, items: Sequence[Any]) -> Any:
         arrays = [np.array(item, x.dtype.numpy) for item, x in zip(items, node.inputs, strict=True)]
         return run_node(node, arrays, {})[0].item()
     first = items[0]
-    if name == "where":
-        if isinstance(first, bool):
-            return items[1 if first else 2]
-        return items[1] if items[1] == items[2] else None
+    if name == "where" and (isinstance(first, int) or items[1] == items[2]):
+        return items[2 if first == 0 else 1]
+    if name in ("and", "or", "not") and dtype is not DType.BOOL:
+        return None
     if name == "cast" and dtype is DType.BOOL:
         return _formula("not_equal", first, 0)
     if dtype not in (*_SIZE_DTYPES, DType.BOOL):
@@ -200,33 +206,29 @@ def _map(node: Node, items: Sequence[Any]) -> Any:
 
 
 def _formula(name: str, *items: Any) -> Any:
-    sizes = [int(x) if isinstance(x, float) and x.is_integer() else x for x in items]
+    sizes = [int(x) if isinstance(x, int | float) and float(x).is_integer() else x for x in items]
     if name in _FORMULAS and all(isinstance(size, int | Poly) for size in sizes):
         return _FORMULAS[name](*sizes)
     return None
 
 
-def _less_equal(left: Size, right: Size) -> bool | None:
-    if provably_at_most(left, right):
-        return True
-    return False if provably_at_most(right + 1, left) else None
+def _less(left: Size, right: Size) -> Size:
+    """A truth value is a size too: 1 or 0."""
+    if provably_at_most(left + 1, right):
+        return 1
+    return algebra.minimum(algebra.maximum(right - left, 0), 1)
 
 
-def _not_equal(left: Size, right: Size) -> bool | None:
-    if left == right:
-        return False
-    return provably_at_most(left + 1, right) or provably_at_most(right + 1, left) or None
-
-
-def _equal(left: Size, right: Size) -> bool | None:
-    differ = _not_equal(left, right)
-    return None if differ is None else not differ
+def _not_equal(left: Size, right: Size) -> Size:
+    return _less(left, right) + _less(right, left)
 
 
 def _quotient(dividend: Size, divisor: Size) -> Size | None:
     """Rounded towards zero, for either sign of the dividend."""
     if divisor == 0 or not provably_nonnegative(divisor):
         return None
+    if divisor == 1:
+        return dividend
     above, below = algebra.maximum(dividend, 0), algebra.maximum(-dividend, 0)
     return algebra.floor_div(above, divisor) - algebra.floor_div(below, divisor)
 
@@ -255,10 +257,14 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "pow": lambda size, power: algebra.product([size] * power) if power in range(5) else None,
     "minimum": algebra.minimum,
     "maximum": algebra.maximum,
-    "equal": _equal,
+    "equal": lambda left, right: 1 - _not_equal(left, right),
     "not_equal": _not_equal,
-    "less": lambda left, right: _less_equal(left + 1, right),
-    "less_equal": _less_equal,
+    "less": _less,
+    "less_equal": lambda left, right: 1 - _less(right, left),
+    "and": operator.mul,
+    "or": lambda left, right: left + right - left * right,
+    "not": lambda truth: 1 - truth,
+    "where": lambda truth, left, right: truth * left + (1 - truth) * right,
     **dict.fromkeys(("keep", "floor", "ceil", "trunc", "round"), lambda size: size),
 }
 _ROUNDINGS: dict[str, Callable[[Size, Size], Size | None]] = {

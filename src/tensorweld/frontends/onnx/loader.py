@@ -19,10 +19,10 @@ from tensorweld.frontends.onnx.source import (
     SourceModel,
     SourceNode,
 )
-from tensorweld.frontends.onnx.weights import WeightReader, own_dtype, type_name
+from tensorweld.frontends.onnx.weights import Fetch, WeightReader, own_dtype, type_name
 
 
-def load_model(source: Path | bytes | ModelProto) -> SourceModel:
+def load_model(source: Path | bytes | ModelProto, fetch: Fetch | None = None) -> SourceModel:
     proto = source if isinstance(source, ModelProto) else _parse(source)
     opsets = _opsets(proto.opset_import)
     if not proto.HasField("graph") or not opsets:
@@ -30,7 +30,7 @@ def load_model(source: Path | bytes | ModelProto) -> SourceModel:
         raise ModelError(
             f"{_describe(source)} is not an ONNX model, or is truncated: it has no {lacking}."
         )
-    weights = WeightReader(source.parent if isinstance(source, Path) else None)
+    weights = WeightReader(source.parent if isinstance(source, Path) else None, fetch)
     graph = _graph(proto.graph, weights)
     if graph.captures:
         raise ModelError(

@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from tensorweld.ir.dtype import Array, DType
 
 _DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 _MOST_SPARSE_ELEMENTS = 1 << 30
+
+Fetch = Callable[[str], object]
+"""Downloads a file of external data into the model's folder."""
 
 
 def type_name(code: int) -> str:
@@ -41,8 +45,8 @@ def code_of(dtype: DType) -> int:
 class WeightReader:
     """Reads the tensors of one model, whose external data must lie under `folder`."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None, fetch: Fetch | None = None) -> None:
+        self.folder, self._fetch = folder, fetch
         self.files: dict[Path, mmap.mmap | bytes] = {}
         self._locate = cache(self._find)
 
@@ -114,6 +118,8 @@ class WeightReader:
                 f"The external data file {location!r} is outside the model's folder, "
                 f"{self.folder}, and is not read."
             )
+        if self._fetch:
+            self._fetch(location)
         if not path.is_file():
             raise ModelError(f"The external data file {location!r} is missing from {self.folder}.")
         try:

@@ -1,0 +1,165 @@
+"""Elementwise arithmetic, comparisons, logic, casts and matrix products."""
+
+import math as pymath
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from tensorweld.errors import ModelError
+from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.registry import operator
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Tensor, constant
+from tensorweld.ops import host, maps, math, views
+from tensorweld.ops.einsum import einsum
+from tensorweld.ops.matmul import matmul
+
+
+def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Extend a function to integers, truncating its result."""
+
+    def extended(x: Tensor) -> Tensor:
+        wide = x if x.dtype.is_float else maps.cast(x, DType.FLOAT64)
+        return maps.cast(function(wide), x.dtype)
+
+    return extended
+
+
+def divide(x: Tensor, y: Tensor) -> Tensor:
+    return x / y if x.dtype.is_float else maps.quotient(x, y)
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    """The exponent may have another dtype, and the result has that of the base."""
+    dtype = base.dtype
+    if exponent.dtype.is_float and not dtype.is_float:
+        dtype = DType.FLOAT64
+    elif dtype.is_float and exponent.dtype is not dtype:
+        dtype = dtype.widened
+    return maps.cast(maps.cast(base, dtype) ** maps.cast(exponent, dtype), base.dtype)
+
+
+@math.widened
+def _mean(*terms: Tensor) -> Tensor:
+    return reduce(maps.add, terms) / len(terms)
+
+
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    "Abs": maps.abs,
+    "Acos": math.acos,
+    "Acosh": math.acosh,
+    "Add": maps.add,
+    "And": maps.and_,
+    "Asin": math.asin,
+    "Asinh": math.asinh,
+    "Atan": math.atan,
+    "Atanh": math.atanh,
+    "BitwiseAnd": maps.and_,
+    "BitwiseNot": maps.not_,
+    "BitwiseOr": maps.or_,
+    "BitwiseXor": maps.xor,
+    "Ceil": maps.ceil,
+    "Cos": maps.cos,
+    "Cosh": math.cosh,
+    "Det": host.determinant,
+    "Div": divide,
+    "Equal": maps.equal,
+    "Erf": _on_floats(maps.erf),
+    "Exp": maps.exp,
+    "Expm1": maps.expm1,
+    "Floor": maps.floor,
+    "Greater": lambda x, y: x > y,
+    "GreaterOrEqual": lambda x, y: x >= y,
+    "IsNaN": math.isnan,
+    "Less": maps.less,
+    "LessOrEqual": maps.less_equal,
+    "Log": maps.log,
+    "Log1p": maps.log1p,
+    "MatMul": matmul,
+    "Max": lambda *xs: reduce(maps.maximum, xs),
+    "Mean": _mean,
+    "Min": lambda *xs: reduce(maps.minimum, xs),
+    "Mul": maps.mul,
+    "Neg": maps.neg,
+    "Not": maps.not_,
+    "Or": maps.or_,
+    "Pow": _power,
+    "Reciprocal": math.reciprocal,
+    "Round": maps.round,
+    "Sign": math.sign,
+    "Sin": maps.sin,
+    "Sinh": math.sinh,
+    "Sqrt": _on_floats(maps.sqrt),
+    "Sub": maps.sub,
+    "Sum": lambda *xs: reduce(maps.add, xs),
+    "Tan": math.tan,
+    "Where": maps.where,
+    "Xor": maps.xor,
+}
+
+
+@operator(*_PLAIN)
+def without_attributes(node: OnnxNode) -> Tensor:
+    return _PLAIN[node.op_type](*node.inputs)
+
+
+@operator("Mod")
+def mod(node: OnnxNode) -> Tensor:
+    x, y = node.inputs
+    return maps.fmod(x, y) if node.attr("fmod", 0) else math.mod(x, y)
+
+
+@operator("BitShift")
+def bit_shift(node: OnnxNode) -> Tensor:
+    x, count = node.inputs
+    return x << count if node.choice("direction", "LEFT", "RIGHT") == "LEFT" else x >> count
+
+
+@operator("IsInf")
+def is_inf(node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    signs = {"detect_positive": pymath.inf, "detect_negative": -pymath.inf}
+    found = [maps.equal(x, value) for name, value in signs.items() if node.attr(name, 1)]
+    return reduce(maps.or_, found) if found else views.full(x.shape, False, DType.BOOL)
+
+
+@operator("Clip")
+def clip(node: OnnxNode) -> Tensor:
+    if node.opset < 11:
+        largest = float(np.finfo(np.float32).max)
+        return math.clip(node.input(0), node.attr("min", -largest), node.attr("max", largest))
+    low, high = (node.scalar(n) if node.has_input(n) else None for n in (1, 2))
+    return math.clip(node.input(0), low, high)
+
+
+@operator("Cast")
+def cast(node: OnnxNode) -> Tensor:
+    return _converted(node, node.dtype_attr("to"))
+
+
+@operator("CastLike")
+def cast_like(node: OnnxNode) -> Tensor:
+    return _converted(node, node.input(1).dtype)
+
+
+def _converted(node: OnnxNode, dtype: DType) -> Tensor:
+    stored = node.operands[0]
+    if isinstance(stored, np.ndarray) and stored.dtype != object:  # Such as float8 weights.
+        return maps.cast(constant(stored.astype(np.float32)), dtype)
+    return maps.cast(node.input(0), dtype)
+
+
+@operator("BitCast")
+def bit_cast(node: OnnxNode) -> Tensor:
+    x, dtype = node.input(0), node.dtype_attr("to")
+    if x.dtype.bits != dtype.bits:
+        raise ModelError(f"{dtype} is of another width")
+    if DType.BOOL in (x.dtype, dtype):
+        return maps.cast(x, dtype)
+    return maps.bitcast(x, dtype)
+
+
+@operator("Einsum")
+def einstein_sum(node: OnnxNode) -> Tensor:
+    return einsum(node.attr("equation"), *node.inputs)

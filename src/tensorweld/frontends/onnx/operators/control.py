@@ -1,0 +1,197 @@
+"""If, Loop and Scan. What is decided at import is inlined; the rest become host steps."""
+
+from collections.abc import Callable, Sequence
+
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.onnx.context import OnnxNode, Value, tensors
+from tensorweld.frontends.onnx.demands import Demands
+from tensorweld.frontends.onnx.known import Computed
+from tensorweld.frontends.onnx.registry import operator
+from tensorweld.frontends.onnx.source import SourceGraph
+from tensorweld.ir.checks import require_equal
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Tensor, TensorType, as_tensor, constant
+from tensorweld.ir.size import Size, symbol, symbols_of
+from tensorweld.ops import control, indexing, maps, views
+from tensorweld.ops.shapes import normalize_axis
+
+# Unrolling fuses across iterations, but each copy of the body costs compile time.
+_MOST_UNROLLED_NODES = 256
+
+Step = Callable[[Tensor, Sequence[Value]], list[Value]]
+"""From the iteration's number and the state, to whether to go on, the state and what to stack."""
+
+
+@operator("If")
+def if_(node: OnnxNode) -> Sequence[Value]:
+    scope, demands = node.scope, node.scope.demands
+    branches = node.attr("then_branch"), node.attr("else_branch")
+    flag = maps.cast(node.scalar(0), DType.INT64)
+    [condition] = demands.elements(flag)
+    if not isinstance(condition, Computed) and demands.is_given(condition):
+        return scope.apply(branches[0 if demands.decide(condition) else 1], [])
+    drafts = [
+        demands.draft([], lambda b=branch: tensors(scope.apply(b, []))) for branch in branches
+    ]  # type: ignore[misc]
+    if len(drafts[0].outputs) != len(drafts[1].outputs):
+        raise ModelError("its branches must give as many outputs as each other")
+    pairs = list(zip(drafts[0].outputs, drafts[1].outputs, strict=True))
+    if any(x.rank != y.rank for x, y in pairs):
+        return scope.apply(branches[0 if node.value(0).item() else 1], [])
+    inner = _own_symbols(*drafts)
+    shapes = tuple(
+        tuple(
+            _outside(demands, size, inner) if size == other else demands.new_symbol()
+            for size, other in zip(x.shape, y.shape, strict=True)
+        )
+        for x, y in pairs
+    )
+    captured = list(dict.fromkeys(x for draft in drafts for x in draft.captured))
+    then, otherwise = (draft.close(captured) for draft in drafts)
+    results = control.branch.apply(
+        node.scalar(0), *captured, then=then, otherwise=otherwise, shapes=shapes
+    )
+    demands.size_sources += results
+    return results
+
+
+def _own_symbols(*drafts: control.Draft) -> set[str]:
+    return {name for draft in drafts for name in draft.own_symbols}
+
+
+def _outside(demands: Demands, size: Size, inner: set[str]) -> Size | str:
+    """A subgraph's size as the graph around it knows it."""
+    return size if inner.isdisjoint(symbols_of(size)) else demands.new_symbol()
+
+
+@operator("Loop")
+def loop(node: OnnxNode) -> Sequence[Value]:
+    body: SourceGraph = node.attr("body")
+    trips = node.scalar(0) if node.has_input(0) else constant(DType.INT64.highest, DType.INT64)
+    first = node.scalar(1) if node.has_input(1) else constant(True)
+
+    def shaped(x: Tensor, position: int) -> Tensor:
+        return views.reshape(x, (1,) * len(body.inputs[position].shape or ()))
+
+    def step(number: Tensor, state: Sequence[Value]) -> list[Value]:
+        return node.scope.apply(body, [shaped(number, 0), shaped(constant(True), 1), *state])
+
+    return _iterate(node, step, trips, first, node.operands[2:], counted=False)
+
+
+@operator("Scan")
+def scan(node: OnnxNode) -> Sequence[Value]:
+    count = node.attr("num_scan_inputs")
+    if node.opset >= 9:
+        return _scan(node, node.inputs, node.attr("scan_input_directions", (0,) * count))
+    if node.has_input(0):
+        raise UnsupportedError("sequence_lens, of opset 8")
+    batched = tensors(node.operands[1:])
+
+    def one(number: Tensor, state: Sequence[Value]) -> list[Value]:
+        rows = [indexing.take(x, number, 0) for x in batched]
+        return [constant(True), *_scan(node, rows, node.attr("directions", (0,) * count))]
+
+    trips = as_tensor(batched[0].shape[0], DType.INT64)
+    return _iterate(node, one, trips, constant(True), [], counted=True)
+
+
+def _scan(node: OnnxNode, inputs: list[Tensor], directions: Sequence[int]) -> list[Tensor]:
+    count = node.attr("num_scan_inputs")
+    if not 0 < count <= len(inputs):
+        raise ModelError(f"it cannot scan {count} of its inputs")
+    initial, axes = inputs[:-count], node.attr("scan_input_axes", (0,) * count)
+    scanned = [
+        views.move_axis(views.flip(x, axis) if backward else x, axis, 0)
+        for x, axis, backward in zip(inputs[-count:], axes, directions, strict=True)
+    ]
+    length = scanned[0].shape[0]
+    for x in scanned:
+        require_equal(x.shape[0], length, "the scanned inputs must be equally long")
+
+    def step(number: Tensor, state: Sequence[Value]) -> list[Value]:
+        rows = [indexing.take(x, number, 0) for x in scanned]
+        return [constant(True), *node.scope.apply(node.attr("body"), [*state, *rows])]
+
+    trips = as_tensor(length, DType.INT64)
+    results = tensors(_iterate(node, step, trips, constant(True), initial, counted=True))
+    final, stacks = results[: len(initial)], results[len(initial) :]
+    axes = node.attr("scan_output_axes", (0,) * len(stacks))
+    directions = node.attr("scan_output_directions", (0,) * len(stacks))
+    return final + [
+        views.move_axis(views.flip(x, 0) if backward else x, 0, normalize_axis(axis, x.rank))
+        for x, axis, backward in zip(stacks, axes, directions, strict=True)
+    ]
+
+
+def _iterate(
+    node: OnnxNode, step: Step, trips: Tensor, first: Tensor, state: Sequence[Value], counted: bool
+) -> Sequence[Value]:
+    """The final state and the stacks. A loop is `counted` if it never stops early."""
+    demands = node.scope.demands
+    needs_unrolling = not all(isinstance(x, Tensor) for x in state)
+    if needs_unrolling:
+        trips, first = (constant(demands.value(x)) for x in (trips, first))
+    count = demands.known(trips)
+    size = sum(1 for _ in node.attr("body").walk()) + 1
+    if count is not None and (needs_unrolling or int(count) * size <= _MOST_UNROLLED_NODES):
+        unrolled = _unroll(demands, step, int(count), first, state)
+        if unrolled is not None:
+            return unrolled
+    [length] = demands.knowledge.elements(trips).ravel().tolist()
+    rows = length if counted else demands.new_symbol()
+    return _host_loop(demands, step, [trips, first], tensors(state), rows)
+
+
+def _unroll(
+    demands: Demands, step: Step, count: int, going: Tensor, state: Sequence[Value]
+) -> list[Value] | None:
+    """None if it turns out that data decides when the loop ends."""
+    rows: list[list[Tensor]] = []
+    for number in range(count):
+        if (known := demands.known(going)) is None:
+            return None
+        if not known.item():
+            break
+        flag, *results = step(constant(number, DType.INT64), state)
+        [going], state = tensors([flag]), results[: len(state)]
+        rows.append(tensors(results[len(state) :]))
+    if not rows and all(isinstance(x, Tensor) for x in state):
+        return None  # The body is needed for the types of the empty stacks.
+    return [*state, *(views.stack(column, 0) for column in zip(*rows, strict=True))]
+
+
+def _host_loop(
+    demands: Demands, step: Step, controls: list[Tensor], initial: list[Tensor], rows: Size | str
+) -> Sequence[Tensor]:
+    types = [x.type for x in initial]
+    varying: set[str] = set()
+    while True:  # Each round gives symbols to the state's sizes that it saw change.
+        number, *state = (Tensor(type) for type in [TensorType(DType.INT64, ()), *types])
+        draft = demands.draft([number, *state], lambda n=number, s=state: tensors(step(n, s)))  # type: ignore[misc]
+        after = draft.outputs[1 : 1 + len(state)]
+        if [(x.dtype, x.rank) for x in after] != [(x.dtype, x.rank) for x in state]:
+            raise UnsupportedError("a state whose rank or type changes between iterations")
+        widened = [_widen(demands, x, y, varying) for x, y in zip(state, after, strict=True)]
+        if widened == types:
+            break
+        types = widened
+    inner = varying | _own_symbols(draft)
+    shapes = [tuple(_outside(demands, size, inner) for size in x.shape) for x in state]
+    for x in draft.outputs[1 + len(state) :]:
+        shapes.append((rows, *(_outside(demands, size, inner) for size in x.shape)))
+    body = draft.close(draft.captured)
+    results = control.loop.apply(
+        *controls, *initial, *draft.captured, body=body, carried=len(state), shapes=tuple(shapes)
+    )
+    demands.size_sources += results
+    return results
+
+
+def _widen(demands: Demands, before: Tensor, after: Tensor, varying: set[str]) -> TensorType:
+    shape = list(before.shape)
+    for axis, (size, other) in enumerate(zip(before.shape, after.shape, strict=True)):
+        if size != other and varying.isdisjoint(symbols_of(size)):
+            varying.add(name := demands.new_symbol())
+            shape[axis] = symbol(name)
+    return TensorType(before.dtype, tuple(shape))

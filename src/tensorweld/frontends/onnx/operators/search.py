@@ -1,0 +1,84 @@
+"""Operators that pick elements by their values. Most have shapes that depend on data."""
+
+import math
+
+from tensorweld.errors import ModelError
+from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.registry import operator
+from tensorweld.ir.checks import require_at_most, require_equal
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Tensor, constant
+from tensorweld.ops import host, indexing, maps, reductions, views
+from tensorweld.ops.shapes import normalize_axis
+
+
+def _nonzero(node: OnnxNode, x: Tensor) -> Tensor:
+    demands = node.scope.demands
+    if (known := demands.known(x)) is not None:
+        return constant(host.nonzero.reference(known, count=""), DType.INT64)
+    if x.rank == 1 and x.node and x.node.op.name == "broadcast" and x.node.inputs[0].scalar:
+        return views.expand_dims(views.iota(x.size), 0)  # How old exporters spell arange.
+    return demands.define(host.nonzero, maps.cast(x, DType.BOOL))[0]
+
+
+@operator("NonZero")
+def nonzero(node: OnnxNode) -> Tensor:
+    return _nonzero(node, node.input(0))
+
+
+def _along_axis(node: OnnxNode) -> tuple[Tensor, int]:
+    """The first input, flattened unless the node names an axis."""
+    x, axis = node.input(0), node.attr("axis", None)
+    return (views.reshape(x, [x.size]), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+
+
+@operator("Compress")
+def compress(node: OnnxNode) -> Tensor:
+    x, axis = _along_axis(node)
+    if node.input(1).rank != 1:
+        raise ModelError("the condition must have one axis")
+    return indexing.take(x, views.squeeze(_nonzero(node, node.input(1)), 0), axis)
+
+
+@operator("Unique")
+def unique(node: OnnxNode) -> list[Tensor]:
+    x, axis = _along_axis(node)
+    rows, by_value = views.move_axis(x, axis, 0), bool(node.attr("sorted", 1))
+    first, inverse, counts = node.scope.demands.define(host.unique, rows, by_value=by_value)
+    return [indexing.take(x, first, axis), first, inverse, counts]
+
+
+@operator("TopK")
+def top_k(node: OnnxNode) -> list[Tensor]:
+    x = node.input(0)
+    axis = normalize_axis(node.attr("axis", -1), x.rank)
+    size = x.shape[axis]
+    [k] = node.sizes(1) if node.opset >= 10 else [node.attr("k")]
+    require_at_most(k, size, "k cannot be more than the size of the axis")
+    if not node.attr("largest", 1):
+        order = reductions.argsort(x, axis)
+    elif k == 1:
+        order = reductions.argmax(x, axis, keepdims=True)
+    else:  # Sorting the reversed axis leaves the earlier of two equal elements ahead.
+        order = size - 1 - views.flip(reductions.argsort(views.flip(x, axis), axis), axis)
+    order = views.narrow(order, axis, 0, k)
+    return [indexing.gather(x, [order], indexing.along_axis(x.rank, axis), order.shape), order]
+
+
+@operator("NonMaxSuppression")
+def non_max_suppression(node: OnnxNode) -> Tensor:
+    boxes, scores = node.input(0), node.input(1)
+    if boxes.rank != 3 or scores.rank != 3:
+        raise ModelError("the boxes and the scores must have three axes")
+    require_equal(boxes.shape[0], scores.shape[0], "the boxes and scores must have one batch size")
+    require_equal(boxes.shape[1], scores.shape[2], "each box needs a score")
+    require_equal(boxes.shape[2], 4, "a box is four numbers")
+    first, second = views.split(boxes, [2, 2], 2)
+    if node.attr("center_point_box", 0):
+        first, second = first - second * 0.5, first + second * 0.5
+    limits = [
+        node.scalar(position) if node.has_input(position) else constant(default)
+        for position, default in enumerate((0, 0.0, -math.inf), 2)
+    ]
+    corners = views.concat([first, second], 2)
+    return node.scope.demands.define(host.suppress_boxes, corners, scores, *limits)[0]

@@ -1,0 +1,270 @@
+"""An ONNX model's plans: the general one, and those that particular calls turn out to need."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.frontends.onnx.demands import Assumptions, NeedsMore
+from tensorweld.frontends.onnx.importer import require_supported
+from tensorweld.frontends.onnx.sizing import import_related, substitute_in
+from tensorweld.frontends.onnx.source import Declared, SourceModel
+from tensorweld.frontends.signature import (
+    Shapes,
+    Spec,
+    checked_hints,
+    describe_shapes,
+    typical_sizes,
+)
+from tensorweld.ir.checks import SizeMismatch
+from tensorweld.ir.dtype import Array
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.interpreter import bind_sizes, enforce_known
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Atom, Shape, Size, Symbol, as_atom, symbol
+from tensorweld.ops.regions import lowering_blocks
+from tensorweld.options import Options
+from tensorweld.pipeline import Executable, compile_graph
+
+MOST_PLANS = 16
+MOST_SPECIALISED_ELEMENTS = 4096
+_VALUES_BEFORE_MEASURING = 4
+"""After this many plans for particular values, sizes are read from the inputs at each call."""
+_GUESSED_SIZE = 8
+
+Feeds: TypeAlias = Mapping[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    executable: Executable
+    graph: Graph
+    values: Mapping[str, tuple[tuple[int, ...], bytes]]
+    """The inputs that it takes for constants."""
+    concrete: bool
+
+
+class OnnxProgram:
+    """With `lenient`, sizes that share a name may even differ where the graph broadcasts them."""
+
+    def __init__(
+        self,
+        model: SourceModel,
+        options: Options,
+        hints: Mapping[str, Sequence[int]] | None = None,
+        lenient: bool = False,
+    ) -> None:
+        require_supported(model)
+        self.model = model
+        self._options, self._lenient = options, lenient
+        declared = [
+            _input_spec(x) for x in model.graph.inputs if x.dtype or not self._has_default(x)
+        ]
+        self.inputs = tuple(x for x in declared if not self._has_default(x))
+        self.overridable = tuple(x for x in declared if self._has_default(x))
+        self._hints = checked_hints(hints, self.inputs)
+        self._plans: list[_Plan] = []
+        self._value_plans = 0
+        self._lock = threading.Lock()
+
+    def _has_default(self, x: Declared | Spec) -> bool:
+        return x.name in self.model.graph.initializers
+
+    def general_graph(self, measure_inputs: bool = False) -> Graph | None:
+        """The graph for the declared shapes, unless it takes a call to know enough."""
+        if any(x.shape is None for x in self.inputs):
+            return None
+        shapes = {x.name: _symbolic(x.shape or ()) for x in self.inputs}
+        typical = typical_sizes(shapes, self._hints)
+        example = {
+            x.name: tuple(
+                s if isinstance(s, int) else typical.get(s, _GUESSED_SIZE) for s in x.shape or ()
+            )
+            for x in self.inputs
+        }
+        try:
+            return self._import(Assumptions(shapes, example, measure_inputs=measure_inputs))
+        except NeedsMore:
+            return None
+
+    def output_specs(self, graph: Graph | None) -> tuple[Spec, ...]:
+        """The outputs as declared, filled in from what the import found."""
+        found = dict(zip(graph.output_names, graph.outputs, strict=True)) if graph else {}
+        return tuple(_output_spec(x, found.get(x.name)) for x in self.model.graph.outputs)
+
+    def plan_without_call(self) -> Executable:
+        """Something to report on, for a model that has no general plan and has not been run."""
+        if graph := self.general_graph(measure_inputs=True):
+            return compile_graph(graph, self._options)
+        raise InputError(
+            "This model is compiled at its first call, because its structure depends on its "
+            "inputs' ranks or values. Run it first."
+        )
+
+    def plan_for(
+        self, feeds: Feeds, general: Executable | None = None, concrete: bool = False
+    ) -> Executable:
+        """A plan that fits these inputs. A `concrete` one assumes nothing about their sizes."""
+        shapes = {name: array.shape for name, array in feeds.items()}
+        if general and _serves(_Plan(general, general.graph, {}, False), feeds, shapes):
+            return general
+        with self._lock:
+            fitting = (
+                p for p in self._plans if p.concrete >= concrete and _serves(p, feeds, shapes)
+            )
+            plan = next(fitting, None) or self._make_plan(feeds, shapes, concrete)
+            self._plans = [plan, *(other for other in self._plans if other is not plan)][
+                :MOST_PLANS
+            ]
+        return plan.executable
+
+    def _make_plan(self, feeds: Feeds, actual: Shapes, concrete: bool) -> _Plan:
+        mismatch = ""
+        attempts = [] if concrete else list(self._relaxations(actual))
+        for assumptions in [*attempts, Assumptions(actual, actual)]:
+            is_last = assumptions.shapes is actual
+            try:
+                graph, values = self._import_for(assumptions, feeds)
+                _require_fit(graph, actual)
+            except SizeMismatch as error:
+                mismatch = mismatch or f"{error} "
+                if is_last:
+                    raise
+                self._require_agreement(actual, error)
+            except ModelError as error:
+                if is_last:
+                    given = describe_shapes(actual)
+                    raise InputError(f"The model cannot take {given}. {mismatch}{error}") from None
+            else:
+                self._value_plans += bool(values)
+                return _Plan(compile_graph(graph, self._options), graph, values, is_last)
+        raise AssertionError("the last attempt gives a plan or an error")
+
+    def _specs(self, actual: Shapes) -> list[Spec]:
+        return [x for x in (*self.inputs, *self.overridable) if x.name in actual]
+
+    def _relaxations(self, actual: Shapes) -> Iterator[Assumptions]:
+        """Symbolic assumptions, each weaker than the one before."""
+        shapes: dict[str, Shape] = {}
+        sizes: dict[str, int] = {}
+        for spec in self._specs(actual):
+            own = [f"{spec.name}_dim{axis}" for axis in range(len(actual[spec.name]))]
+            names: list[int | str] = []
+            for declared, fallback, size in zip(
+                spec.shape or own, own, actual[spec.name], strict=True
+            ):
+                agrees = isinstance(declared, int) or sizes.setdefault(declared, size) == size
+                names.append(declared if agrees else fallback)
+                sizes.setdefault(fallback, size)
+            shapes[spec.name] = _symbolic(tuple(names))
+        yield (hopeful := Assumptions(shapes, actual))
+        yield (clamping := replace(hopeful, slices_fit=False))
+        special: dict[Atom, Size] = {
+            Symbol(name): size for name, size in sizes.items() if size <= 1
+        }
+        if special:
+            yield replace(clamping, shapes=substitute_in(shapes, special))
+
+    def _require_agreement(self, actual: Shapes, cause: SizeMismatch) -> None:
+        """Sizes of one name may differ only if the graph never needed them to be equal."""
+        first: dict[str, tuple[str, int]] = {}
+        for spec in () if self._lenient else self._specs(actual):
+            for name, size in zip(spec.shape or (), actual[spec.name], strict=False):
+                owner, wanted = first.setdefault(str(name), (spec.name, size))
+                if size != wanted:
+                    raise InputError(
+                        f"The inputs disagree on the size {name}: it is {wanted} in {owner!r}, of "
+                        f"shape {actual[owner]}, but {size} in {spec.name!r}, of shape "
+                        f"{actual[spec.name]}."
+                    ) from cause
+
+    def _import_for(
+        self, assumptions: Assumptions, feeds: Feeds
+    ) -> tuple[Graph, dict[str, tuple[tuple[int, ...], bytes]]]:
+        """Import, fixing whichever sizes and values the operators ask for."""
+        measuring = self._value_plans >= _VALUES_BEFORE_MEASURING
+        assumptions = replace(assumptions, measure_inputs=measuring)
+        while True:
+            try:
+                graph = self._import(assumptions)
+            except NeedsMore as needs:
+                assumptions = _granting(needs, assumptions, feeds)
+            else:
+                return graph, {name: _content(feeds[name]) for name in assumptions.values}
+
+    def _import(self, assumptions: Assumptions) -> Graph:
+        with lowering_blocks(self._options.policy):
+            graph = import_related(self.model, assumptions)
+        graph.typical.update(typical_sizes({x.name: x.shape for x in graph.inputs}, self._hints))
+        return graph
+
+
+def _granting(needs: NeedsMore, assumptions: Assumptions, feeds: Feeds) -> Assumptions:
+    sizes: dict[Atom, Size] = {
+        atom: actual
+        for name, shape in assumptions.shapes.items()
+        for size, actual in zip(shape, feeds[name].shape, strict=True)
+        if isinstance(atom := as_atom(size), Symbol) and atom.name in needs.symbols
+    }
+    for name in needs.inputs:
+        if feeds[name].size > MOST_SPECIALISED_ELEMENTS:
+            raise UnsupportedError(
+                f"The graph's structure depends on the values of {name!r}, which has more than "
+                f"{MOST_SPECIALISED_ELEMENTS} elements."
+            )
+    values = {**assumptions.values, **{name: feeds[name].copy() for name in needs.inputs}}
+    return replace(assumptions, shapes=substitute_in(assumptions.shapes, sizes), values=values)
+
+
+def _content(array: Array) -> tuple[tuple[int, ...], bytes]:
+    return array.shape, array.tobytes()
+
+
+def _require_fit(graph: Graph, shapes: Shapes) -> None:
+    sizes: dict[str, int] = {}
+    bind_sizes(graph.inputs, [shapes[x.name] for x in graph.inputs], sizes)
+    enforce_known(graph.checks, sizes)
+
+
+def _serves(plan: _Plan, feeds: Feeds, shapes: Shapes) -> bool:
+    if len(feeds) != len(plan.graph.inputs) or any(x.name not in feeds for x in plan.graph.inputs):
+        return False
+    if any(_content(feeds[name]) != content for name, content in plan.values.items()):
+        return False
+    try:
+        _require_fit(plan.graph, shapes)
+    except SizeMismatch:
+        return False
+    return True
+
+
+def _symbolic(shape: tuple[int | str, ...]) -> Shape:
+    return tuple(symbol(size) if isinstance(size, str) else size for size in shape)
+
+
+def _named(x: Declared) -> tuple[int | str, ...] | None:
+    if x.shape is None:
+        return None
+    return tuple(f"{x.name}_dim{axis}" if s is None else s for axis, s in enumerate(x.shape))
+
+
+def _input_spec(x: Declared) -> Spec:
+    if x.dtype is None:
+        raise ModelError(f"The input {x.name!r} has no element type.")
+    return Spec(x.name, x.dtype.numpy, _named(x))
+
+
+def _output_spec(declared: Declared, found: Tensor | None) -> Spec:
+    if found is None:
+        return Spec(declared.name, declared.dtype and declared.dtype.numpy, _named(declared))
+    spec = Spec.of(declared.name, found)
+    if declared.shape is None or len(declared.shape) != found.rank:
+        return spec
+    shape = tuple(
+        name if isinstance(name, str) and not isinstance(size, int) else size
+        for name, size in zip(declared.shape, spec.shape or (), strict=True)
+    )
+    return replace(spec, shape=shape)

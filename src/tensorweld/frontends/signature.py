@@ -1,0 +1,134 @@
+"""A model's inputs and outputs as its callers see them, and the errors of a call that is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorweld.errors import InputError
+from tensorweld.ir.dtype import Array
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Shape, Size, Symbol, as_atom
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An input or an output. `shape` holds ints and the names of sizes.
+
+    What the file leaves open, and only a call would show, is None.
+    """
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str, ...] | None
+
+    @staticmethod
+    def of(name: str, x: Tensor) -> Spec:
+        return Spec(name, x.dtype.numpy, tuple(map(_size_name, x.shape)))
+
+    def __str__(self) -> str:
+        return f"{self.name!r} {self.dtype}{'' if self.shape is None else _spelled(self.shape)}"
+
+    def convert(self, value: Any) -> Array:
+        """The value as an array of this dtype. Only Python's own numbers change their type."""
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"{self.name!r} cannot be read as an array: {error}") from None
+        assert self.dtype is not None
+        if array.dtype.newbyteorder("=") == self.dtype:
+            return array.astype(self.dtype, copy=False)
+        if array.dtype.kind in "OSU":
+            raise InputError(f"{self.name!r} must be an array of {self.dtype}, not {_kind(value)}.")
+        if type(value) in (list, tuple, int, float, bool):
+            with np.errstate(all="ignore"):
+                converted = array.astype(self.dtype)
+            if self.dtype.kind not in "biu" or np.array_equal(converted, array):
+                return converted
+        raise InputError(
+            f"{self.name!r} has dtype {array.dtype}, but the model takes {self.dtype}. "
+            f"Convert it with .astype(np.{self.dtype})."
+        )
+
+    def require_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse a wrong rank or a wrong fixed size."""
+        if self.shape is None:
+            return
+        if len(shape) == len(self.shape) and all(
+            isinstance(wanted, str) or wanted == size
+            for wanted, size in zip(self.shape, shape, strict=True)
+        ):
+            return
+        advice = (
+            f" Add a batch axis: {self.name}[None]."
+            if 0 < len(shape) == len(self.shape) - 1
+            else ""
+        )
+        raise InputError(
+            f"{self.name!r} has shape {shape}, but the model takes {_spelled(self.shape)}.{advice}"
+        )
+
+
+def _size_name(size: Size) -> int | str:
+    if isinstance(size, int):
+        return size
+    return atom.name if isinstance(atom := as_atom(size), Symbol) else str(size)
+
+
+def _spelled(shape: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+
+
+def _kind(value: Any) -> str:
+    return f"one of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+
+
+def describe_shapes(shapes: Shapes) -> str:
+    return ", ".join(f"{name!r} of shape {shape}" for name, shape in shapes.items())
+
+
+def require_names(given: Sequence[str], inputs: Sequence[Spec], needed: Sequence[Spec]) -> None:
+    """Refuse names that are not among `inputs`, and the lack of any that are `needed`."""
+    names = [x.name for x in inputs]
+    faults = []
+    for name in given:
+        if name not in names:
+            guess = "".join(f" Did you mean {x!r}?" for x in get_close_matches(str(name), names, 1))
+            faults.append(f"The model has no input {name!r}.{guess}")
+    faults += [f"The input {x.name!r} is missing." for x in needed if x.name not in given]
+    if faults:
+        raise InputError(" ".join(faults) + f" It takes {', '.join(map(str, inputs)) or 'none'}.")
+
+
+def checked_hints(hints: Mapping[str, Sequence[int]] | None, inputs: Sequence[Spec]) -> Shapes:
+    """The `shapes` option, once it is known to fit the inputs."""
+    if not isinstance(hints, Mapping | None):
+        raise InputError(f"shapes must be a dict of shapes by input name, not {hints!r}.")
+    require_names(list(hints or ()), inputs, ())
+    shapes = {}
+    for spec in inputs:
+        if hints and spec.name in hints:
+            sizes = np.asarray(hints[spec.name])
+            if sizes.ndim != 1 or (
+                sizes.size and (sizes.dtype.kind not in "iu" or sizes.min() < 0)
+            ):
+                raise InputError(f"{hints[spec.name]!r}, given for {spec.name!r}, is not a shape.")
+            shapes[spec.name] = tuple(sizes.tolist())
+            spec.require_shape(shapes[spec.name])
+    return shapes
+
+
+def typical_sizes(symbolic: Mapping[str, Shape], hints: Shapes) -> dict[str, int]:
+    """The value of each symbol that stands alone in a shape that has a hint."""
+    return {
+        atom.name: value
+        for name, shape in symbolic.items()
+        for size, value in zip(shape, hints.get(name, ()), strict=False)
+        if isinstance(atom := as_atom(size), Symbol)
+    }

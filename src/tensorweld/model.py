@@ -1,0 +1,235 @@
+"""`compile`, and the `Model` that it gives."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from tensorweld.errors import InputError
+from tensorweld.frontends import hub
+from tensorweld.frontends.signature import Spec, checked_hints, require_names, typical_sizes
+from tensorweld.ir.checks import SizeMismatch
+from tensorweld.ir.dtype import Array
+from tensorweld.ir.graph import Graph
+from tensorweld.ops.regions import FusionPolicy
+from tensorweld.options import Options
+from tensorweld.passes.runner import Pass
+from tensorweld.pipeline import Executable, compile_graph
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.program import OnnxProgram
+    from tensorweld.report import FusionReport
+
+T = TypeVar("T")
+Feeds = Mapping[str, Any]
+Hints = Mapping[str, Sequence[int]]
+Progress = Callable[[int, int], None]
+
+
+class Model:
+    """A compiled program. Any number of threads may call it at once."""
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+
+    def __init__(
+        self,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        executable: Executable | None,
+        program: Callable[[], OnnxProgram] | None = None,
+    ) -> None:
+        """`program` gives what makes plans for the calls that `executable` does not fit."""
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self._input_names = tuple(x.name for x in inputs)
+        self._output_names = tuple(dict.fromkeys(x.name for x in outputs))
+        self._executable = self._latest = executable
+        self._program = program
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        return f"<Model {inputs} -> {outputs}>"
+
+    def run(self, feeds: Feeds) -> dict[str, Array]:
+        """The outputs by name, in the graph's order, for the inputs by name."""
+        return dict(zip(self._output_names, self._apply(_run, feeds), strict=True))
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """The output, or a tuple of them, for inputs by position or by name."""
+        feeds = dict(zip(self._input_names, arrays, strict=False))
+        if len(feeds) < len(arrays):
+            raise InputError(f"The model takes {len(feeds)} inputs, but got {len(arrays)}.")
+        if named and (twice := feeds.keys() & named):
+            raise InputError(f"The input {min(twice)!r} is given both by position and by name.")
+        results = self._apply(_run, feeds | named)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def report(self, feeds: Feeds | None = None) -> FusionReport:
+        """What was fused, and why the rest was not. With `feeds`, the figures are for those.
+
+        A model that is compiled for each call's parameters reports on its latest plan.
+        """
+        if feeds is not None:
+            return self._apply(lambda plan, arrays: plan.report([x.shape for x in arrays]), feeds)
+        if executable := self._executable or self._latest:
+            return executable.report()
+        return self._onnx_program().plan_without_call().report()
+
+    def verify(self, feeds: Feeds) -> Any:
+        """Compare each kernel with the reference interpreter, and name the first that differs."""
+        return self._apply(lambda executable, arrays: executable.verify(arrays), feeds)
+
+    def profile(self, feeds: Feeds) -> FusionReport:
+        """The report, with each kernel's time, GFLOP/s and GB/s on these inputs."""
+        return self._apply(lambda executable, arrays: executable.profile(arrays), feeds)
+
+    def _onnx_program(self) -> OnnxProgram:
+        assert self._program
+        return self._program()
+
+    def _apply(self, action: Callable[[Executable, list[Array]], T], feeds: Feeds) -> T:
+        if self._executable and type(feeds) is dict and len(feeds) == len(self.inputs):
+            arrays = []
+            for spec in self.inputs:
+                array = feeds.get(spec.name)
+                if type(array) is not np.ndarray or array.dtype != spec.dtype:
+                    break
+                arrays.append(array)
+            else:
+                try:
+                    return action(self._executable, arrays)
+                except SizeMismatch:
+                    return self._apply_specially(action, self._checked(feeds))
+        checked = self._checked(feeds)
+        if self._executable and len(checked) == len(self.inputs):
+            return self._apply(action, checked)
+        return self._apply_specially(action, checked)
+
+    def _checked(self, feeds: Feeds) -> dict[str, Array]:
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"The inputs must be a dict by name, not {type(feeds).__name__}.")
+        accepted = self.inputs
+        if feeds.keys() != set(self._input_names):
+            accepted += self._program().overridable if self._program else ()
+            require_names(list(feeds), accepted, self.inputs)
+        checked = {}
+        for spec in accepted:
+            if spec.name in feeds:
+                checked[spec.name] = spec.convert(feeds[spec.name])
+                spec.require_shape(checked[spec.name].shape)
+        return checked
+
+    def _apply_specially(
+        self, action: Callable[[Executable, list[Array]], T], feeds: dict[str, Array]
+    ) -> T:
+        """Serve a call that the general plan does not fit, or say why nothing could."""
+
+        def on(executable: Executable) -> T:
+            self._latest = executable
+            return action(executable, [feeds[x.name] for x in executable.graph.inputs])
+
+        if self._program is None:
+            assert self._executable
+            return action(self._executable, list(feeds.values()))
+        program = self._program()
+        plan = program.plan_for(feeds, self._executable)
+        try:
+            return on(plan)
+        except SizeMismatch:  # From a subgraph, whose checks are made only when it runs.
+            return on(program.plan_for(feeds, concrete=True))
+
+
+def _run(executable: Executable, arrays: list[Array]) -> list[Array]:
+    return executable.run(arrays)
+
+
+def compile(
+    model: Any,
+    *,
+    shapes: Hints | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    policy: FusionPolicy = FusionPolicy.FUSABLE,
+    fuse: bool = True,
+    passes: Sequence[Pass] = (),
+    verbose: bool = False,
+    exact: bool = False,
+    progress: Progress | None = None,
+) -> Model:
+    """Compile a model to fused native kernels.
+
+    `model` is an ONNX file's path, its bytes, a `ModelProto`, "hf://owner/repo/file.onnx", a
+    `tw.Graph` or a torch `ExportedProgram`. `shapes` gives typical input shapes by name, as hints.
+    `progress(done, total)` is called as kernels compile. `Options` describes the rest.
+    """
+    options = Options(threads, device, policy, fuse, passes, verbose, exact)
+    if _is_instance(model, "torch.export", "ExportedProgram"):
+        from tensorweld.frontends.torch.export import graph_of
+
+        model = graph_of(model)
+    if isinstance(model, Graph):
+        return _compile_graph(model, options, shapes, progress)
+    return compile_onnx(model, options, shapes, progress)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: nothing can be of its class until it is loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _compile_graph(
+    graph: Graph, options: Options, shapes: Hints | None, progress: Progress | None
+) -> Model:
+    names = [x.name or f"input_{position}" for position, x in enumerate(graph.inputs)]
+    if len(set(names)) < len(names):
+        names = [f"{name}_{position}" for position, name in enumerate(names)]
+    inputs = list(map(Spec.of, names, graph.inputs))
+    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+    symbolic = {name: x.shape for name, x in zip(names, graph.inputs, strict=True)}
+    typical = graph.typical | typical_sizes(symbolic, checked_hints(shapes, inputs))
+    hinted = Graph(
+        graph.inputs, outputs, checks=graph.checks, size_sources=graph.size_sources, typical=typical
+    )
+    executable = compile_graph(hinted, options)
+    return Model(inputs, list(map(Spec.of, outputs, outputs.values())), executable)
+
+
+def _open_onnx(
+    source: Any, options: Options, shapes: Hints | None = None, lenient: bool = False
+) -> OnnxProgram:
+    """Read an ONNX model. Only this loads the onnx package."""
+    fetch = None
+    if isinstance(source, str) and source.startswith(hub.SCHEME):
+        source, fetch = hub.fetch(source), partial(hub.fetch, source)
+    elif isinstance(source, str | os.PathLike):
+        source = Path(os.fsdecode(source))
+    elif isinstance(source, bytes | bytearray | memoryview):
+        source = bytes(source)
+    elif not _is_instance(source, "onnx", "ModelProto"):
+        raise InputError(
+            f"A {type(source).__name__} cannot be compiled. Give an ONNX file's path, its bytes, "
+            "a ModelProto, an hf:// address, a tw.Graph or a torch ExportedProgram."
+        )
+    from tensorweld.frontends.onnx.loader import load_model
+    from tensorweld.frontends.onnx.program import OnnxProgram
+
+    return OnnxProgram(load_model(source, fetch), options, shapes, lenient)
+
+
+def compile_onnx(
+    source: Any,
+    options: Options,
+    shapes: Hints | None = None,
+    progress: Progress | None = None,
+    lenient: bool = False,
+) -> Model:
+    program = _open_onnx(source, options, shapes, lenient)
+    graph = program.general_graph()
+    executable = graph and compile_graph(graph, options)
+    return Model(program.inputs, program.output_specs(graph), executable, lambda: program)
