@@ -1,0 +1,23 @@
+"""The NumPy front end. Importing the package fills the table of NumPy's functions."""
+
+from tensorweld.frontends.numpy import (
+    functions,
+    making,
+    padding,
+    products,
+    reducing,
+    selecting,
+    shaping,
+    ufuncs,
+)
+
+__all__ = [
+    "functions",
+    "making",
+    "padding",
+    "products",
+    "reducing",
+    "selecting",
+    "shaping",
+    "ufuncs",
+]

@@ -1,0 +1,57 @@
+"""The table from NumPy's functions to ours, and the protocols that lead into it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorweld.errors import ModelError
+from tensorweld.frontends.numpy.location import invalid, user_line
+from tensorweld.frontends.numpy.trace import Trace, escaped
+from tensorweld.ir.provenance import stamping
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*functions: Any) -> Callable[[F], F]:
+    def register(implementation: F) -> F:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+@contextmanager
+def at_user_line() -> Iterator[None]:
+    """Stamp new nodes with the user's line, and blame that line for shapes that do not fit."""
+    try:
+        with stamping(user_line()):
+            yield
+    except ModelError as error:
+        raise invalid(f"{error}.") from None
+
+
+class Traced:
+    """A value that stands in for an array or a number while a function is traced."""
+
+    __slots__ = ("tracing",)
+    tracing: Trace
+
+    def require_active(self) -> Trace:
+        if not self.tracing.running:
+            raise escaped()
+        return self.tracing
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.run(np.ufunc, ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self.run(Traced, function, args, kwargs)
+
+    def run(self, key: Any, *args: Any) -> Any:
+        self.require_active()
+        with at_user_line():
+            return FUNCTIONS[key](*args)

@@ -1,0 +1,40 @@
+"""The user's line, for origins and for errors."""
+
+import linecache
+import os
+import sys
+from types import FrameType
+
+import numpy as np
+
+from tensorweld import errors
+from tensorweld.errors import InputError, UnsupportedError
+
+_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (errors, np))
+
+
+def user_line() -> str:
+    """`file:line` of the innermost frame that is neither tensorweld's nor NumPy's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def source_at(origin: str) -> str:
+    file, _, line = origin.rpartition(":")
+    return linecache.getline(file, int(line)).strip()
+
+
+def located(message: str, origin: str | None = None) -> str:
+    origin = origin or user_line()
+    source = source_at(origin)
+    return f"{origin}: {message}" + (f"\n    {source}" if source else "")
+
+
+def unsupported(message: str, origin: str | None = None) -> UnsupportedError:
+    return UnsupportedError(located(message, origin))
+
+
+def invalid(message: str) -> InputError:
+    return InputError(located(message))

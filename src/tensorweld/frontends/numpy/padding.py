@@ -1,0 +1,65 @@
+"""`np.pad`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorweld.frontends.numpy import hints
+from tensorweld.frontends.numpy.dispatch import implements
+from tensorweld.frontends.numpy.location import invalid, unsupported
+from tensorweld.frontends.numpy.operands import fresh, tensor_of
+from tensorweld.frontends.numpy.scalars import to_size
+from tensorweld.frontends.numpy.shaping import cycled
+from tensorweld.frontends.numpy.trace import active_trace
+from tensorweld.ir.node import Tensor
+from tensorweld.ops import indexing, maps, views
+from tensorweld.ops import math as derived
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+    x = tensor_of(array)
+    for axis, (widths, fills) in enumerate(
+        zip(_pairs(pad_width, x.rank), _pairs(constant_values, x.rank), strict=True)
+    ):
+        before, after = map(to_size, widths)
+        if not all(active_trace().at_most(0, width) for width in (before, after)):
+            raise invalid("a pad width cannot be negative.")
+        if (before, after) == (0, 0):
+            continue
+        if mode != "constant":
+            x = indexing.take(x, _padded_positions(x.shape[axis], before, after, mode), axis)
+            continue
+        low, high = (tensor_of(fill, x.dtype) for fill in fills)
+        sides = (
+            [((before, after), low)]
+            if fills[0] is fills[1]
+            else [((before, 0), low), ((0, after), high)]
+        )
+        for side, fill in sides:
+            x = views.pad(x, [side if other == axis else (0, 0) for other in range(x.rank)], fill)
+    return fresh(x, array)
+
+
+def _pairs(value: Any, rank: int) -> list[Sequence[Any]]:
+    """A (before, after) for each axis, from any of the short forms that `np.pad` takes."""
+    rows = list(value) if np.iterable(value) else [value]
+    rows = rows if rows and np.iterable(rows[0]) else [rows]
+    pairs = [cycled(list(row), 2) for row in cycled(rows, rank)]
+    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
+        raise invalid(f"np.pad needs a (before, after) pair for each of {rank} axes.")
+    return pairs
+
+
+def _padded_positions(size: Any, before: Any, after: Any, mode: Any) -> Tensor:
+    position = views.iota(size + before + after) - before
+    if mode == "edge":
+        return derived.clip(position, 0, size - 1)
+    if mode == "wrap":
+        return derived.mod(position, size)
+    if mode not in ("reflect", "symmetric"):
+        raise unsupported(hints.missing(f"np.pad with mode={mode!r}"))
+    period, mirror = (2 * size - 2, 2 * size - 2) if mode == "reflect" else (2 * size, 2 * size - 1)
+    folded = derived.mod(position, period)
+    return maps.minimum(folded, mirror - folded)

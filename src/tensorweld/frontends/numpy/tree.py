@@ -1,0 +1,72 @@
+"""Nested tuples, lists and dicts, taken apart into leaves and put together again."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+Structure: TypeAlias = tuple[type, tuple[Hashable, ...] | None, tuple["Structure", ...]] | None
+"""A container's type, its keys if it has any, and its items' structures. None is a leaf."""
+
+
+def is_container(value: Any) -> bool:
+    kind = type(value)
+    return (
+        kind in (tuple, list, dict)
+        or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+        or (issubclass(kind, dict) and kind.__name__ == "OrderedDict")
+    )
+
+
+def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
+    """Append the leaves of `value`. With `records`, a dataclass is a container too."""
+    kind = type(value)
+    if is_container(value):
+        keys, items = (tuple(value), value.values()) if isinstance(value, dict) else (None, value)
+    elif records and dataclasses.is_dataclass(kind):
+        keys = tuple(field.name for field in dataclasses.fields(value))
+        items = [getattr(value, name) for name in keys]
+    else:
+        leaves.append(value)
+        return None
+    return kind, keys, tuple([flatten(item, leaves, records) for item in items])
+
+
+def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [unflatten(child, leaves) for child in children]
+    if keys is None:
+        return sequence_of(kind, items)
+    if issubclass(kind, dict):
+        return kind(zip(keys, items, strict=True))
+    record: Any = object.__new__(kind)
+    for name, item in zip(keys, items, strict=True):
+        object.__setattr__(record, str(name), item)
+    return record
+
+
+def sequence_of(kind: Any, items: Iterable[Any]) -> Any:
+    return kind._make(items) if hasattr(kind, "_fields") else kind(items)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    flatten(value, leaves, records=True)
+    return leaves
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    leaves: list[Any] = []
+    structure = flatten(value, leaves, records=True)
+    return unflatten(structure, map(function, leaves))
+
+
+def paths(structure: Structure, root: str) -> Iterator[str]:
+    """How Python would spell each leaf."""
+    if structure is None:
+        yield root
+        return
+    _, keys, children = structure
+    for key, child in zip(keys or range(len(children)), children, strict=True):
+        yield from paths(child, f"{root}[{key!r}]")
