@@ -1,0 +1,101 @@
+"""Activations. Those that are missing here come from ONNX's own function bodies."""
+
+from collections.abc import Callable, Sequence
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.registry import operator
+from tensorweld.ir.node import Tensor
+from tensorweld.ops import maps, nn
+from tensorweld.ops.math import clip
+from tensorweld.ops.shapes import require_broadcasts_to
+
+# What recurrent and fused operators name in an attribute, with the defaults of its parameters.
+_NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (nn.relu, ()),
+    "tanh": (maps.tanh, ()),
+    "sigmoid": (maps.sigmoid, ()),
+    "softplus": (nn.softplus, ()),
+    "softsign": (lambda x: x / (maps.abs(x) + 1), ()),
+    "hardswish": (nn.hard_swish, ()),
+    "elu": (nn.elu, (1.0,)),
+    "leakyrelu": (nn.leaky_relu, (0.01,)),
+    "thresholdedrelu": (lambda x, floor: maps.where(x > floor, x, 0), (1.0,)),
+    "affine": (lambda x, scale, shift: x * scale + shift, (1.0, 0.0)),
+    "scaledtanh": (lambda x, outer, inner: maps.tanh(x * inner) * outer, (1.0, 1.0)),
+    "hardsigmoid": (nn.hard_sigmoid, (0.2, 0.5)),
+    "clip": (clip, (float("-inf"), float("inf"))),
+}
+
+
+def activation_defaults(name: str) -> tuple[float, ...]:
+    if name.lower() not in _NAMED:
+        raise UnsupportedError(f"the activation {name!r}")
+    return _NAMED[name.lower()][1]
+
+
+def named_activation(name: str, parameters: Sequence[float]) -> Callable[[Tensor], Tensor]:
+    defaults = activation_defaults(name)
+    complete = (*parameters, *defaults[len(parameters) :])[: len(defaults)]
+    return lambda x: _NAMED[name.lower()][0](x, *complete)
+
+
+@operator("LeakyRelu")
+def leaky_relu(node: OnnxNode) -> Tensor:
+    return nn.leaky_relu(node.input(0), node.attr("alpha", 0.01))
+
+
+@operator("PRelu")
+def parametric_relu(node: OnnxNode) -> Tensor:
+    x, slope = node.inputs
+    require_broadcasts_to(slope.shape, x.shape)
+    return nn.leaky_relu(x, slope)
+
+
+@operator("Elu")
+def elu(node: OnnxNode) -> Tensor:
+    return nn.elu(node.input(0), node.attr("alpha", 1.0))
+
+
+@operator("Selu")
+def selu(node: OnnxNode) -> Tensor:
+    x = node.input(0)
+    unit = nn.elu(maps.cast(x, x.dtype.widened), node.attr("alpha", 1.6732632423543772))
+    return maps.cast(unit * node.attr("gamma", 1.0507009873554805), x.dtype)
+
+
+@operator("Gelu")
+def gelu(node: OnnxNode) -> Tensor:
+    return nn.gelu(node.input(0), node.choice("approximate", "none", "tanh"))
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(node: OnnxNode) -> Tensor:
+    return nn.hard_sigmoid(node.input(0), node.attr("alpha", 0.2), node.attr("beta", 0.5))
+
+
+@operator("HardSwish")
+def hard_swish(node: OnnxNode) -> Tensor:
+    return nn.hard_swish(node.input(0))
+
+
+@operator("Softplus")
+def softplus(node: OnnxNode) -> Tensor:
+    return nn.softplus(node.input(0))
+
+
+@operator("Mish")
+def mish(node: OnnxNode) -> Tensor:
+    return nn.mish(node.input(0))
+
+
+@operator("Gelu", "BiasGelu", "FastGelu", domain="com.microsoft")
+def gelu_with_bias(node: OnnxNode) -> Tensor:
+    x = node.input(0) + node.input(1) if node.has_input(1) else node.input(0)
+    return nn.gelu(x, approximate=node.op_type == "FastGelu")
+
+
+@operator("QuickGelu", domain="com.microsoft")
+def quick_gelu(node: OnnxNode) -> Tensor:
+    x, alpha = node.input(0), node.attr("alpha", 1.702)
+    return nn.silu(x) if alpha == 1 else nn.sigmoid_mul(x * alpha, x)

@@ -1,0 +1,53 @@
+"""Gemm, and the products that ONNX Runtime fuses with their neighbours."""
+
+from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.operators.activations import named_activation
+from tensorweld.frontends.onnx.operators.conv import conv_options
+from tensorweld.frontends.onnx.registry import operator
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Tensor
+from tensorweld.ops import conv, views
+from tensorweld.ops.maps import cast
+from tensorweld.ops.matmul import matmul
+from tensorweld.ops.shapes import require_broadcasts_to
+
+
+def transposed(node: OnnxNode, x: Tensor, side: str) -> Tensor:
+    """Operand "A" or "B", as the node's attributes turn it."""
+    if node.attr(f"transBatch{side}", 0):
+        x = views.move_axis(x, 0, -2)
+    return views.matrix_transpose(x) if node.attr(f"trans{side}", 0) and x.rank > 1 else x
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+@operator("Gemm")
+@operator("FusedMatMul", domain="com.microsoft")
+def gemm(node: OnnxNode) -> Tensor:
+    product = matmul(transposed(node, node.input(0), "A"), transposed(node, node.input(1), "B"))
+    alpha, beta = float(node.attr("alpha", 1)), float(node.attr("beta", 1))
+    dtype = product.dtype
+    whole = dtype.is_float or (alpha.is_integer() and beta.is_integer())
+    wide = dtype.widened if whole else DType.FLOAT64
+    result = _scaled(cast(product, wide), alpha)
+    if node.has_input(2) and beta:
+        require_broadcasts_to(node.input(2).shape, product.shape)
+        result = result + _scaled(cast(node.input(2), wide), beta)
+    return cast(result, dtype)
+
+
+@operator("FusedGemm", domain="com.microsoft")
+def gemm_with_activation(node: OnnxNode) -> Tensor:
+    names = [f"activation_{name}" for name in ("alpha", "beta")]
+    parameters = [node.attr(name) for name in names if name in node.attributes]
+    return named_activation(node.attr("activation"), parameters)(gemm(node))
+
+
+@operator("FusedConv", domain="com.microsoft")
+def conv_with_activation(node: OnnxNode) -> Tensor:
+    x, weight = node.input(0), node.input(1)
+    result = conv.conv(x, weight, node.optional(2), **conv_options(node, x, weight))
+    activation = named_activation(node.attr("activation"), node.attr("activation_params", ()))
+    return activation(result + node.input(3) if node.has_input(3) else result)

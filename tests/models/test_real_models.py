@@ -1,0 +1,108 @@
+"""Real models against ONNX Runtime and transformers. Run with `pytest -m models`."""
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+from benchmarks.exports import MODELS, Export
+from tests.models.families import FAMILIES, VOICE
+
+pytestmark = pytest.mark.models
+
+EXPORTS = [*(model for model in MODELS.values() if isinstance(model, Export)), *FAMILIES]
+
+
+def peer(path):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    return lambda feeds: session.run(None, feeds)
+
+
+def assert_matches_peer(path, *all_feeds, tolerance=2e-4):
+    """The largest error of each output, as a share of its largest value."""
+    model, theirs = tw.compile(path), peer(path)
+    for feeds in all_feeds:
+        for (name, got), wanted in zip(model.run(feeds).items(), theirs(feeds), strict=True):
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
+            assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max(), name
+    return model
+
+
+def distance(got, wanted):
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+@pytest.mark.parametrize("export", EXPORTS, ids=lambda export: export.name)
+def test_an_export_matches_onnx_runtime(export, exporter):
+    path = export.path(dynamo=exporter == "dynamo")
+    assert_matches_peer(path, export.feeds(), export.feeds(batch=3))
+
+
+def test_minilm_matches_onnx_runtime():
+    minilm = MODELS["minilm"]
+    assert_matches_peer(minilm.path(), minilm.feeds(1, 16), minilm.feeds(3, 77))
+
+
+def test_minilm_optimised_for_onnx_runtime_matches_it(tmp_path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    minilm, path = MODELS["minilm"], tmp_path / "fused.onnx"
+    fused = optimize_model(str(minilm.path()), num_heads=12, hidden_size=384, opt_level=0)
+    assert fused.get_fused_operator_statistics()["Attention"] == 6
+    fused.save_model_to_file(str(path))
+    feeds = minilm.feeds(3, 21)
+    feeds["attention_mask"][1, 13:] = 0
+    assert_matches_peer(path, feeds)
+
+
+def test_quantised_minilm_is_as_near_to_the_float_model_as_in_onnx_runtime():
+    quantised, feeds = MODELS["minilm-int8"].path(), MODELS["minilm"].feeds(4)
+    [exact], [theirs] = peer(MODELS["minilm"].path())(feeds), peer(quantised)(feeds)
+    assert distance(tw.compile(quantised)(**feeds), exact) <= 1.15 * distance(theirs, exact)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_statically_quantised_resnet_is_as_near_as_in_onnx_runtime(form, tmp_path):
+    from onnxruntime import quantization
+
+    resnet, path = MODELS["resnet50"], tmp_path / "quantised.onnx"
+    original, feeds = resnet.path(dynamo=False), resnet.feeds(2)
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([feeds])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    quantization.quantize_static(
+        original,
+        path,
+        Calibration(),
+        quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+    [exact], [theirs] = peer(original)(feeds), peer(path)(feeds)
+    assert distance(tw.compile(path)(**feeds), exact) <= 1.15 * distance(theirs, exact)
+
+
+def test_a_piper_voice_without_noise_matches_onnx_runtime():
+    assert_matches_peer(VOICE.path(), VOICE.feeds(41), VOICE.feeds(18))
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
+def test_greedy_generation_gives_the_tokens_of_transformers(name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from examples.generate import TOKENIZERS, generate
+
+    prompt = AutoTokenizer.from_pretrained(TOKENIZERS[name])(
+        "A compiler is a program that", return_tensors="pt"
+    )
+    reference = AutoModelForCausalLM.from_pretrained(TOKENIZERS[name], dtype="float32")
+    wanted = reference.generate(**prompt, do_sample=False, max_new_tokens=32, eos_token_id=None)
+    model = tw.compile(MODELS[f"{name}-cache"].path())
+    tokens = prompt["input_ids"][0].tolist()
+    assert [*tokens, *generate(model, tokens, 32)] == wanted[0].tolist()
