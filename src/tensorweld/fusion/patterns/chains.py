@@ -77,14 +77,14 @@ def readings(x: Element, algebra: Algebra, most: int, anywhere: bool) -> list[tu
     """Each way to take `x` apart that leaves at most `most` parts which are not constants."""
 
     def extend(
-        done: tuple[Part, ...], pending: tuple[Part, ...], splits_left: int
+        done: tuple[Part, ...], pending: tuple[Part, ...], room: int, splits_left: int
     ) -> Iterator[tuple[Part, ...]]:
         if not pending:
             yield done
             return
         first, rest = pending[0], pending[1:]
-        if sum(part.number is None and part.size is None for part in (*done, first)) <= most:
-            yield from extend((*done, first), rest, splits_left)
+        if (left := room - (first.number is None and first.size is None)) >= 0:
+            yield from extend((*done, first), rest, left, splits_left)
         value = first.value
         if not (splits_left and isinstance(value, Element)):
             return
@@ -92,12 +92,12 @@ def readings(x: Element, algebra: Algebra, most: int, anywhere: bool) -> list[tu
         opens = value.inside or anywhere or (value is not x and value.tensor.size == 1)
         if opens and (parts := algebra.split(value)):
             weighted = (Part(part.value, part.weight * first.weight) for part in parts)
-            yield from extend(done, (*weighted, *rest), splits_left - 1)
+            yield from extend(done, (*weighted, *rest), room, splits_left - 1)
 
     key = (algebra.identity, most, anywhere)
     if key not in x.cache:
         # The first reading is `x` whole, which is no chain.
-        x.cache[key] = list(extend((), (Part(x, 1),), most - 1 + _SLACK))[1:]
+        x.cache[key] = list(extend((), (Part(x, 1),), most, most - 1 + _SLACK))[1:]
     found: list[tuple[Part, ...]] = x.cache[key]
     return found
 

@@ -59,10 +59,14 @@ class Match:
             if a == b:
                 continue
             for free, value in ((as_atom(b), a), (as_atom(a), b)):
-                summed = isinstance(free, Summed) and free.extent == extent
-                if free and summed and free in one_sided:
+                if isinstance(free, Summed) and free in one_sided and _spans(extent, a, b):
                     tied[free] = value
                     break
             else:
                 return None
         return replace(self, tied=tied)
+
+
+def _spans(extent: Size, *positions: Size) -> bool:
+    """False if a loop variable covers only a slice of the axis."""
+    return all(x.extent == extent for x in map(as_atom, positions) if isinstance(x, Axis))
