@@ -1,0 +1,65 @@
+"""What the commands share: a compiled model with its inputs, and the ways to show things."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import tensorweld as tw
+from tensorweld.cli import feeds
+from tensorweld.errors import InputError
+from tensorweld.frontends.signature import Shapes
+from tensorweld.ir.dtype import Array
+from tensorweld.ir.printer import printable
+
+# A compilation shorter than this shows no bar, and does not wait for rich to load.
+_QUIET_SECONDS = 0.5
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """A `progress(done, total)` that draws on standard error, if that is a terminal."""
+    start, bar = time.monotonic(), None
+
+    def update(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None and sys.stderr.isatty() and time.monotonic() - start > _QUIET_SECONDS:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+            bar.add_task("Compiling kernels")
+        if bar is not None:
+            bar.update(bar.task_ids[0], completed=done, total=total)
+
+    with ExitStack() as stack:
+        yield update
+
+
+def compiled(source: str, shapes: Shapes, **options: Any) -> tw.Model:
+    with progress_bar() as progress:
+        return tw.compile(source, shapes=shapes, progress=progress, **options)
+
+
+def model_and_inputs(
+    source: str, file: Path | None, shape_texts: Sequence[str] | None, **options: Any
+) -> tuple[tw.Model, dict[str, Array]]:
+    if file and shape_texts:
+        raise InputError("Give --inputs or --shape, not both: the file's arrays have their shapes.")
+    if file:
+        arrays = feeds.read_arrays(file)
+        return compiled(source, {name: x.shape for name, x in arrays.items()}, **options), arrays
+    shapes = feeds.parse_shapes(shape_texts or ())
+    model = compiled(source, shapes, **options)
+    arrays = feeds.made_up(model.inputs, shapes)
+    if arrays:
+        print("Made-up inputs:", *described(arrays), sep="\n  ", file=sys.stderr)
+    return model, arrays
+
+
+def described(arrays: Mapping[str, Array]) -> list[str]:
+    return [f"{printable(name)}: {x.dtype}{list(x.shape)}" for name, x in arrays.items()]
