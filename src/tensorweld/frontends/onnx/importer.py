@@ -87,12 +87,13 @@ class Scope:
 
     def _call(self, function: SourceFunction, node: OnnxNode, origin: str) -> list[Value]:
         body = function.body
-        if body.captures:
-            raise ModelError(f"its function uses {min(body.captures)!r}, which is not defined")
+        read = {name for inner in body.walk() for name in inner.inputs} if body.captures else ()
+        if undefined := body.captures.intersection(read):
+            raise ModelError(f"its function uses {min(undefined)!r}, which is not defined")
         inner = replace(
             self,
             opsets={**self.opsets, **function.opsets},
-            values=ChainMap(),
+            values=ChainMap(dict.fromkeys(body.captures)),  # Outputs that this call leaves out.
             arguments={**function.defaults, **node.attributes},
             origin=origin,
         )

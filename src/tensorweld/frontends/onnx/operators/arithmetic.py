@@ -26,7 +26,7 @@ def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
     return extended
 
 
-def divide(x: Tensor, y: Tensor) -> Tensor:
+def _divide(x: Tensor, y: Tensor) -> Tensor:
     return x / y if x.dtype.is_float else maps.quotient(x, y)
 
 
@@ -63,7 +63,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Cos": maps.cos,
     "Cosh": math.cosh,
     "Det": host.determinant,
-    "Div": divide,
+    "Div": _divide,
     "Equal": maps.equal,
     "Erf": _on_floats(maps.erf),
     "Exp": maps.exp,

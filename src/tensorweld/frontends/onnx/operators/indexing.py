@@ -2,7 +2,6 @@
 
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode
-from tensorweld.frontends.onnx.operators.arithmetic import divide
 from tensorweld.frontends.onnx.operators.creation import positions_along
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_equal
@@ -83,7 +82,8 @@ def _scatter(
         maps.cast(base, wide), maps.cast(updates, wide), indices, sources, "add"
     )
     ones = views.full(base.shape, 1, wide), views.full(updates.shape, 1, wide)
-    return maps.cast(divide(totals, indexing.scatter(*ones, indices, sources, "add")), base.dtype)
+    counts = indexing.scatter(*ones, indices, sources, "add")
+    return maps.cast(totals / counts if wide.is_float else math.floor_divide(totals, counts), base.dtype)
 
 
 @operator("Scatter", "ScatterElements")
