@@ -119,7 +119,8 @@ def _fourier_type(
 
 
 def _fourier_array(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> Array:
-    signal = x.astype(np.float64) @ np.array([1, 1j])[: x.shape[-1]]
+    x = widen(x)
+    signal = x[..., 0] + 1j * (x[..., 1] if x.shape[-1] == 2 else 0)
     if inverse and onesided:
         return np.fft.irfft(signal, length, axis)[..., None]
     spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal, length, axis)

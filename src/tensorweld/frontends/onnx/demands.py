@@ -4,13 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.known import Computed, Knowledge, is_small
 from tensorweld.ir.checks import Check, require_equal
 from tensorweld.ir.dtype import Array, DType
-from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import Kind, Node, Op, Tensor
 from tensorweld.ir.provenance import current_origin
@@ -18,6 +18,9 @@ from tensorweld.ir.size import Poly, Shape, Size, Symbol, as_atom, evaluate, sym
 from tensorweld.ops import control, host, maps, views
 
 _MOST_EVALUATED_ELEMENTS = 1 << 26
+
+_Causes: TypeAlias = frozenset[Tensor | str] | None
+"""The inputs and symbols that a tensor follows from, unless a host step or a loop is among them."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Demands:
         self._input_symbols = set(symbols_of(*(size for x in inputs for size in x.shape)))
         self._numbers = itertools.count(1)
         self.checks: list[Check] = []
+        self._causes: dict[Tensor, _Causes] = {}
         self._checked: set[Node] = set()
 
     def keep_checks(self, results: Iterable[Tensor]) -> None:
@@ -183,22 +187,40 @@ class Demands:
     def _is_measured(self, item: Computed) -> bool:
         return (item, False) in self.measured or (item, True) in self.measured
 
-    def _needs(self, tensors: list[Tensor]) -> NeedsMore | None:
+    def _needs(self, tensors: Sequence[Tensor]) -> NeedsMore | None:
         """What would make constants of these tensors. None if nothing that a call gives would."""
-        nodes = nodes_behind(tensors)
-        if any(node.op.kind is Kind.HOST for node in nodes):
+        pending = list(tensors)
+        while pending:
+            x = pending[-1]
+            if waiting := [y for y in _operands(x) if y not in self._causes]:
+                pending += waiting
+            elif pending.pop() not in self._causes:
+                self._causes[x] = self._causes_of(x)
+        causes = _merged([self._causes[x] for x in tensors])
+        if causes is None:
             return None
-        touched = {*tensors, *(x for node in nodes for x in (*node.inputs, *node.outputs))}
-        leaves = {x for x in touched if x.node is None and x.value is None}
-        attributes = [value for node in nodes for value in node.attrs.values()]
+        symbols = [cause for cause in causes if isinstance(cause, str)]
+        return NeedsMore(symbols, [cause.name for cause in causes if isinstance(cause, Tensor)])
+
+    def _causes_of(self, x: Tensor) -> _Causes:
+        if x.node is None and x.value is None and x not in self.inputs:
+            return None
+        attributes = list(x.node.attrs.values()) if x.node else []
         attributes += [item for value in attributes if type(value) is tuple for item in value]
-        symbols = symbols_of(
-            *(size for x in touched for size in x.shape),
-            *(value for value in attributes if isinstance(value, Poly)),
-        )
-        if not leaves <= self.inputs or not self._input_symbols.issuperset(symbols):
+        symbols = symbols_of(*x.shape, *(value for value in attributes if isinstance(value, Poly)))
+        if (x.op and x.op.kind is Kind.HOST) or not self._input_symbols.issuperset(symbols):
             return None
-        return NeedsMore(symbols, [x.name for x in leaves])
+        own = frozenset([*symbols, x] if x in self.inputs else symbols)
+        return _merged([own, *(self._causes[y] for y in _operands(x))])
+
+
+def _operands(x: Tensor) -> Sequence[Tensor]:
+    return x.node.inputs if x.node else ()
+
+
+def _merged(parts: Sequence[_Causes]) -> _Causes:
+    known = [part for part in parts if part is not None]
+    return frozenset().union(*known) if len(known) == len(parts) else None
 
 
 def scalar_of(item: Computed) -> Tensor:

@@ -74,7 +74,6 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "IsNaN": math.isnan,
     "Less": maps.less,
     "LessOrEqual": maps.less_equal,
-    "Log": maps.log,
     "Log1p": maps.log1p,
     "MatMul": matmul,
     "Max": lambda *xs: reduce(maps.maximum, xs),

@@ -83,7 +83,9 @@ def _scatter(
     )
     ones = views.full(base.shape, 1, wide), views.full(updates.shape, 1, wide)
     counts = indexing.scatter(*ones, indices, sources, "add")
-    return maps.cast(totals / counts if wide.is_float else math.floor_divide(totals, counts), base.dtype)
+    return maps.cast(
+        totals / counts if wide.is_float else math.floor_divide(totals, counts), base.dtype
+    )
 
 
 @operator("Scatter", "ScatterElements")

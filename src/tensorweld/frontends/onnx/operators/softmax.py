@@ -3,10 +3,12 @@
 from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.operators.creation import positions_along
 from tensorweld.frontends.onnx.registry import operator
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import product
-from tensorweld.ops import maps, reductions, views
+from tensorweld.ops import maps, math, reductions, views
 from tensorweld.ops.nn import activations
+from tensorweld.ops.regions import block
 from tensorweld.ops.shapes import normalize_axis
 
 _ACTIVATIONS = {"Relu": activations.relu, "Sigmoid": activations.sigmoid, "Tanh": activations.tanh}
@@ -26,12 +28,54 @@ def _axes(node: OnnxNode) -> range:
 
 @operator("Softmax")
 def softmax(node: OnnxNode) -> Tensor:
-    return activations.softmax(node.input(0), tuple(_axes(node)))
+    x, axes = node.input(0), tuple(_axes(node))
+    return _half_softmax(x, axes) if x.dtype is DType.FLOAT16 else activations.softmax(x, axes)
+
+
+def _half_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Rounded at each step, as ONNX defines it, except that a long sum does not overflow."""
+    powers = maps.cast(maps.exp(x - reductions.max(x, axes, keepdims=True)), DType.FLOAT32)
+    total = reductions.sum(powers, axes, keepdims=True)
+    rounded = maps.cast(maps.cast(total, x.dtype), DType.FLOAT32)
+    return maps.cast(powers / maps.where(math.isinf(rounded), total, rounded), x.dtype)
+
+
+def _log_of_total(shifted: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """log(sum(exp(shifted))), where the largest is 0. The 1 that it gives would drown the rest."""
+    is_peak = maps.equal(shifted, 0)
+    rest = reductions.sum(maps.where(is_peak, 0, maps.exp(shifted)), axes, keepdims)
+    return maps.log1p(rest + (reductions.sum(maps.cast(is_peak, rest.dtype), axes, keepdims) - 1))
+
+
+@block
+@math.widened
+def precise_log_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Keeps the digits of a log-probability that is nearly 0, as ONNX's tests ask."""
+    shifted = x - reductions.max(x, axes, keepdims=True)
+    return shifted - _log_of_total(shifted, axes, True)
 
 
 @operator("LogSoftmax")
 def log_softmax(node: OnnxNode) -> Tensor:
-    return activations.log_softmax(node.input(0), tuple(_axes(node)))
+    return precise_log_softmax(node.input(0), tuple(_axes(node)))
+
+
+@operator("Log")
+def log(node: OnnxNode) -> Tensor:
+    """The logarithm in a LogSoftmax that is spelled out is as precise as the operator's own."""
+    x = node.input(0)
+    total = _made_by(x, "sum")
+    powers = total and _made_by(total.inputs[0], "exp")
+    shift = powers and _made_by(powers.inputs[0], "sub")
+    peak = shift and _made_by(shift.inputs[1], "max")
+    if not (total and shift and peak) or peak.inputs[0] is not shift.inputs[0]:
+        return maps.log(x)
+    same_rows = peak.attrs == {"axes": total.attrs["axes"], "keepdims": True}
+    return _log_of_total(shift.output, **total.attrs) if same_rows else maps.log(x)
+
+
+def _made_by(x: Tensor, name: str) -> Node | None:
+    return x.node if x.node and x.node.op.name == name else None
 
 
 @operator("Hardmax")
