@@ -22,27 +22,27 @@ def compile_objects(
     objects = {}
     for done, function in enumerate(needed, 1):
         objects[function.name] = _memo.pop(function.name, b"") or _stored_object(function)
-        remember({function.name: objects[function.name]})
+        _remember(function.name, objects[function.name])
         if progress:
             progress(done, len(needed))
     return objects
 
 
-def remember(objects: Mapping[str, bytes]) -> None:
-    """Keep objects at hand, and forget those that were used longest ago."""
-    _memo.update(objects)
-    while len(_memo) > _MEMO_ENTRIES:
+def _remember(name: str, image: bytes) -> None:
+    """Keep an object at hand, and forget the one that was used longest ago."""
+    _memo[name] = image
+    if len(_memo) > _MEMO_ENTRIES:
         with contextlib.suppress(KeyError, RuntimeError):  # Another thread is at it too.
             del _memo[next(iter(_memo))]
 
 
 def _stored_object(function: Function) -> bytes:
     target = llvm.host_target()
-    entry = cache.Entry("kernels", function.name, repr(target), llvm.VERSION, llvm.RECIPE)
+    entry = cache.Entry(cache.KERNELS, function.name, repr(target), llvm.VERSION, llvm.RECIPE)
     if (image := entry.read()) is None:
         entry.write(image := llvm.object_code(function, target))
     return image
 
 
 def link(objects: Mapping[str, bytes]) -> llvm.Library:
-    return llvm.Library(objects.values(), objects)
+    return llvm.Library(objects)

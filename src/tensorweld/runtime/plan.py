@@ -17,7 +17,7 @@ from tensorweld.ir.dtype import Array
 from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import evaluate, evaluate_shape
-from tensorweld.limits import MAX_THREADS
+from tensorweld.limits import MOST_THREADS
 from tensorweld.runtime import guards, memory, system
 from tensorweld.runtime.layout import HostCall, Layout, Planner, Stretch, functions_of
 from tensorweld.runtime.objects import Progress, compile_objects, link
@@ -34,8 +34,8 @@ class LinkedLayout:
     """A layout whose functions are in the process. Any number of threads may run it at once."""
 
     def __init__(self, layout: Layout, library: Library, threads: int | None) -> None:
-        self.layout = layout
-        self.threads = min(threads or system.default_threads(), MAX_THREADS)
+        self.layout, self.objects = layout, library.objects
+        self.threads = min(threads or system.default_threads(), MOST_THREADS)
         self._parts = [
             Routine(part, library, self.threads)
             if isinstance(part, Stretch)
@@ -112,8 +112,8 @@ class Plan(LinkedLayout):
     ) -> None:
         planner = Planner(program, share_bays=not guards.GUARDING.get())
         self._slots = planner.slots
-        self.objects = compile_objects(functions_of(program), progress)
-        super().__init__(planner.layout, link(self.objects), threads)
+        library = link(compile_objects(functions_of(program), progress))
+        super().__init__(planner.layout, library, threads)
 
     def observed(self, arrays: Sequence[Array], after_step: Observer) -> list[Array]:
         """Run, calling `after_step(step_number, read, sizes)` after each step.

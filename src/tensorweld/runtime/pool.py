@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tensorweld.backends.cpu.code import Code, Function
 from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import INT64, POINTER, Number, Value
-from tensorweld.limits import MAX_THREADS
+from tensorweld.limits import MOST_THREADS
 from tensorweld.runtime import system
 from tensorweld.runtime.tasks import TASKS, THREADS
 from tensorweld.runtime.words import Words
@@ -24,7 +24,7 @@ WORKER_FUNCTION, MAIN_THREAD = range(2)
 HELD, _STARTED, _SERIAL = range(_LINE, _LINE + 3)
 _PARTS_LEFT = 2 * _LINE
 _MAILBOXES = 3 * _LINE
-POOL_WORDS = _MAILBOXES + MAX_THREADS * _LINE
+POOL_WORDS = _MAILBOXES + MOST_THREADS * _LINE
 
 # A mailbox. The caller's is the first.
 _RANGE, _KERNEL, _LAUNCH, _FRAME, _PARTS, _ASLEEP, _BELL, _POOL, _OWNER = range(9)

@@ -8,10 +8,13 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from tensorweld.backends.cpu.code import Code
 from tensorweld.backends.cpu.values import INT32, INT64, POINTER, Value
 from tensorweld.errors import InputError
-from tensorweld.limits import MAX_THREADS
+from tensorweld.ir.dtype import Array
+from tensorweld.runtime.words import address_of
 
 HUGE_PAGE = 2 << 20
 # Identifiers of the monotonic clock, and of a coarse one that costs a few nanoseconds to read.
@@ -19,14 +22,17 @@ _FINE_CLOCK, _COARSE_CLOCK = (4, 5) if sys.platform == "darwin" else (1, 6)
 _MEMORY_QUOTAS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+def setting(name: str, least: int) -> int | None:
+    """A whole number from the environment."""
+    text = os.environ.get(name, "").strip()
+    if text and not (text.isdecimal() and int(text) >= least):
+        raise InputError(f"{name} must be a whole number from {least} up, not {text!r}.")
+    return int(text) if text else None
+
+
 def default_threads() -> int:
     """TENSORWELD_NUM_THREADS, or else the cores that affinity and the cgroup's quota allow."""
-    setting = os.environ.get("TENSORWELD_NUM_THREADS", "").strip()
-    if setting and not (setting.isdecimal() and int(setting)):
-        raise InputError(
-            f"TENSORWELD_NUM_THREADS must be a whole number from 1 up, not {setting!r}."
-        )
-    return min(int(setting) if setting else _usable_cores(), MAX_THREADS)
+    return setting("TENSORWELD_NUM_THREADS", least=1) or _usable_cores()
 
 
 @cache
@@ -51,7 +57,7 @@ def usable_memory() -> int:
     return min(bounds)
 
 
-def map_pages(nbytes: int) -> mmap.mmap:
+def map_pages(nbytes: int, whole_pages: bool = True) -> mmap.mmap:
     """Zeroed memory of this process alone, on huge pages where there are any."""
     huge = nbytes >= HUGE_PAGE
     length = -(-nbytes // HUGE_PAGE) * HUGE_PAGE if huge else max(nbytes, 1)
@@ -60,9 +66,33 @@ def map_pages(nbytes: int) -> mmap.mmap:
     except OSError as error:
         raise MemoryError(f"Unable to allocate {nbytes:,} bytes.") from error
     if huge and sys.platform == "linux":
+        advised = length if whole_pages else nbytes - nbytes % HUGE_PAGE
         with contextlib.suppress(OSError):  # The kernel may have been built without them.
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
     return pages
+
+
+def aligned_bytes(count: int, alignment: int) -> Array:
+    """An array that its views have for their base, so a weak reference to it lasts as they do."""
+    if count >= HUGE_PAGE:
+        return np.ndarray(count, np.uint8, map_pages(count, whole_pages=False))
+    memory = bytearray(count + alignment)
+    return np.ndarray(
+        count, np.uint8, memory, -address_of(np.frombuffer(memory, np.uint8)) % alignment
+    )
+
+
+def release_mapped_pages(array: Array) -> None:
+    """If the array is a view of a mapped file, stop counting its pages as this process's."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and array.nbytes >= mmap.PAGESIZE:
+        whole = np.frombuffer(owner, np.uint8)
+        if not whole.flags.writeable:
+            start, end = (x - address_of(whole) for x in np.lib.array_utils.byte_bounds(array))
+            start -= start % mmap.PAGESIZE
+            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def nanoseconds(code: Code, coarse: bool = False) -> Value:

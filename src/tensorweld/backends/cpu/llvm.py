@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -81,12 +81,12 @@ def _linker() -> Any:
 class Library:
     """Object files linked into the process. The code is freed with this object."""
 
-    def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
+    def __init__(self, objects: Mapping[str, bytes]) -> None:
+        """Each object defines the function that it is named after."""
+        self.objects = objects
         builder = llvm.JITLibraryBuilder().add_current_process()
-        for image in objects:
-            builder.add_object_img(image)
-        for name in names:
-            builder.export_symbol(name)
+        for name, image in objects.items():
+            builder.add_object_img(image).export_symbol(name)
         with _lock:
             self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
 
