@@ -14,10 +14,20 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import Kind, Node, Op, Tensor
 from tensorweld.ir.provenance import current_origin
-from tensorweld.ir.size import Poly, Shape, Size, Symbol, as_atom, evaluate, symbols_of
+from tensorweld.ir.size import (
+    Poly,
+    Shape,
+    Size,
+    Symbol,
+    as_atom,
+    evaluate,
+    provably_nonnegative,
+    symbols_of,
+)
 from tensorweld.ops import control, host, maps, views
 
 _MOST_EVALUATED_ELEMENTS = 1 << 26
+_LARGE = 1 << 20
 
 _Causes: TypeAlias = frozenset[Tensor | str] | None
 """The inputs and symbols that a tensor follows from, unless a host step or a loop is among them."""
@@ -33,8 +43,8 @@ class Assumptions:
     """The shapes of a likely call, which decide the branches that depend on sizes."""
     values: Mapping[str, Array] = field(default_factory=dict)
     """Inputs that are taken for constants."""
-    slices_fit: bool = True
-    """That a Slice with symbolic bounds needs no clamping. This is checked at the call."""
+    hopeful: bool = True
+    """That slices need no clamping and sizes divide as naturals. This is checked at the call."""
     measure_inputs: bool = False
     """Read sizes out of small inputs at each call, rather than specialise on them."""
 
@@ -53,12 +63,13 @@ class Demands:
     def __init__(self, inputs: Collection[Tensor], assumptions: Assumptions) -> None:
         self.inputs = frozenset(inputs)
         self.assumptions = assumptions
-        self.knowledge = Knowledge()
+        self.knowledge = Knowledge(self.hope_nonnegative)
         self.size_sources: list[Tensor] = []
         self.measured: dict[tuple[Computed, bool], Size] = {}
         self._input_symbols = set(symbols_of(*(size for x in inputs for size in x.shape)))
         self._numbers = itertools.count(1)
         self.checks: list[Check] = []
+        self.hopes: list[Check] = []
         self._causes: dict[Tensor, _Causes] = {}
         self._checked: set[Node] = set()
 
@@ -92,7 +103,16 @@ class Demands:
 
     def assume_fit(self, *sizes: Size) -> bool:
         """Whether to check these sizes rather than clamp them. A call that fails imports again."""
-        return self.assumptions.slices_fit and all(map(self.is_given, sizes))
+        return self.assumptions.hopeful and all(map(self.is_given, sizes))
+
+    def hope_nonnegative(self, size: Size) -> bool:
+        """Whether a size is known not to be negative, or will be checked for that at the call."""
+        if provably_nonnegative(size):
+            return True
+        if not self.assume_fit(size) or evaluate(size, dict.fromkeys(symbols_of(size), _LARGE)) < 0:
+            return False
+        self.hopes.append(Check(0, size, False, "a size is negative", current_origin()))
+        return True
 
     def decide(self, condition: Size) -> bool:
         """The way that a condition on the inputs' sizes goes for the example, with a check."""

@@ -207,5 +207,5 @@ def import_graph(model: SourceModel, assumptions: Assumptions) -> Graph:
                 f"but the graph makes it {result.dtype}."
             )
         outputs[declared.name] = result
-    checks = [*required, *scope.demands.checks]
+    checks = [*required, *scope.demands.checks, *scope.demands.hopes]
     return Graph(inputs.values(), outputs, checks=checks, size_sources=scope.demands.size_sources)

@@ -25,6 +25,9 @@ MOST_ELEMENTS = 128
 _LONGEST_FORMULA = 2000
 _SIZE_DTYPES = (DType.INT64, DType.INT32, DType.FLOAT32, DType.FLOAT64)
 
+Hope = Callable[[Size], bool]
+"""Whether a size may be taken not to be negative, which keeps the formulas short."""
+
 
 @dataclass(frozen=True)
 class Computed:
@@ -59,7 +62,8 @@ def _count(x: Tensor) -> int:
 class Knowledge:
     """The elements of small tensors: an ordinary array if all are numbers, else one of objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, hope: Hope) -> None:
+        self._hope = hope
         self._elements: dict[Tensor, Array] = {}
 
     def elements(self, x: Tensor) -> Array:
@@ -75,7 +79,8 @@ class Knowledge:
             elif waiting := [y for y in top.node.inputs if y not in self._elements]:
                 pending += waiting
             else:
-                self._elements[top] = _evaluate(top.node, [*map(self.elements, top.node.inputs)])
+                operands = [self._elements[y] for y in top.node.inputs]
+                self._elements[top] = _evaluate(top.node, operands, self._hope)
         return self._elements[x]
 
     def simplified(self, x: Tensor) -> Tensor:
@@ -113,7 +118,7 @@ def _computed(x: Tensor) -> Array:
     return _objects([Computed(x, position) for position in range(_count(x))], x.shape)
 
 
-def _evaluate(node: Node, operands: list[Array]) -> Array:
+def _evaluate(node: Node, operands: list[Array], hope: Hope) -> Array:
     result, name = node.output, node.op.name
     if not _count(result):
         return np.empty(result.shape, result.dtype.numpy)  # type: ignore[arg-type]
@@ -132,7 +137,7 @@ def _evaluate(node: Node, operands: list[Array]) -> Array:
         elif name == "gather" and not any(symbolic[1:]):
             moved = node.op.reference(*operands, **node.attrs)
         else:
-            return _settle(result, _calculate(node, operands))
+            return _settle(result, _calculate(node, operands, hope))
     except InputError:  # An index out of range is reported if the node ever runs.
         return _computed(result)
     return _settle(result, np.asarray(moved, object))
@@ -162,12 +167,14 @@ def _is_unwieldy(item: Any) -> bool:
     return isinstance(item, int) and not -(2**63) <= item < 2**63
 
 
-def _calculate(node: Node, operands: list[Array]) -> Array:
+def _calculate(node: Node, operands: list[Array], hope: Hope) -> Array:
     """A map or a reduction, element by element. None marks an element that has no formula."""
     name, result = node.op.name, node.output
     if node.op.kind is Kind.MAP:
         columns = [np.broadcast_to(array, result.shape).ravel().tolist() for array in operands]  # type: ignore[arg-type]
-        return _objects([_map(node, items) for items in zip(*columns, strict=True)], result.shape)
+        return _objects(
+            [_map(node, items, hope) for items in zip(*columns, strict=True)], result.shape
+        )
     if name in _FOLDS and operands[0].size and result.dtype in (DType.INT64, DType.BOOL):
         fold = np.frompyfunc(lambda a, b: _formula(_FOLDS[name], a, b), 2, 1)
         folded = operands[0]
@@ -177,7 +184,7 @@ def _calculate(node: Node, operands: list[Array]) -> Array:
     return _computed(result)
 
 
-def _map(node: Node, items: Sequence[Any]) -> Any:
+def _map(node: Node, items: Sequence[Any], hope: Hope) -> Any:
     name, dtype = node.op.name, node.output.dtype
     if all(isinstance(item, int | float) for item in items):
         arrays = [np.array(item, x.dtype.numpy) for item, x in zip(items, node.inputs, strict=True)]
@@ -194,6 +201,7 @@ def _map(node: Node, items: Sequence[Any]) -> Any:
     if name == "cast":
         name = "keep" if dtype.is_float else "trunc"
     if isinstance(first, _Ratio):
+        name = "floor" if name == "trunc" and hope(first.dividend) else name
         return _ROUNDINGS[name](first.dividend, first.divisor) if name in _ROUNDINGS else None
     if (
         name == "mul"
@@ -202,6 +210,8 @@ def _map(node: Node, items: Sequence[Any]) -> Any:
     ):
         numerator, denominator = scale.as_integer_ratio()  # A power of two, so it rounds nothing.
         return _formula("div", _formula("mul", first, numerator), denominator)
+    if name in ("quotient", "fmod") and isinstance(first, Poly) and hope(first):
+        name = f"floor_{name}"
     return _formula(name, *items)
 
 
@@ -223,9 +233,13 @@ def _not_equal(left: Size, right: Size) -> Size:
     return _less(left, right) + _less(right, left)
 
 
+def _divides(divisor: Size) -> bool:
+    return divisor != 0 and provably_nonnegative(divisor)
+
+
 def _quotient(dividend: Size, divisor: Size) -> Size | None:
     """Rounded towards zero, for either sign of the dividend."""
-    if divisor == 0 or not provably_nonnegative(divisor):
+    if not _divides(divisor):
         return None
     if divisor == 1:
         return dividend
@@ -239,7 +253,7 @@ def _fmod(dividend: Size, divisor: Size) -> Size | None:
 
 
 def _ratio(dividend: Size, divisor: Size) -> Size | _Ratio | None:
-    if divisor == 0 or not provably_nonnegative(divisor):
+    if not _divides(divisor):
         return None
     whole = algebra.floor_div(dividend, divisor)
     return whole if whole * divisor == dividend else _Ratio(dividend, divisor)
@@ -254,6 +268,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "div": _ratio,
     "quotient": _quotient,
     "fmod": _fmod,
+    "floor_quotient": lambda left, right: left // right if _divides(right) else None,
+    "floor_fmod": lambda left, right: left % right if _divides(right) else None,
     "pow": lambda size, power: algebra.product([size] * power) if power in range(5) else None,
     "minimum": algebra.minimum,
     "maximum": algebra.maximum,

@@ -161,7 +161,7 @@ class OnnxProgram:
                 sizes.setdefault(fallback, size)
             shapes[spec.name] = _symbolic(tuple(names))
         yield (hopeful := Assumptions(shapes, actual))
-        yield (clamping := replace(hopeful, slices_fit=False))
+        yield (clamping := replace(hopeful, hopeful=False))
         special: dict[Atom, Size] = {
             Symbol(name): size for name, size in sizes.items() if size <= 1
         }

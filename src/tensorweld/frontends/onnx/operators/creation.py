@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode, Value, as_value
-from tensorweld.frontends.onnx.known import sizes_tensor
+from tensorweld.frontends.onnx.known import Computed, sizes_tensor
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor, constant
@@ -59,7 +59,9 @@ def arange(node: OnnxNode) -> Tensor:
         count = maps.quotient(stop - first + step - math.sign(step), step)
     # A decoder's position changes at every step, so it is no value to specialise on.
     demands = node.scope.demands
-    [length] = demands.measure(demands.knowledge.elements(maps.maximum(count, 0)).ravel().tolist())
+    length = demands.knowledge.elements(count).item()
+    if isinstance(length, Computed) or not demands.hope_nonnegative(length):
+        [length] = demands.measure([demands.knowledge.elements(maps.maximum(count, 0)).item()])
     steps = maps.cast(views.iota(length), start.dtype)
     steps = steps if delta.scalar == 1 else steps * delta
     return maps.cast(steps if start.scalar == 0 else start + steps, dtype)

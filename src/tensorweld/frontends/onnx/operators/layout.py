@@ -8,7 +8,7 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
-from tensorweld.ir.size import Shape, Size, maximum, minimum, product
+from tensorweld.ir.size import Poly, Shape, Size, maximum, minimum, product, substitute
 from tensorweld.ops import maps, views
 from tensorweld.ops.shapes import broadcast_shapes, normalize_axes, normalize_axis
 
@@ -27,10 +27,16 @@ def reshape(node: OnnxNode) -> Tensor:
             if axis >= x.rank:
                 raise ModelError(f"the 0 at position {axis} of the shape has no axis to copy")
             wanted[axis] = x.shape[axis]
-        elif not isinstance(size, int | Computed) and axis < x.rank and size != x.shape[axis]:
-            subject = "a 0 in a new shape copies the old size"
-            require_at_most(minimum(x.shape[axis], 1), size, subject)
+        elif isinstance(size, Poly) and axis < x.rank:
+            _require_zero_copies(size, x.shape[axis])
     return views.reshape(x, _resolved(node, x, wanted, zero_copies))
+
+
+def _require_zero_copies(size: Poly, old: Size) -> None:
+    """A symbolic size that turns out to be 0 stands for the old size, so that must be 0 too."""
+    factors, *other_terms = size.terms
+    if size != old and (other_terms or any(substitute(old, {atom: 0}) != 0 for atom in factors)):
+        require_at_most(minimum(old, 1), size, "a 0 in a new shape copies the old size")
 
 
 def _resolved(node: OnnxNode, x: Tensor, wanted: list[Size | Computed], zero_copies: bool) -> Shape:

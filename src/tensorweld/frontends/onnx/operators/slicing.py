@@ -9,7 +9,7 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
-from tensorweld.ir.size import Poly, Size, ceil_div, maximum, minimum, provably_at_most
+from tensorweld.ir.size import Size, ceil_div, maximum, minimum, provably_at_most
 from tensorweld.ops import indexing, maps, math, views
 from tensorweld.ops.shapes import normalize_axes, normalize_axis
 
@@ -38,16 +38,15 @@ def slice_(node: OnnxNode) -> Tensor:
         first = _bound(demands, start, size, 0, high)
         stop = _bound(demands, end, size, low, high)
         distance = stop - first if step > 0 else first - stop
-        if (
-            isinstance(distance, Poly)
-            and Poly in (type(start), type(end))
-            and demands.assume_fit(distance)
-        ):
-            require_at_most(0, distance, "a slice must not end before it starts")
-        else:
+        if not (_may_hope(start) and _may_hope(end) and demands.hope_nonnegative(distance)):
             distance = maximum(distance, 0)
         x = views.narrow(x, axis, first, ceil_div(distance, abs(step)), step)
     return x
+
+
+def _may_hope(bound: Size | Computed) -> bool:
+    """A fixed bound such as 512 or -4096 is there to clamp. Others seldom need it."""
+    return not isinstance(bound, int) or not 1 < abs(bound) < _TO_THE_END
 
 
 def _bound(demands: Demands, bound: Size | Computed, size: Size, low: int, high: Size) -> Size:
@@ -56,25 +55,18 @@ def _bound(demands: Demands, bound: Size | Computed, size: Size, low: int, high:
         given = scalar_of(bound)
         clamped = math.clip(maps.where(given < 0, given + size, given), low, high)
         return demands.measure([Computed(clamped + 1, 0)])[0] - 1
-    if isinstance(bound, int):
-        if abs(bound) >= 2**62 or (
-            abs(bound) in (_TO_THE_END, _TO_THE_END + 1) and demands.assume_fit(size)
-        ):
-            require_at_most(size if abs(bound) < 2**62 else 0, abs(bound), "a slice is open-ended")
+    if isinstance(bound, int) and abs(bound) >= _TO_THE_END:
+        if abs(bound) >= 2**62 or demands.hope_nonnegative(abs(bound) - 1 - size):
             return high if bound > 0 else minimum(low, high)
-        return minimum(maximum(bound + size if bound < 0 else bound, low), high)
-    if not demands.assume_fit(bound, size):
-        from_end = minimum(maximum(-bound, 0), 1)
-        return minimum(maximum(bound + from_end * size, low), high)
-    if provably_at_most(bound, 0):
-        require_at_most(bound, -1, "a slice's bound counts from the end")
-        bound = bound + size
-    subject = f"it is longer than the {size} that the model has room for"
-    require_at_most(0, bound, "a slice must lie inside its source")
-    if provably_at_most(high + 1, bound):
-        return high
-    require_at_most(bound, high, subject)
-    return bound
+    elif _may_hope(bound) and demands.assume_fit(bound, size):
+        from_end = bound != 0 and provably_at_most(bound, 0)
+        position = bound + size if from_end else bound
+        margins = [position, -1 - bound] if from_end else [position]
+        if not provably_at_most(high + 1, position) and all(map(demands.hope_nonnegative, margins)):
+            require_at_most(position, high, f"that is more than the {size} there is room for")
+            return position
+    is_negative = minimum(maximum(-bound, 0), 1)
+    return minimum(maximum(bound + is_negative * size, low), high)
 
 
 @operator("Split")
