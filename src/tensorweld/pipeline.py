@@ -1,25 +1,78 @@
-"""SCAFFOLD until the native back end lands: the same interface, on the reference interpreter."""
+"""Every stage of compilation, in order."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
 
-import numpy as np
+import os
+from collections.abc import Collection, Iterable
 
-from tensorweld.ir.dtype import Array
+from tensorweld.backends.cpu.generate import generate
+from tensorweld.backends.cpu.llvm import host_target
+from tensorweld.backends.cpu.program import Program
+from tensorweld.engines.cpu import CpuExecutable
+from tensorweld.engines.executable import Executable
+from tensorweld.errors import InputError, UnsupportedError
+from tensorweld.fusion.cost import CPU
+from tensorweld.fusion.inline import inline_fragments
+from tensorweld.fusion.partition import Partition, partition
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.interpreter import interpret
-from tensorweld.ir.verifier import verify
+from tensorweld.ir.verifier import sizes_defined_in, verify
+from tensorweld.limits import check_graph
 from tensorweld.options import Options
-from tensorweld.passes.runner import run_passes
+from tensorweld.passes import runner
+from tensorweld.passes.algebra import simplify
+from tensorweld.passes.conv_scales import fold_conv_scales
+from tensorweld.passes.folding import fold_constants
+from tensorweld.passes.integer_products import integer_products
+from tensorweld.passes.runner import Pass, inside_regions
+from tensorweld.passes.sharing import share_subexpressions
+from tensorweld.runtime.objects import Progress
+from tensorweld.runtime.plan import Plan
+
+__all__ = ["Executable", "compile_graph", "run_passes"]
 
 
-class Executable:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    def run(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None = None) -> list[Array]:
-        return [np.array(x, order="C") for x in interpret(self.graph, arrays, sizes)]
+def built_in_passes(options: Options) -> list[Pass]:
+    clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
+    rewrites = [integer_products, *clean_up, fold_conv_scales]
+    return [inline_fragments, *map(inside_regions, rewrites)]
 
 
-def compile_graph(graph: Graph, options: Options) -> Executable:
-    verify(graph)
-    return Executable(run_passes(graph, options.passes, options.verbose))
+def compile_graph(source: Graph, options: Options, progress: Progress | None = None) -> Executable:
+    """`progress(done, total)` is called while kernels compile."""
+    if options.device != "cpu":
+        raise UnsupportedError(f"There is no back end for device={options.device!r} yet.")
+    check_graph(source)
+    verify(source)
+    graph = runner.run_passes(source, [*options.passes, *built_in_passes(options)], options.verbose)
+    fused = partition(graph, CPU, options.fuse)
+    program = _cpu_program(fused, options, ())
+    executable = CpuExecutable(
+        source, graph, fused, program, Plan(program, options.threads, progress)
+    )
+    if _report_wanted():
+        print(executable.report())
+    return executable
+
+
+def _cpu_program(fused: Partition, options: Options, outer_sizes: Collection[str]) -> Program:
+    sizes = {*outer_sizes, *sizes_defined_in(fused.graph)}
+
+    def compile_body(body: Graph) -> Program:
+        body = runner.run_passes(body, built_in_passes(options), options.verbose, sizes)
+        return _cpu_program(partition(body, CPU, options.fuse), options, sizes)
+
+    return generate(fused, host_target(), compile_body)
+
+
+def run_passes(graph: Graph, passes: Iterable[Pass], verbose: bool = False) -> Graph:
+    """Run passes in order, verifying the graph after each. `verbose` prints it before each."""
+    if not isinstance(graph, Graph):
+        raise InputError(f"run_passes takes a tw.Graph, not {type(graph).__name__}.")
+    result = runner.run_passes(graph, passes, verbose)
+    if _report_wanted():
+        compile_graph(result, Options())
+    return result
+
+
+def _report_wanted() -> bool:
+    return os.environ.get("TENSORWELD_FUSION_REPORT") == "1"

@@ -169,6 +169,10 @@ def positions(axes: Iterable[Axis]) -> Index:
     return tuple(axis.position for axis in axes)
 
 
+def extents(axes: Iterable[Axis]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
 def guard(margins: Iterable[Size], inside: Expr, outside: Expr) -> Expr:
     """A `Guard` on those margins that are in doubt."""
     doubtful = tuple(margin for margin in margins if not provably_nonnegative(margin))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -60,6 +60,15 @@ class Graph:
                 readers.setdefault(x, [])
         return readers
 
+    def with_outputs(self, outputs: Sequence[Tensor]) -> Graph:
+        return Graph(
+            self.inputs,
+            dict(zip(self.output_names, outputs, strict=True)),
+            checks=self.checks,
+            size_sources=self.size_sources,
+            typical=self.typical,
+        )
+
     def rewrite(self, rule: Rule) -> Graph:
         """A new graph, in which each node is replaced by what `rule` returns, if anything.
 
@@ -100,14 +109,13 @@ class Graph:
         return new
 
 
-def nodes_behind(tensors: Iterable[Tensor], stop: Iterable[Tensor] = ()) -> tuple[Node, ...]:
+def nodes_behind(tensors: Iterable[Tensor], stop: Container[Tensor] = ()) -> tuple[Node, ...]:
     """The nodes that the tensors depend on, oldest first, not looking behind `stop`."""
-    border = set(stop)
     found: set[Node] = set()
     pending = list(tensors)
     while pending:
         tensor = pending.pop()
-        if tensor.node and tensor.node not in found and tensor not in border:
+        if tensor.node and tensor.node not in found and tensor not in stop:
             found.add(tensor.node)
             pending.extend(tensor.node.inputs)
     return tuple(sorted(found, key=lambda node: node.serial))

@@ -348,10 +348,10 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
         operands = tuple(substitute(operand, values) for operand in atom.operands)
         return atom.size if operands == atom.operands else atom.rebuild(*operands)
 
-    return _fold(size, replace)
+    return fold(size, replace)
 
 
-def _fold(size: Poly, value_of: Callable[[Atom], Size]) -> Size:
+def fold(size: Poly, value_of: Callable[[Atom], Size]) -> Size:
     total: Size = 0
     for monomial, coefficient in size.terms.items():
         term: Size = coefficient
@@ -371,7 +371,7 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
             return symbols[atom.name]
         return atom.rebuild(*(evaluate(operand, symbols) for operand in atom.operands))
 
-    value = _fold(size, value_of)
+    value = fold(size, value_of)
     assert isinstance(value, int)
     return value
 

@@ -41,6 +41,11 @@ def defined_symbols(tensors: Iterable[Tensor]) -> list[str]:
     return [atom.name for atom in atoms if isinstance(atom, Symbol)]
 
 
+def sizes_defined_in(graph: Graph) -> list[str]:
+    hosts = (node for node in graph.nodes if node.op.kind is Kind.HOST)
+    return defined_symbols([*graph.inputs, *(x for node in hosts for x in node.outputs)])
+
+
 def require_type(found: TensorType, wanted: TensorType) -> None:
     """Sizes may be spelled differently, as long as they can be equal."""
     if found == wanted:

@@ -1,5 +1,5 @@
 """Primitives and blocks, a family to a module. Importing the package registers the primitives."""
 
-from tensorweld.ops import indexing, maps, matmul, reductions, regions, views
+from tensorweld.ops import conv, indexing, maps, matmul, reductions, regions, views, windows
 
-__all__ = ["indexing", "maps", "matmul", "reductions", "regions", "views"]
+__all__ = ["conv", "indexing", "maps", "matmul", "reductions", "regions", "views", "windows"]

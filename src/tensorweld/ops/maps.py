@@ -110,6 +110,7 @@ floor = elementwise("floor", FLOATS, np.floor, _no_gradient)
 ceil = elementwise("ceil", FLOATS, np.ceil, _no_gradient)
 trunc = elementwise("trunc", FLOATS, np.trunc, _no_gradient)
 round: Op = elementwise("round", FLOATS, np.rint, _no_gradient)
+copy = elementwise("copy", ALL, lambda x: x, lambda g, out, x: (g,), cost=0)
 stop_gradient = elementwise("stop_gradient", ALL, lambda x: x, _no_gradient, cost=0)
 
 sqrt = elementwise("sqrt", FLOATS, np.sqrt, lambda g, out, x: (g * 0.5 / out,), cost=8)

@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from tensorweld.errors import InputError, ModelError
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.verifier import require_type, verify
 
@@ -32,6 +33,22 @@ class FunctionPass:
 def graph_pass(function: Callable[[Graph], Graph]) -> FunctionPass:
     """Make a function a pass of the same name."""
     return FunctionPass(function.__name__, function)
+
+
+def inside_regions(step: Pass) -> FunctionPass:
+    """The same pass, run on the body of each region too."""
+
+    def run(graph: Graph) -> Graph:
+        if any(node.op.kind is Kind.REGION for node in graph.nodes):
+            graph = graph.rewrite(enter)
+        return step.run(graph)
+
+    def enter(node: Node) -> tuple[Tensor, ...] | None:
+        if node.op.kind is not Kind.REGION:
+            return None
+        return node.op.apply(*node.inputs, **{**node.attrs, "body": run(node.attrs["body"])})
+
+    return FunctionPass(step.name, run)
 
 
 def run_passes(

@@ -328,6 +328,10 @@ class Code:
         name += f".{_suffix(type)}.{_suffix(address.type)}"
         return self._read(type, self._call_text(name, type, operands), frozen, address, mask)
 
+    def load_once(self, address: Value, type: Type) -> Value:
+        """From memory that never changes and is always there, so as early as possible."""
+        return self._pure(type, f"load {_spell(type)}, {_typed(address)}", address)
+
     def store(self, address: Value, value: Value, mask: Value | None = None) -> None:
         if value.type.dtype is DType.BOOL:
             value = value.to(DType.UINT8)

@@ -1,0 +1,44 @@
+"""From a fused graph to the program that the runtime walks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tensorweld.backends.cpu.constants import Constants
+from tensorweld.backends.cpu.program import HostStep, NativeKernel, NativeStep, Program, SweepCall
+from tensorweld.backends.cpu.schedule import schedule
+from tensorweld.backends.cpu.target import Target
+from tensorweld.fusion.partition import Partition
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Size
+from tensorweld.kernel.faults import describe_lookups
+from tensorweld.kernel.stage import HostCall, Kernel, Step
+
+
+def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], Program]) -> Program:
+    constants, buffers = Constants(fused.layouts), buffers_of(fused)
+
+    def buffer(x: Tensor | Size) -> Tensor | Size:
+        if not isinstance(x, Tensor):
+            return x
+        return buffers.get(x, x) if x.value is None else constants.laid_out(x)
+
+    def native(kernel: Kernel) -> NativeKernel:
+        sweeps, grid = schedule(kernel, fused.layouts, target, constants)
+        calls = (SweepCall(x.function, tuple(map(buffer, x.operands))) for x in sweeps)
+        return NativeKernel(tuple(calls), grid)
+
+    def lower(step: Step) -> NativeStep | HostStep:
+        if not isinstance(step, HostCall):
+            return NativeStep(tuple(map(native, step.kernels)), describe_lookups(step))
+        bodies = {x: compile_body(x) for x in step.node.attrs.values() if isinstance(x, Graph)}
+        return HostStep(step.node, step.inputs, bodies)
+
+    graph = fused.graph
+    return Program(graph.inputs, graph.outputs, tuple(map(lower, fused.steps)), graph.checks)
+
+
+def buffers_of(fused: Partition) -> dict[Tensor, Tensor]:
+    """For each stored tensor that is an output or a host's operand, the tensor that names it so."""
+    return {source: x for x, source in fused.sources.items()}

@@ -1,0 +1,194 @@
+"""Loops over a nest, in vectors with masked tails, folding what their bodies give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from tensorweld.backends.cpu import arithmetic
+from tensorweld.backends.cpu.code import Code
+from tensorweld.backends.cpu.point import Point
+from tensorweld.backends.cpu.values import Type, Value
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.element import Axis, extents, unflatten
+from tensorweld.ir.size import product, provably_at_most
+
+_BLOCK = 256
+"""Terms that a sum adds in sequence before it starts a fresh accumulator, to bound its error."""
+
+Body: TypeAlias = Callable[[Point], Sequence[Value]]
+
+
+class Fold(NamedTuple):
+    combine: str
+    identity: int | float
+    dtype: DType
+
+    def __call__(self, total: Value, term: Value) -> Value:
+        return arithmetic.apply(self.combine, [total, term], self.dtype, self.dtype)
+
+    def narrow(self, x: Value, lanes: int) -> Value:
+        while x.lanes > lanes:
+            half = x.lanes // 2
+            x = self(
+                x.code.shuffle(x, None, range(half)), x.code.shuffle(x, None, range(half, x.lanes))
+            )
+        return x
+
+
+class Vectors(NamedTuple):
+    """Which axis runs in vectors: `wide` lanes at a time, then `lanes` under a mask."""
+
+    axis: Axis
+    lanes: int
+    wide: int
+
+
+def vectors_for(axis: Axis, lanes: int, unroll: int) -> Vectors:
+    """Several registers at once hide latency, but not more than a short axis fills."""
+    while unroll > 1 and isinstance(axis.extent, int) and axis.extent < lanes * unroll:
+        unroll //= 2
+    return Vectors(axis, lanes, lanes * unroll)
+
+
+def unroll_for(operations: int) -> int:
+    return 4 if operations <= 48 else 2 if operations <= 120 else 1
+
+
+class _Totals:
+    def __init__(self, code: Code, folds: Sequence[Fold], lanes: int) -> None:
+        self._folds = folds
+        self._totals = [code.variable(x.identity, Type(x.dtype, lanes)) for x in folds]
+
+    def add(self, terms: Sequence[Value], mask: Value | None = None) -> None:
+        for fold, total, term in zip(self._folds, self._totals, terms, strict=True):
+            if mask is not None:
+                term = term.code.select(mask, term, fold.identity)
+            total.set(fold(total.get(), fold.narrow(term, total.type.lanes)))
+
+    def get(self) -> list[Value]:
+        return [total.get() for total in self._totals]
+
+
+@dataclass(frozen=True)
+class Loops:
+    """How to run a nest. Its body gives a term for each fold."""
+
+    vectors: Vectors | None = None
+    unrolled: Collection[Axis] = ()
+    folds: Sequence[Fold] = ()
+
+    def run(self, point: Point, axes: Sequence[Axis], body: Body) -> list[Value]:
+        """The folds over all points of `axes`."""
+        totals = self._nest(point, axes, body)
+        return [fold.narrow(x, point.lanes) for fold, x in zip(self.folds, totals, strict=True)]
+
+    def _nest(self, point: Point, axes: Sequence[Axis], body: Body) -> Sequence[Value]:
+        if not axes:
+            return body(point)
+        axis, rest = axes[0], axes[1:]
+
+        def inside(inner: Point) -> Sequence[Value]:
+            return self._nest(inner, rest, body)
+
+        start, stop = point.code.constant(0), point.index(axis.extent)
+        if self.vectors and axis == self.vectors.axis:
+            return self.vector_loop(point, start, stop, inside, aligned=True)
+        lanes = self.vectors.lanes if self.vectors and self.vectors.axis in rest else point.lanes
+        if axis in self.unrolled:
+            assert isinstance(axis.extent, int)
+            totals = _Totals(point.code, self.folds, lanes)
+            for position in range(axis.extent):
+                totals.add(inside(point.fix(axis, position)))
+            return totals.get()
+        return self._counted(
+            point, axis, start, stop, 1, lanes, lambda i: inside(point.at(axis, i))
+        )
+
+    def _counted(
+        self,
+        point: Point,
+        axis: Axis,
+        start: Value,
+        stop: Value,
+        step: int,
+        lanes: int,
+        body: Callable[[Value], Sequence[Value]],
+    ) -> list[Value]:
+        code = point.code
+
+        def block(first: Value, end: Value) -> list[Value]:
+            totals = _Totals(code, self.folds, lanes)
+            with code.loop(first, end, step) as position:
+                totals.add(body(position))
+            return totals.get()
+
+        rounds = any(x.dtype.is_float and x.combine == "add" for x in self.folds)
+        if not rounds or provably_at_most(axis.extent, _BLOCK * step):
+            return block(start, stop)
+        totals = _Totals(code, self.folds, lanes)
+        with code.loop(start, stop, _BLOCK * step) as first:
+            totals.add(block(first, code.minimum(first + _BLOCK * step, stop)))
+        return totals.get()
+
+    def vector_loop(
+        self, point: Point, start: Value, stop: Value, body: Body, aligned: bool
+    ) -> list[Value]:
+        """`aligned` says that the range is cut only at multiples of the wide vector."""
+        assert self.vectors
+        code, (axis, lanes, wide) = point.code, self.vectors
+        count = stop - start
+        middle = stop - (count % wide if count.constant is None else int(count.constant) % wide)
+
+        def whole(position: Value) -> Sequence[Value]:
+            return body(replace(point.at(axis, position), vector=axis, lanes=wide))
+
+        totals = _Totals(code, self.folds, lanes)
+        if not provably_at_most(axis.extent, wide - 1):
+            totals.add(self._counted(point, axis, start, middle, wide, wide, whole))
+        if aligned and axis.extent % wide == 0:
+            return totals.get()
+        with code.loop(middle, stop, lanes) as position:
+            tail = replace(point.at(axis, position), vector=axis, lanes=lanes)
+            if not aligned or axis.extent % lanes != 0:
+                left = stop - position
+                mask = tail.lane_numbers(DType.INT32) < left.to(DType.INT32)
+                tail = replace(tail, mask=mask, is_full=left >= lanes)
+            totals.add(body(tail), tail.mask)
+        return totals.get()
+
+    def run_range(
+        self,
+        point: Point,
+        axes: Sequence[Axis],
+        start: Value,
+        stop: Value,
+        body: Body,
+        aligned: bool,
+    ) -> None:
+        """Visit the points of `axes` whose row-major positions run from `start` up to `stop`."""
+        code = point.code
+        if not axes:
+            body(point)
+            return
+        *outer, last = axes
+
+        def segment(at: Point, first: Value, end: Value) -> None:
+            if self.vectors:
+                self.vector_loop(at, first, end, body, aligned)
+                return
+            with code.loop(first, end) as position:
+                body(at.at(last, position))
+
+        if not outer:
+            segment(point, start, stop)
+            return
+        line = Axis(f"{last.name}line", product(extents(outer)))
+        binding = dict(zip(outer, unflatten(line.size, extents(outer)), strict=True))
+        length = point.index(last.extent)
+        divisor = length if length.constant else code.maximum(length, 1)
+        with code.loop(start // divisor, (stop + length - 1) // divisor) as number:
+            at = replace(point.at(line, number), bindings=(*point.bindings, binding))  # type: ignore[arg-type]
+            passed = number * length
+            segment(at, code.maximum(start - passed, 0), code.minimum(stop - passed, length))

@@ -1,0 +1,160 @@
+"""The register-tiled matrix product that every contraction calls.
+
+Each result is summed in order of depth, in blocks of a fixed length, so its bits do not depend
+on how rows and columns were shared out.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+from tensorweld.backends.cpu.code import Code, Function
+from tensorweld.backends.cpu.target import Target
+from tensorweld.backends.cpu.values import INT64, POINTER, Type, Value
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.size import Size
+
+DEPTH_BLOCK = 384
+"""A panel of this depth stays in the first-level cache while the rows pass over it."""
+_UNROLL = 4
+_BLOCK_COLUMNS = 64
+
+
+class Tile(NamedTuple):
+    """The accumulators: `rows` by `vectors` registers."""
+
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+    pairs: bool
+    """Each element holds two int16 that are neighbours in depth."""
+
+    @property
+    def columns(self) -> int:
+        """The width of a panel: the right side is packed as [panel, depth, column]."""
+        return self.vectors * self.lanes
+
+    @property
+    def block_columns(self) -> int:
+        return max(_BLOCK_COLUMNS // self.columns, 1) * self.columns
+
+
+def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -> Tile:
+    dtype = result.widened
+    lanes, vectors = target.vector_bytes // dtype.itemsize, target.vector_registers // 8
+    while vectors > 1 and isinstance(columns, int) and columns <= vectors // 2 * lanes:
+        vectors //= 2
+    # The registers left over hold a row of the panel, a broadcast and one temporary.
+    rows = min((target.vector_registers - vectors - 2) // vectors, 8)
+    return Tile(dtype, rows, vectors, lanes, pairs=(operands, result) == (DType.INT16, DType.INT32))
+
+
+def _multiply_add(code: Code, tile: Tile, left: Value, right: Value, total: Value) -> Value:
+    if not tile.pairs:
+        return code.multiply_add(left, right, total)
+    a, b = left.bits_as(DType.INT16), right.bits_as(DType.INT16)
+    feature, name = _PAIRWISE[code.target.vector_bytes]
+    if code.target.has(feature):
+        return total + code.intrinsic(name, total.type, a, b)
+    products = a.to(DType.INT32) * b.to(DType.INT32)
+    even, odd = (code.shuffle(products, None, range(start, a.lanes, 2)) for start in (0, 1))
+    return total + (even + odd)
+
+
+# Where there is VNNI, LLVM merges these with the addition that follows.
+_PAIRWISE = {
+    16: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    64: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+@cache
+def register_tile(target: Target, tile: Tile) -> Function:
+    """Multiplies `tile.rows` rows by one panel, and adds what the result held if `resume`.
+
+    On the way it prefetches from `ahead`, `ahead_step` bytes for each unrolled pass.
+    """
+    code = Code(target, [POINTER, INT64, POINTER, INT64, POINTER, INT64, INT64, POINTER, INT64])
+    left, left_pitch, panel, depth, result, result_pitch, resume, ahead, ahead_step = (
+        code.parameters
+    )
+    dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
+    rows = [code.offset(left, left_pitch * row, dtype) for row in range(tile.rows)]
+    sums = [[code.variable(0, vector) for _ in range(tile.vectors)] for _ in rows]
+
+    def step(k: Value, extra: int) -> None:
+        line = code.offset(panel, k * tile.columns, dtype)
+        starts = range(extra * tile.columns, (extra + 1) * tile.columns, tile.lanes)
+        weights = [code.load(code.offset(line, start, dtype), vector) for start in starts]
+        for row, totals in zip(rows, sums, strict=True):
+            element = code.load(code.offset(code.offset(row, k, dtype), extra, dtype), Type(dtype))
+            for weight, total in zip(weights, totals, strict=True):
+                total.set(
+                    _multiply_add(code, tile, code.splat(element, tile.lanes), weight, total.get())
+                )
+
+    whole, coming = depth & -_UNROLL, code.variable(ahead)
+    with code.loop(0, whole, _UNROLL) as k:
+        for extra in range(_UNROLL):
+            if extra % 2 == 0:
+                code.prefetch(coming.get(), nearness=2)
+                coming.set(code.offset(coming.get(), ahead_step))
+            step(k, extra)
+    with code.loop(whole, depth) as k:
+        step(k, 0)
+
+    cells = [
+        (code.offset(result, result_pitch * row + n * tile.lanes, dtype), total)
+        for row, totals in enumerate(sums)
+        for n, total in enumerate(totals)
+    ]
+    with code.when(resume.differs(0)):
+        for address, total in cells:
+            total.set(code.load(address, vector) + total.get())
+    for address, total in cells:
+        code.store(address, total.get())
+    return code.finish(f"tile{tile.rows}x{tile.columns}")
+
+
+@cache
+def block_product(target: Target, tile: Tile) -> Function:
+    """`(left, left_pitch, rows, panels, panel_count, depth, result, result_pitch)`.
+
+    Pitches are in elements. Whole panels are written, so the result needs room for them.
+    """
+    code = Code(target, [POINTER, INT64, INT64, POINTER, INT64, INT64, POINTER, INT64])
+    left, left_pitch, rows, panels, panel_count, depth, result, result_pitch = code.parameters
+    dtype, line_bytes = tile.dtype, tile.columns * tile.dtype.itemsize
+    # Rows are shared evenly, since a tile of one or two cannot hide the multiplier's latency.
+    tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
+    short, taller = rows // tiles, rows % tiles
+    ahead_step = code.minimum((2 * line_bytes + tiles - 1) // tiles, 64)
+
+    with code.loop(0, code.maximum(depth, 1), DEPTH_BLOCK) as k:
+        length = code.minimum(depth - k, DEPTH_BLOCK)
+        with code.loop(0, panel_count) as number:
+            start = number * depth + k
+            after_last = code.select(k + length < depth, k + length, panel_count * depth)
+            following = code.select(number + 1 < panel_count, start + depth, after_last)
+            with code.loop(0, tiles) as position:
+                row = position * short + code.minimum(position, taller)
+                height = short + (position < taller).to(DType.INT64)
+                ahead = following * line_bytes + position * (length >> 1) * ahead_step
+                arguments = (
+                    code.offset(left, row * left_pitch + k, dtype),
+                    left_pitch,
+                    code.offset(panels, start * line_bytes),
+                    length,
+                    code.offset(result, row * result_pitch + number * tile.columns, dtype),
+                    result_pitch,
+                    k,
+                    code.offset(panels, ahead),
+                    ahead_step,
+                )
+                for count in range(tile.rows, 0, -1):
+                    with code.when(height.equals(count)):
+                        code.call(register_tile(target, tile._replace(rows=count)), *arguments)
+    return code.finish("block_product")

@@ -1,0 +1,139 @@
+"""Shaping a loop nest to the memory that it walks: splitting, merging, and what to vectorise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from tensorweld.backends.cpu.point import LONGEST_SHUFFLED_STRIDE
+from tensorweld.backends.cpu.storage import Storage
+from tensorweld.ir.element import Axis, Expr, Guard, Load, extents, unflatten
+from tensorweld.ir.size import (
+    Atom,
+    FloorDiv,
+    Size,
+    as_atom,
+    atoms_of,
+    key_of,
+    product,
+    split_linear,
+    substitute,
+)
+from tensorweld.kernel.traverse import lookups_in, sizes_in, walk
+from tensorweld.kernel.typical import Typical
+
+_GATHER_COST = 12
+
+
+class Probe(NamedTuple):
+    """An integer that a loop's body computes."""
+
+    size: Size
+    is_address: bool
+    is_margin: bool = False
+
+
+class Opaque(Atom):
+    """Stands for a lookup while loops are shaped, showing what it depends on."""
+
+    def __init__(self, *operands: Size) -> None:
+        self.operands = operands
+        self.key = f"opaque({','.join(map(key_of, operands))})"
+
+    def rebuild(self, *operands: Size) -> Size:
+        return Opaque(*operands).size
+
+
+def probes_of(storage: Storage, roots: Iterable[Expr]) -> list[Probe]:
+    known: dict[Atom, Size] = {}
+
+    def gather(*exprs: Expr) -> list[Probe]:
+        probes = []
+        for expr in walk(*exprs):
+            is_load = isinstance(expr, Load)
+            sizes = (
+                [storage.offset(expr.tensor, expr.index)]
+                if isinstance(expr, Load)
+                else sizes_in(expr)
+            )
+            for atom in lookups_in(sizes):
+                if atom not in known:
+                    known[atom] = Opaque(*{p.size: None for p in gather(atom.source)}).size
+            probes += [Probe(substitute(x, known), is_load, isinstance(expr, Guard)) for x in sizes]
+        return probes
+
+    return gather(*roots)
+
+
+def bound(probes: Iterable[Probe], *bindings: Mapping[Atom, Size]) -> list[Probe]:
+    result = list(probes)
+    for binding in bindings:
+        result = [probe._replace(size=substitute(probe.size, binding)) for probe in result]
+    return result
+
+
+class Nest(NamedTuple):
+    axes: tuple[Axis, ...]
+    bindings: tuple[Mapping[Atom, Size], ...]
+    """From the axes that it was made from, to its own."""
+
+
+def shape_nest(axes: Sequence[Axis], probes: Iterable[Probe]) -> Nest:
+    """The same points in the same order, in few loops and with few divisions.
+
+    An axis that the body divides is split, and neighbours that it walks as one are merged.
+    """
+    loops, sizes = list(axes), list({probe.size: None for probe in probes})
+    bindings: list[Mapping[Atom, Size]] = []
+    position = 0
+    while position < len(loops):
+        axis = loops[position]
+        divisor = _divisor_of(axis, sizes)
+        if divisor is None:
+            position += 1
+            continue
+        outer, inner = Axis(f"{axis.name}o", axis.extent // divisor), Axis(f"{axis.name}i", divisor)
+        bindings.append({axis: outer.size * divisor + inner.size})
+        sizes = [substitute(size, bindings[-1]) for size in sizes]
+        loops[position : position + 1] = outer, inner
+    for position in reversed(range(len(loops) - 1)):
+        pair = loops[position : position + 2]
+        merged = Axis(f"{pair[0].name}m", product(extents(pair)))
+        binding: dict[Atom, Size] = dict(
+            zip(pair, unflatten(merged.size, extents(pair)), strict=True)
+        )
+        trial = [substitute(size, binding) for size in sizes]
+        if not any(merged in atoms_of(x.operands[0]) for x in _quotients(trial)):
+            loops[position : position + 2], sizes = [merged], trial
+            bindings.append(binding)
+    return Nest(tuple(loops), tuple(bindings))
+
+
+def _quotients(sizes: Iterable[Size]) -> list[FloorDiv]:
+    return [atom for size in sizes for atom in atoms_of(size) if isinstance(atom, FloorDiv)]
+
+
+def _divisor_of(axis: Axis, sizes: list[Size]) -> Size | None:
+    for quotient in _quotients(sizes):
+        dividend, divisor = quotient.operands
+        if as_atom(dividend) == axis and divisor != axis.extent and axis.extent % divisor == 0:
+            return divisor
+    return None
+
+
+def vector_cost(
+    axis: Axis | None, probes: Sequence[Probe], operations: int, lanes: int, typical: Typical
+) -> float:
+    """Instructions for each point, if the body runs in vectors along `axis`."""
+    if axis is None:
+        return operations
+    extent = max(typical(axis.extent), 1)
+    cost = operations + sum(_access_cost(x.size, axis) for x in probes if x.is_address)
+    return cost * -(-extent // lanes) / extent
+
+
+def _access_cost(offset: Size, axis: Axis) -> int:
+    step, rest = split_linear(offset, axis)
+    if axis in atoms_of(rest) or not isinstance(step, int) or abs(step) > LONGEST_SHUFFLED_STRIDE:
+        return _GATHER_COST
+    return 0 if step in (0, 1) else 2 * abs(step)

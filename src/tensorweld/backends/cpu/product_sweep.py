@@ -1,0 +1,202 @@
+"""The schedule for contractions: a block of columns at a time, finished while it is in cache.
+
+Whatever the operands' expressions hold runs while they are packed, and the maps that follow run
+on the block as soon as the microkernel has written it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensorweld.backends.cpu import arithmetic
+from tensorweld.backends.cpu.constants import Constants
+from tensorweld.backends.cpu.grid import SweepShape
+from tensorweld.backends.cpu.loops import Loops, unroll_for, vectors_for
+from tensorweld.backends.cpu.microkernel import block_product, choose_tile
+from tensorweld.backends.cpu.nests import Probe, bound, probes_of, shape_nest
+from tensorweld.backends.cpu.packing import FIRST_COLUMN, FIRST_ROW, Product
+from tensorweld.backends.cpu.point import Point
+from tensorweld.backends.cpu.program import SweepCall
+from tensorweld.backends.cpu.row_loops import finish_stage, lanes_for, stage_probes
+from tensorweld.backends.cpu.storage import ORIGIN, ROW, Scratch, Storage, SweepCode
+from tensorweld.backends.cpu.target import Target
+from tensorweld.backends.cpu.values import Value
+from tensorweld.ir.element import Axis, Contract, Expr, Load, extents, positions, unflatten
+from tensorweld.ir.size import Atom, Size, product
+from tensorweld.kernel.stage import Dim, Stage
+
+
+@dataclass
+class ProductStages:
+    """Contractions of one width, and the maps that read them only at their own column."""
+
+    columns: dict[Stage, Dim] = field(default_factory=dict)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(self.columns)
+
+    @property
+    def width(self) -> Size:
+        return product(extents(next(iter(self.columns.values()))))
+
+
+class ProductSweep:
+    def __init__(
+        self, plan: ProductStages, storage: Storage, target: Target, constants: Constants
+    ) -> None:
+        self.plan, self.storage, self.target, self.constants = plan, storage, target, constants
+        kernel = storage.kernel
+        batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
+        self.group, self.row = Axis("g", product(batch)), Axis("m", product(rows))
+        self.column = Axis("c", plan.width)
+        index = unflatten(self.group.position, batch) + unflatten(self.row.position, rows)
+        flat_row = self.group.position * self.row.extent + self.row.position
+        self.tile_row: dict[Atom, Size] = {ROW: flat_row - ORIGIN.size}
+        self.bindings: dict[Stage, dict[Atom, Size]] = {}
+        self.products: list[Product] = []
+        for stage, dim in plan.columns.items():
+            binding = self.bindings[stage] = kernel.bind_rows(stage, index)
+            binding.update(zip(dim, unflatten(self.column.size, extents(dim)), strict=True))
+            if isinstance(body := stage.body, Contract):
+                tile = choose_tile(target, body.left.dtype, stage.tensor.dtype, plan.width)
+                self.products.append(
+                    Product(stage, body, binding, tile, self.row, self.column, storage)
+                )
+        self.tile = self.products[0].tile
+        first = self.products[0].stage
+        self.free_axes = [a for a in storage.inner_axes(first) if a not in plan.columns[first]]
+        self.sweep = SweepCode(target, storage)
+        self.code = self.sweep.code
+        self.private_bytes: Size = 0
+        self.private_bytes_per_row: Size = 0
+
+    def reserve(self, fixed: Size = 0, per_row: Size = 0) -> Value:
+        sweep = self.sweep
+        rows = sweep.row_end - sweep.row
+        start = sweep.size(self.private_bytes) + rows * sweep.size(self.private_bytes_per_row)
+        self.private_bytes += fixed
+        self.private_bytes_per_row += per_row
+        return self.code.offset(sweep.private, start)
+
+    def emit(self) -> tuple[SweepCall, SweepShape]:
+        sweep, code = self.sweep, self.code
+        period = sweep.size(self.row.extent)
+        group = code.constant(0) if self.group.extent == 1 else sweep.row // code.maximum(period, 1)
+        first_row = sweep.row - group * period
+        loops: dict[Atom, Value] = {ORIGIN: sweep.origin, self.group: group, FIRST_ROW: first_row}
+        Loops().run(Point(sweep, (self.tile_row,), loops), self.free_axes, self._tile)
+
+        repeats = product(extents(self.free_axes))
+        costs = [x.cost for x in self.plan.stages if x.is_map] + [x.depth for x in self.products]
+        shape = SweepShape(
+            work_per_row=repeats * self.plan.width * sum(costs),
+            row_step=self.tile.rows,
+            private_bytes=self.private_bytes,
+            private_bytes_per_row=self.private_bytes_per_row,
+            columns=self.plan.width,
+            column_step=self.tile.columns,
+        )
+        return SweepCall(code.finish("product"), tuple(sweep.operands)), shape
+
+    def _tile(self, point: Point) -> list[Value]:
+        sweep, code, tile = self.sweep, self.code, self.tile
+        count = sweep.row_end - sweep.row
+        rows = point.loops[FIRST_ROW], point.loops[FIRST_ROW] + count
+        block_bytes = tile.block_columns * tile.dtype.itemsize
+        blocks = [self.reserve(per_row=block_bytes) for _ in self.products]
+        rights = [self._right_side(x) for x in self.products]
+        lefts: dict[tuple[Expr, object], tuple[Value, Value]] = {}
+        for x in self.products:
+            if (key := _left_key(x)) not in lefts:
+                lefts[key] = self._left_side(point, x, rows)
+
+        last = code.minimum(sweep.column_end, sweep.size(self.plan.width))
+        with code.loop(sweep.column, last, tile.block_columns) as first:
+            columns = first, code.minimum(first + tile.block_columns, last)
+            panels = (columns[1] - first + tile.columns - 1) // tile.columns
+            for x, right, block in zip(self.products, rights, blocks, strict=True):
+                operands = (*lefts[_left_key(x)], count, right(point, columns), panels)
+                function = block_product(self.target, tile)
+                code.call(function, *operands, sweep.size(x.depth), block, tile.block_columns)
+            self._epilogue(point.at(FIRST_COLUMN, first), blocks, rows, columns)
+        return []
+
+    def _left_side(
+        self, point: Point, x: Product, rows: tuple[Value, Value]
+    ) -> tuple[Value, Value]:
+        """The address of its first row, and its pitch."""
+        if in_place := x.left_in_place(self.tile_row):
+            load, start, pitch = in_place
+            step = point.index(pitch)
+            offset = point.index(start) + rows[0] * step * x.group
+            return self.code.offset(self.sweep.base(load.tensor), offset, x.dtype), step
+        scratch = self.reserve(per_row=x.left_pitch * x.tile.dtype.itemsize)
+        x.pack_left(point, scratch, rows)
+        return scratch, self.sweep.size(x.left_pitch)
+
+    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
+        """A function that gives the panels for a block of columns."""
+        constant = x.packed_constant(self.constants)
+        scratch = self.sweep.private if constant else self.reserve(fixed=x.right_bytes)
+
+        def panels(point: Point, columns: tuple[Value, Value]) -> Value:
+            if constant is None:
+                x.pack_right(point, scratch, columns)
+                return scratch
+            start = point.bind(x.binding).index(constant[1]) + columns[0] * self.sweep.size(x.depth)
+            return self.code.offset(self.sweep.operand(constant[0]), start, x.tile.dtype)
+
+        return panels
+
+    def _epilogue(
+        self,
+        point: Point,
+        blocks: Sequence[Value],
+        rows: tuple[Value, Value],
+        columns: tuple[Value, Value],
+    ) -> None:
+        stages, tile = self.plan.stages, self.tile
+        block_of: Mapping[Stage, Value] = {
+            x.stage: b for x, b in zip(self.products, blocks, strict=True)
+        }
+        offset = (self.row.position - FIRST_ROW.size) * tile.block_columns
+        offset += self.column.size - FIRST_COLUMN.size
+        held = {x.tensor: Scratch(x, (), 0) for x in stages if not self.storage.keeps(x.tensor)}
+        storage = self.storage.with_scratch(held)
+        probes = [Probe(offset, True)]
+        for stage in stages:
+            own = Load(stage.tensor, positions(stage.axes))
+            part = stage_probes(stage, storage) if stage.is_map else probes_of(storage, [own])
+            probes += bound(part, self.bindings[stage], self.tile_row)
+        nest = shape_nest([self.column], probes)
+        operations = sum(stage.cost for stage in stages if stage.is_map)
+        lanes = lanes_for(stages, self.target)
+        vectors = vectors_for(nest.axes[-1], lanes, unroll_for(operations))
+
+        def finish(at: Point) -> list[Value]:
+            for stage in stages:
+                here = at.bind(self.bindings[stage])
+                if isinstance(stage.body, Expr):
+                    value = here.value(stage.body)
+                else:
+                    value = arithmetic.rounded(
+                        here.read(block_of[stage], offset, tile.dtype), stage.tensor.dtype
+                    )
+                finish_stage(here, stage, value)
+            return []
+
+        aligned = tile.columns % vectors.wide == 0
+        with self.code.loop(*rows) as row:
+            at = point.at(self.row, row)
+            at = Point(at.sweep, (*at.bindings, *nest.bindings), at.loops)
+            Loops(vectors).run_range(at, nest.axes, *columns, finish, aligned)
+
+
+def _left_key(x: Product) -> tuple[Expr, object]:
+    """Equal for products that can share one packed left side."""
+    left = x.body.left
+    if not isinstance(left, Load):
+        return left, x.stage
+    return left.tensor, (left.index, x.over, frozenset(x.binding.items()))  # type: ignore[return-value]

@@ -1,0 +1,123 @@
+"""The schedule for maps, reductions, scans, sorts and scatters: a row at a time.
+
+Vectors run either along a loop within the row, or across neighbouring rows, whichever suits the
+memory. A kernel of maps alone is the second case with nothing inside the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorweld.backends.cpu.grid import SweepShape
+from tensorweld.backends.cpu.loops import Loops, Vectors, unroll_for, vectors_for
+from tensorweld.backends.cpu.nests import bound, shape_nest
+from tensorweld.backends.cpu.point import Point
+from tensorweld.backends.cpu.program import SweepCall
+from tensorweld.backends.cpu.row_loops import ShapedLoop, form_loops, lanes_for, stage_probes
+from tensorweld.backends.cpu.sorting import PAIR_BYTES
+from tensorweld.backends.cpu.storage import (
+    CACHE_LINE,
+    ORIGIN,
+    ROW,
+    Scratch,
+    Storage,
+    SweepCode,
+    round_up,
+)
+from tensorweld.backends.cpu.target import Target
+from tensorweld.backends.cpu.values import Value
+from tensorweld.ir.element import Sort, axes_over, flatten, positions
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Atom, Size, product
+from tensorweld.kernel.stage import Stage
+
+
+class RowSweep:
+    def __init__(self, stages: Sequence[Stage], storage: Storage, target: Target) -> None:
+        self.stages, self.storage, self.target = stages, storage, target
+        dims = storage.kernel.dims
+        axes = axes_over(dims, "p")
+        self.row: dict[Atom, Size] = {ROW: flatten(positions(axes), dims) - ORIGIN.size}
+        self.loops = form_loops(stages, storage, positions(axes))
+        local = {
+            stage.tensor: Scratch(stage, storage.inner_axes(stage), 0)
+            for stage in stages
+            if not storage.keeps(stage.tensor)
+        }
+        trial = storage.with_scratch(local)
+        probes = [
+            [
+                p
+                for x, binding in loop.bindings.items()
+                for p in bound(stage_probes(x, trial), binding, self.row)
+            ]
+            for loop in self.loops
+        ]
+        self.rows = shape_nest(
+            [a for a in axes if a.extent != 1], [p for part in probes for p in part]
+        )
+        self.shaped = [
+            ShapedLoop(loop, bound(part, *self.rows.bindings), storage, target)
+            for loop, part in zip(self.loops, probes, strict=True)
+        ]
+        self.across = self._vectors_across_rows()
+
+    def _vectors_across_rows(self) -> Vectors | None:
+        if not self.rows.axes or any(isinstance(stage.body, Sort) for stage in self.stages):
+            return None
+        axis = self.rows.axes[-1]
+        within = sum(loop.cost_along(loop.best_axis) for loop in self.shaped)
+        if sum(loop.cost_along(axis) for loop in self.shaped) >= within:
+            return None
+        operations = sum(
+            loop.loop.operations
+            * self.storage.layouts.typical(product(a.extent for a in loop.unrolled(axis)))
+            for loop in self.shaped
+        )
+        gathers = any(loop.cost_along(axis) > loop.cost_along(None) / 3 for loop in self.shaped)
+        unroll = 1 if gathers else unroll_for(operations)
+        return vectors_for(axis, lanes_for(self.stages, self.target), unroll)
+
+    def _private_scratch(self) -> tuple[dict[Tensor, Scratch], Size]:
+        """Room for the results that a later loop of the same row reads."""
+        loop_of = {stage.tensor: loop for loop in self.loops for stage in loop.bindings}
+        crossing = {
+            x
+            for stage in self.stages
+            for x in stage.reads
+            if loop_of.get(x) is not loop_of[stage.tensor]
+        }
+        scratch: dict[Tensor, Scratch] = {}
+        used: Size = 0
+        for stage in self.stages:
+            x = stage.tensor
+            if x in crossing and not self.storage.keeps(x) and not loop_of[x].holds(stage):
+                lanes = self.across.wide if self.across else 1
+                scratch[x] = Scratch(stage, self.storage.inner_axes(stage), used, None, lanes)
+                used += round_up(scratch[x].elements * x.dtype.itemsize, CACHE_LINE)
+        return scratch, used
+
+    def emit(self) -> tuple[SweepCall, SweepShape]:
+        scratch, used = self._private_scratch()
+        sweep = SweepCode(self.target, self.storage.with_scratch(scratch))
+
+        def one_row(point: Point) -> list[Value]:
+            for loop in self.shaped:
+                loop.emit(point, used)
+            return []
+
+        start = Point(sweep, (self.row, *self.rows.bindings), {ORIGIN: sweep.origin})
+        # Only a kernel without products cuts its tiles where this sweep asks.
+        aligned = not self.storage.kernel.has_products
+        Loops(self.across).run_range(
+            start, self.rows.axes, sweep.row, sweep.row_end, one_row, aligned
+        )
+
+        sorted_lengths = (
+            x.axes[x.body.axis].extent for x in self.stages if isinstance(x.body, Sort)
+        )
+        private = used + 2 * PAIR_BYTES * sum(sorted_lengths)
+        work = sum(self.storage.kernel.points_per_row(x) * x.cost for x in self.stages)
+        step = max(self.across.wide, 64) if self.across else 1
+        call = SweepCall(sweep.code.finish("rows"), tuple(sweep.operands))
+        return call, SweepShape(work, step, private)

@@ -1,0 +1,159 @@
+"""A kernel as sweeps over a tile of rows, and the buffers that pass between them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TypeAlias
+
+from tensorweld.backends.cpu.constants import Constants
+from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.product_sweep import ProductStages, ProductSweep
+from tensorweld.backends.cpu.program import NativeKernel
+from tensorweld.backends.cpu.row_sweep import RowSweep
+from tensorweld.backends.cpu.storage import CACHE_LINE, Scratch, Storage, round_up, row_pitch
+from tensorweld.backends.cpu.target import Target
+from tensorweld.ir.element import Contract, Scatter
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Size, maximum, product
+from tensorweld.kernel.layout import Layouts
+from tensorweld.kernel.stage import Dim, Kernel, Stage
+
+_MOST_EXPRESSIONS = 400
+"""For one function, since LLVM's time is not linear in a function's length."""
+_MOST_PRODUCTS = 3
+_SHORT = 4
+
+Sweep: TypeAlias = ProductStages | list[Stage]
+
+
+def schedule(
+    kernel: Kernel, layouts: Layouts, target: Target, constants: Constants
+) -> NativeKernel:
+    kernel = _with_long_rows(kernel, layouts, target)
+    sweeps = _form_sweeps(kernel)
+    storage, tile_bytes = _plan_tile(kernel, layouts, sweeps)
+    emitted = [
+        ProductSweep(sweep, storage, target, constants).emit()
+        if isinstance(sweep, ProductStages)
+        else RowSweep(sweep, storage, target).emit()
+        for sweep in sweeps
+    ]
+    batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
+    grid = Grid(product(batch), product(rows), tile_bytes, tuple(shape for _, shape in emitted))
+    return NativeKernel(tuple(call for call, _ in emitted), grid)
+
+
+def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
+    """Move a last dim that is too short for vectors, such as a pixel's channels, inside the row."""
+    if kernel.has_products or len(kernel.dims) < 2 or isinstance(kernel.stages[0].body, Scatter):
+        return kernel
+    if not isinstance(kernel.dims[-1], int) or kernel.dims[-1] > _SHORT:
+        return kernel
+    innermost = RowSweep(kernel.stages, Storage(kernel, layouts), target).rows.axes[-1]
+    if innermost.extent != kernel.dims[-1]:
+        return kernel
+    rows = {stage: dims[:-1] for stage, dims in kernel.rows.items()}
+    return replace(kernel, dims=kernel.dims[:-1], rows=rows)
+
+
+def _form_sweeps(kernel: Kernel) -> list[Sweep]:
+    sweeps: list[Sweep] = []
+    lengths: list[int] = []
+    home: dict[Tensor, int] = {}
+    for stage in kernel.stages:
+        latest = max((home[x] for x in stage.reads if x in home), default=-1)
+        number, length = len(sweeps) - 1, len(stage.expressions)
+        source = sweeps[latest] if latest >= 0 else None
+        if isinstance(stage.body, Contract):
+            if latest == number or not _shares_block(sweeps[-1], stage, kernel):
+                sweeps.append(ProductStages())
+            number, last = len(sweeps) - 1, sweeps[-1]
+            assert isinstance(last, ProductStages)
+            last.columns[stage] = (stage.axes[stage.body.column],)
+        elif (
+            isinstance(source, ProductStages)
+            and lengths[latest] + length <= _MOST_EXPRESSIONS
+            and (columns := _epilogue_columns(source, stage, kernel))
+        ):
+            source.columns[stage], number = columns, latest
+        elif (
+            sweeps
+            and isinstance(last := sweeps[-1], list)
+            and lengths[-1] + length <= _MOST_EXPRESSIONS
+        ):
+            last.append(stage)
+        else:
+            sweeps.append([stage])
+            number += 1
+        lengths += [0] * (len(sweeps) - len(lengths))
+        lengths[number] += length
+        home[stage.tensor] = number
+    return sweeps
+
+
+def _is_one_block(stage: Stage, kernel: Kernel) -> bool:
+    """Does a contraction have nothing within a row but its columns?"""
+    assert isinstance(stage.body, Contract)
+    return kernel.inner_axes(stage) == (stage.axes[stage.body.column],)
+
+
+def _shares_block(sweep: Sweep, stage: Stage, kernel: Kernel) -> bool:
+    if not isinstance(sweep, ProductStages) or not isinstance(stage.body, Contract):
+        return False
+    products = [x for x in sweep.stages if not x.is_map]
+    first = products[0]
+    assert isinstance(first.body, Contract)
+    return (
+        len(products) < _MOST_PRODUCTS
+        and sweep.width == stage.axes[stage.body.column].extent
+        and (first.tensor.dtype, first.body.left.dtype)
+        == (stage.tensor.dtype, stage.body.left.dtype)
+        and all(_is_one_block(x, kernel) for x in (first, stage))
+    )
+
+
+def _epilogue_columns(sweep: ProductStages, stage: Stage, kernel: Kernel) -> Dim | None:
+    """The stage's axes along the products' columns, if it is a map that reads only its own."""
+    if not stage.is_map or not _is_one_block(sweep.stages[0], kernel):
+        return None
+    mates = {x.tensor: x for x in sweep.stages}
+    links = [(mates[load.tensor], load) for load in stage.loads if load.tensor in mates]
+    found = {mate.axes_read_along(sweep.columns[mate], load) for mate, load in links}
+    columns = found.pop()
+    return (
+        columns if not found and columns and set(columns) == set(kernel.inner_axes(stage)) else None
+    )
+
+
+def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Sweep]) -> tuple[Storage, Size]:
+    """Give each result that a later sweep reads a slot in the tile buffer, reusing free ones."""
+    storage = Storage(kernel, layouts)
+    members = [sweep.stages if isinstance(sweep, ProductStages) else sweep for sweep in sweeps]
+    last_read = {x: n for n, stages in enumerate(members) for stage in stages for x in stage.reads}
+    sizes: list[Size] = []
+    busy_until: list[int] = []
+    placed: list[tuple[Scratch, int]] = []
+    for number, stages in enumerate(members):
+        for stage in stages:
+            x = stage.tensor
+            if x in kernel.stored or last_read.get(x, number) == number:
+                continue
+            scratch = Scratch(stage, storage.inner_axes(stage), 0)
+            scratch = scratch._replace(pitch=row_pitch(scratch.elements, x.dtype))
+            size = row_pitch(scratch.elements, x.dtype) * x.dtype.itemsize
+            free = [slot for slot, until in enumerate(busy_until) if until < number]
+            slot = min(
+                free, key=lambda n: abs(layouts.typical(sizes[n] - size)), default=len(sizes)
+            )
+            if slot == len(sizes):
+                sizes.append(0)
+                busy_until.append(0)
+            sizes[slot], busy_until[slot] = maximum(sizes[slot], size), last_read[x]
+            placed.append((scratch, slot))
+    starts: dict[int, Size] = {}
+    used: Size = 0
+    narrow = [isinstance(size, int) and size < CACHE_LINE for size in sizes]
+    for slot in sorted(range(len(sizes)), key=narrow.__getitem__):  # Wide rows stay on cache lines.
+        starts[slot], used = used, used + round_up(sizes[slot], 8 if narrow[slot] else CACHE_LINE)
+    storage.scratch = {x.stage.tensor: x._replace(start=starts[slot]) for x, slot in placed}
+    return storage, used

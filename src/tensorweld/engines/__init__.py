@@ -1,0 +1,1 @@
+"""Compiled graphs, one kind for each device."""

@@ -1,0 +1,77 @@
+"""What a graph fixes before fusion starts: its regions, and the buffers that others must read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Kind, Node, Tensor
+from tensorweld.ir.provenance import stamping
+from tensorweld.ops import maps
+
+
+@dataclass(frozen=True)
+class Borders:
+    graph: Graph
+    """The graph with its regions opened, and copies where a buffer could not serve twice."""
+    region_of: dict[Node, int]
+    """For nodes that were in a region, its number. They fuse with each other and nothing else."""
+    pinned: dict[Tensor, tuple[int, ...]]
+    """Tensors that must be stored, and in this order of axes."""
+    sources: dict[Tensor, Tensor]
+    """For each output and operand of a host step, the tensor whose buffer it is."""
+
+
+def settle_borders(graph: Graph) -> Borders:
+    region_of: dict[Node, int] = {}
+    pinned: dict[Tensor, tuple[int, ...]] = {}
+    sources: dict[Tensor, Tensor] = {}
+    numbers = itertools.count(1)
+
+    def pin(x: Tensor, taken: Collection[Tensor] | None) -> Tensor:
+        """`taken` is given for outputs, which each need a buffer that a kernel writes."""
+        source, order = _behind_views(x)
+        computed = source.node is not None and source.node.op.kind is not Kind.HOST
+        if taken is None and not computed and source is x:
+            return x
+        if not computed or (source in pinned and x not in sources) or x in (taken or ()):
+            with stamping(x.node.origin if x.node else ""):
+                x = source = maps.copy(x)
+            order = tuple(range(x.rank))
+        pinned[source], sources[x] = order, source
+        return x
+
+    def open_region(node: Node, number: int) -> list[Tensor]:
+        def adopt(inner: Node) -> list[Tensor] | None:
+            region_of[inner] = number
+            return open_region(inner, number) if inner.op.kind is Kind.REGION else settle(inner)
+
+        body: Graph = node.attrs["body"]
+        new = body.replay(node.inputs, adopt)
+        return [new.get(x, x) for x in body.outputs]
+
+    def settle(node: Node) -> list[Tensor] | None:
+        if node.op.kind is Kind.REGION:
+            return open_region(node, next(numbers))
+        if node.op.kind is Kind.HOST:
+            return list(node.with_inputs([pin(x, None) for x in node.inputs]).outputs)
+        return None
+
+    if any(node.op.kind in (Kind.REGION, Kind.HOST) for node in graph.nodes):
+        graph = graph.rewrite(settle)
+    outputs: dict[Tensor, None] = {}
+    for x in graph.outputs:
+        outputs[pin(x, outputs)] = None
+    graph = graph.with_outputs(list(outputs))
+    return Borders(graph, region_of, pinned, sources)
+
+
+def _behind_views(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """A tensor, and an order of its axes in memory, that has the same bytes as row-major `x`."""
+    while x.node and x.node.op.name == "reshape":
+        x = x.node.inputs[0]
+    if x.node and x.node.op.name == "transpose":
+        return x.node.inputs[0], x.node.attrs["order"]
+    return x, tuple(range(x.rank))

@@ -1,0 +1,164 @@
+"""The second half of fusion: which stages share a kernel.
+
+Each stage starts as a group of its own at the end of the order, and then tries to merge with the
+groups that it reads. A merged group takes the place of one of the two, and only where nothing in
+between depends on the one that moves, so no merge can close a cycle.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from tensorweld.fusion.cost import CostModel
+from tensorweld.fusion.groups import Group, Match, match_rows, match_siblings
+from tensorweld.ir.element import Contract, Scatter
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import product
+from tensorweld.kernel.layout import Layouts
+from tensorweld.kernel.stage import HostCall, Stage
+from tensorweld.kernel.traverse import loads_in
+
+SMALLER = 4
+"""A loop this many times smaller than its reader is better run ahead of it than inside it."""
+
+
+class Grouper:
+    def __init__(self, model: CostModel, layouts: Layouts, fuse: bool) -> None:
+        self.machine, self.typical = model.machine, model.typical
+        self.layouts, self.fuse = layouts, fuse
+        self.stage_of: dict[Tensor, Stage] = {}
+        self.group_of: dict[Stage, Group] = {}
+        self.hosts: list[tuple[int, HostCall]] = []
+        self.reasons: dict[tuple[Tensor, Stage], str] = {}
+        """Why a stage is not in the kernel of a tensor that it reads."""
+        self._positions = itertools.count()
+        self._last_reader: dict[Tensor, Stage] = {}
+        self._last_leaf: Stage | None = None
+
+    def add_host(self, call: HostCall, reads: list[Tensor]) -> None:
+        self.hosts.append((next(self._positions), call))
+        for x in reads:
+            if x in self.stage_of:
+                self.group_of[self.stage_of[x]].sealed = True
+
+    def add(self, stage: Stage, region: int | None, sealed: bool, is_leaf: bool) -> None:
+        """A sealed stage is the last of its kernel. A leaf is an output that nothing reads."""
+        group = self.start_group(stage, region)
+        read = [self.stage_of[x] for x in stage.reads if x in self.stage_of]
+        producers = sorted({self.group_of[x] for x in read}, key=lambda g: -g.position)
+        for producer in producers:
+            producer.outside_readers.add(stage)
+        self.stage_of[stage.tensor], self.group_of[stage] = stage, group
+        earliest = max([-1, *(g.position for g in producers), *(n for n, _ in self.hosts[-1:])])
+        for producer in producers:
+            if reason := self.try_merge(producer, stage, earliest):
+                mine = (x.tensor for x in read if self.group_of[x] is producer)
+                self.reasons.update({(x, stage): reason for x in mine})
+        if len(self.group_of[stage].rows) == 1:
+            self.try_siblings(stage, earliest, is_leaf)
+        self.group_of[stage].sealed |= sealed
+
+    def start_group(self, stage: Stage, region: int | None) -> Group:
+        axes = stage.independent_axes
+        if not isinstance(stage.body, Scatter):
+            axes = self.layouts.in_memory_order(stage, axes)
+        return Group(
+            next(self._positions),
+            region,
+            rows={stage: tuple((axis,) for axis in axes)},
+            dims=tuple(axis.extent for axis in axes),
+            points=self.typical(stage.points),
+            elements=self.typical(stage.tensor.size),
+            product=stage if isinstance(stage.body, Contract) else None,
+            only_maps=stage.is_map,
+            sealed=isinstance(stage.body, Scatter),
+        )
+
+    def try_merge(self, producer: Group, stage: Stage, earliest: int) -> str | None:
+        """Merge a stage's group with one that it reads, or say why not."""
+        consumer = self.group_of[stage]
+        if reason := self.forbidden(producer, consumer):
+            return reason
+        loads = [(self.stage_of.get(load.tensor), load) for load in stage.loads]
+        links = [(source, load) for source, load in loads if source and source in producer.rows]
+        right = loads_in(stage.body.right) if isinstance(stage.body, Contract) else []
+        if any(load in right for _, load in links):
+            return "it is the right side of a product, so every row needs all of it"
+        if len(consumer.rows) == 1 and producer.position >= earliest:
+            position = producer.position
+        elif producer.outside_readers == {stage}:
+            position = consumer.position
+        else:
+            return "another kernel must run in between, so fusing would close a cycle"
+        match = match_rows(producer, consumer, stage, links)
+        if reason := self.unprofitable(producer, consumer, match):
+            return reason
+        producer.outside_readers.remove(stage)
+        self.merge(producer, consumer, match, position)
+        return None
+
+    def try_siblings(self, stage: Stage, earliest: int, is_leaf: bool) -> None:
+        """Join a kernel that reads the same large input, or that ends in outputs of this shape."""
+        group = self.group_of[stage]
+        streamed = loads_in(stage.body.left) if isinstance(stage.body, Contract) else stage.loads
+        rows = self.typical(product(group.dims))
+        large = [x.tensor for x in streamed if self.typical(x.tensor.size) >= rows > 0]
+        candidates = [self._last_reader.get(x) for x in large if x.value is None]
+        if is_leaf and stage.is_map:
+            candidates.append(self._last_leaf)
+            self._last_leaf = stage
+        self._last_reader.update(dict.fromkeys(large, stage))
+        for sibling in (self.group_of[x] for x in candidates if x):
+            if sibling.position <= earliest or self.forbidden(sibling, group):
+                continue
+            if bool(sibling.product) != bool(group.product):
+                continue
+            match = match_siblings(sibling, group)
+            if match and not self.unprofitable(sibling, group, match):
+                self.merge(sibling, group, match, sibling.position)
+                return
+
+    def forbidden(self, first: Group, second: Group) -> str | None:
+        if not self.fuse:
+            return "fusion is turned off"
+        if first.region != second.region:
+            return "it crosses the border of a region"
+        if first.sealed or second.sealed:
+            return "a scatter, a partial sum or a host step needs its loop to finish first"
+        return None
+
+    def unprofitable(self, first: Group, second: Group, match: Match) -> str | None:
+        sides = list(zip((first, second), match, strict=True))
+        batches = {group.batch_dims(selection) for group, selection in sides if group.product}
+        if None in batches:
+            return "the reader needs rows from across a product's tiles"
+        if len(batches) > 1:
+            return "the two products are batched differently, so no tile suits both"
+        narrowed = [group for group, selection in sides if not group.keeps_all(selection)]
+        points = max((group.points for group in narrowed), default=0)
+        if points <= self.machine.serial_points or first.region:
+            return None
+        if second in narrowed and first.points * SMALLER <= second.elements and not first.product:
+            return "it is far smaller than its reader, and is computed once ahead of it"
+        rows = self.typical(product(first.selected_dims(match.first)))
+        if rows < self.machine.parallel_rows:
+            return f"the reader needs so much of it at once that only {rows} tile(s) would be left"
+        elements = max(group.elements for group in narrowed)
+        if 4 * elements // rows > self.machine.cache_bytes:
+            return "the part that the reader needs at once would not stay in cache"
+        return None
+
+    def merge(self, first: Group, second: Group, match: Match, position: int) -> None:
+        first.select(match.first)
+        second.select(match.second)
+        kept, gone = (first, second) if len(first.rows) >= len(second.rows) else (second, first)
+        kept.rows.update(gone.rows)
+        self.group_of.update(dict.fromkeys(gone.rows, kept))
+        kept.position = position
+        kept.points, kept.elements = (
+            max(kept.points, gone.points),
+            max(kept.elements, gone.elements),
+        )
+        kept.product = kept.product or gone.product
+        kept.only_maps &= gone.only_maps
+        kept.outside_readers |= gone.outside_readers

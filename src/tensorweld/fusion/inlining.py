@@ -1,0 +1,208 @@
+"""The first half of fusion: which values are stages, and which are computed where they are read.
+
+The walk goes from the outputs back, so that each node is judged knowing every index at which it
+is wanted, and by whom.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tensorweld.fusion.borders import Borders
+from tensorweld.fusion.cost import CostModel
+from tensorweld.fusion.fragments import fusion_role
+from tensorweld.ir.element import (
+    Body,
+    Contract,
+    Expr,
+    Guard,
+    Index,
+    Literal,
+    Load,
+    Reduce,
+    Scatter,
+    axes_over,
+    extents,
+    positions,
+)
+from tensorweld.ir.node import Kind, Node, Tensor
+from tensorweld.ir.size import product
+from tensorweld.kernel.stage import HostCall, Stage
+from tensorweld.kernel.traverse import Rebuilder, expressions_of, loads_in
+
+# A stage stays small enough for recursion, and for LLVM, whose time is not linear.
+_DEEPEST, _MOST_NODES = 48, 400
+_MOST_RECOMPUTED_NODES = 8
+_MOST_PACKING_COST = 8
+_INLINABLE = (Kind.MAP, Kind.VIEW, Kind.GATHER)
+
+
+class _Use(Enum):
+    MAP = auto()
+    LOOP = auto()
+    """Inside a reduction, scan, sort or scatter."""
+    LEFT = auto()
+    RIGHT = auto()
+
+
+@dataclass
+class _Demand:
+    use: _Use
+    evaluations: float
+    depth: int
+
+
+class _Chain(NamedTuple):
+    """What computing a value in place would take, back to values that are likely to be stored."""
+
+    nodes: int
+    cost: int
+    bytes_read: int
+    follows_product: bool
+
+
+def build_stages(borders: Borders, model: CostModel, fuse: bool) -> list[Stage | HostCall]:
+    """The graph as stages and host calls, in order. Without `fuse`, only views are inlined."""
+    return _Inliner(borders, model, fuse).run()
+
+
+class _Inliner:
+    def __init__(self, borders: Borders, model: CostModel, fuse: bool) -> None:
+        self.borders, self.model, self.fuse = borders, model, fuse
+        self.typical = model.typical
+        self.chains = self.estimate_chains()
+        self.demands: dict[Tensor, dict[tuple[Node, Index], _Demand]] = defaultdict(dict)
+        self.inlined: dict[tuple[Tensor, Index], Expr] = {}
+        self.members: dict[Node, dict[Node, None]] = {}
+        self.sizes: Counter[Node] = Counter()
+
+    def estimate_chains(self) -> dict[Tensor, _Chain]:
+        graph = self.borders.graph
+        chains: dict[Tensor, _Chain] = {}
+        for node in graph.nodes:
+            if node.op.kind not in _INLINABLE:
+                continue
+            nodes, cost, follows = int(node.op.kind is not Kind.VIEW), node.op.cost, False
+            elements, bytes_read = self.typical(node.output.size), 0
+            for x in dict.fromkeys(node.inputs):
+                chain = chains.get(x)
+                if self.typical(x.size) >= elements and node.op.kind is not Kind.GATHER:
+                    is_product = x.op is not None and x.op.kind is Kind.CONTRACT
+                    follows |= chain.follows_product if chain else is_product
+                if chain and (len(graph.readers[x]) == 1 or chain.nodes < 3):
+                    nodes, cost = nodes + chain.nodes, cost + chain.cost
+                    bytes_read += chain.bytes_read
+                else:
+                    bytes_read += min(self.typical(x.size), elements) * x.dtype.itemsize
+            chains[node.output] = _Chain(nodes, cost, bytes_read, follows)
+        return chains
+
+    def run(self) -> list[Stage | HostCall]:
+        bodies: dict[Node, Body] = {}
+        for node in reversed(self.borders.graph.nodes):
+            if node.op.kind is Kind.HOST:
+                continue
+            demands = self.demands.pop(node.output, {})
+            if node.output in self.borders.pinned or (demands and self.is_stage(node, demands)):
+                bodies[node] = self.start_stage(node)
+            else:
+                for (root, index), demand in demands.items():
+                    self.inline(node, root, index, demand)
+        rebuilder = Rebuilder(expand=self.expand)
+        result: list[Stage | HostCall] = []
+        for node in self.borders.graph.nodes:
+            if node.op.kind is Kind.HOST:
+                result.append(HostCall(node))
+            elif node in bodies:
+                axes, nodes = axes_over(node.output.shape, "i"), tuple(reversed(self.members[node]))
+                result.append(Stage(node.output, axes, rebuilder.body(bodies[node]), nodes))
+        return result
+
+    def is_stage(self, node: Node, demands: dict[tuple[Node, Index], _Demand]) -> bool:
+        if node.op.kind not in _INLINABLE or fusion_role(node.op) is None:
+            return True
+        for (root, _), demand in demands.items():
+            if node.inputs and demand.depth > _DEEPEST:
+                return True
+            if node.op.kind is not Kind.VIEW and self.sizes[root] > _MOST_NODES:
+                return True
+        if node.op.kind is Kind.VIEW and len(node.inputs) < 2:
+            return False
+        region_of = self.borders.region_of
+        if not self.fuse or any(region_of.get(root) != region_of.get(node) for root, _ in demands):
+            return True
+        chain, uses = self.chains[node.output], {demand.use for demand in demands.values()}
+        if chain.nodes == 0 and _Use.LEFT not in uses and _Use.RIGHT not in uses:
+            return len(demands) > _MOST_RECOMPUTED_NODES * 2
+        # A product reads its left side many times, and its own result is best finished at once.
+        if node.op.kind is not Kind.VIEW:
+            if _Use.LEFT in uses or (_Use.RIGHT in uses and chain.cost > _MOST_PACKING_COST):
+                return True
+            if chain.follows_product and (len(demands) > 1 or uses != {_Use.MAP}):
+                return True
+        if len(demands) > 1 and max(chain.nodes, len(demands) // 2) > _MOST_RECOMPUTED_NODES:
+            return True
+        elements = self.typical(node.output.size)
+        if node.output.size == 1:  # Back ends move it out of every loop.
+            return False
+        evaluations = sum(demand.evaluations for demand in demands.values())
+        return not self.model.recomputing_pays(
+            elements, node.output.dtype.itemsize, evaluations, chain.cost, chain.bytes_read
+        )
+
+    def start_stage(self, node: Node) -> Body:
+        body = _lower(node, positions(axes_over(node.output.shape, "i")))
+        self.members[node] = {node: None}
+        elements = self.typical(node.output.size)
+        match body:
+            case Contract():
+                columns = max(self.typical(node.output.shape[body.column]), 1)
+                depth = self.typical(product(extents(body.over)))
+                self.want(node, node, body.left, _Demand(_Use.LEFT, elements // columns * depth, 0))
+                self.want(node, node, body.right, _Demand(_Use.RIGHT, columns * depth, 0))
+            case Scatter():
+                updates = _Demand(_Use.LOOP, self.typical(product(extents(body.over))), 0)
+                self.want(node, node, body.base, _Demand(_Use.LOOP, elements, 0))
+                self.want(node, node, body.value, updates)
+                for load in loads_in(body.target)[1:]:
+                    self.want(node, node, load, updates)
+            case _:
+                if isinstance(body, Reduce):
+                    elements *= self.typical(product(extents(body.over)))
+                use = _Use.MAP if isinstance(body, Expr) else _Use.LOOP
+                self.want(node, node, expressions_of(body)[0], _Demand(use, elements, 0))
+        return body
+
+    def inline(self, node: Node, root: Node, index: Index, demand: _Demand) -> None:
+        if (node.output, index) not in self.inlined:
+            self.inlined[node.output, index] = _lower(node, index)  # type: ignore[assignment]
+        self.members[root][node] = None
+        self.sizes[root] += 1
+        self.want(root, node, self.inlined[node.output, index], demand)
+
+    def want(self, root: Node, node: Node, expr: Expr, demand: _Demand) -> None:
+        """Pass a demand on to the operands that `expr`, an element of `node`, loads."""
+        for load in loads_in(expr):
+            if load.tensor.node is None or load.tensor not in node.inputs:
+                continue
+            evaluations = demand.evaluations
+            if isinstance(expr, Guard) and node.op.kind is Kind.VIEW:  # One part of the result.
+                part, whole = self.typical(load.tensor.size), self.typical(node.output.size)
+                evaluations *= min(part / max(whole, 1), 1)
+            wanted = _Demand(demand.use, evaluations, demand.depth + 1)
+            known = self.demands[load.tensor].setdefault((root, load.index), wanted)
+            known.depth = max(known.depth, wanted.depth)
+
+    def expand(self, load: Load) -> Expr | None:
+        if (number := load.tensor.scalar) is not None and all(i == 0 for i in load.index):
+            return Literal(number, load.dtype)
+        return self.inlined.get((load.tensor, load.index))
+
+
+def _lower(node: Node, index: Index) -> Body:
+    assert node.op.lower, f"{node.op.name} has no lowering"
+    body: Body = node.op.lower(index, *node.inputs, **node.attrs)
+    return body

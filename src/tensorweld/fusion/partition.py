@@ -1,0 +1,148 @@
+"""Fusion from end to end: a graph in, its steps out, with the reason for every boundary."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tensorweld.fusion.borders import Borders, settle_borders
+from tensorweld.fusion.cost import CostModel, Machine
+from tensorweld.fusion.grouping import SMALLER, Grouper
+from tensorweld.fusion.groups import Group
+from tensorweld.fusion.inlining import build_stages
+from tensorweld.fusion.long_reductions import cut_reduction
+from tensorweld.ir.element import Scatter
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Tensor
+from tensorweld.kernel.layout import Layouts
+from tensorweld.kernel.stage import FusedStep, HostCall, Kernel, Stage, Step
+from tensorweld.kernel.typical import Typical
+
+_ON_HOST = "a host step runs in Python, on whole arrays"
+
+
+class Crossing(NamedTuple):
+    """A value that goes through memory from one step to others, by their numbers."""
+
+    tensor: Tensor
+    reason: str
+    producer: int
+    consumers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Partition:
+    graph: Graph
+    """The graph whose nodes and tensors the steps refer to."""
+    steps: tuple[Step, ...]
+    layouts: Layouts
+    sources: dict[Tensor, Tensor]
+    """For each output and operand of a host step, the stored tensor that has the same bytes."""
+    crossings: tuple[Crossing, ...]
+    model: CostModel
+
+
+def partition(graph: Graph, machine: Machine, fuse: bool = True) -> Partition:
+    borders = settle_borders(graph)
+    model = CostModel(machine, Typical(graph))
+    layouts = Layouts(model.typical, borders.pinned)
+    grouper = _group(borders, model, layouts, fuse)
+    steps = _assemble(grouper, borders, fuse)
+    crossings = _find_crossings(steps, grouper, borders)
+    return Partition(borders.graph, steps, layouts, borders.sources, crossings, model)
+
+
+def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> Grouper:
+    grouper = Grouper(model, layouts, fuse)
+    items = build_stages(borders, model, fuse)
+    read = {x for item in items if isinstance(item, Stage) for x in item.reads}
+    for item in items:
+        if isinstance(item, HostCall):
+            grouper.add_host(item, [borders.sources.get(x, x) for x in item.inputs])
+            continue
+        region = borders.region_of.get(item.nodes[-1])
+        if parts := cut_reduction(item, layouts, model):
+            partial, item = parts
+            layouts.choose(partial)
+            grouper.add(partial, region, sealed=True, is_leaf=False)
+        layouts.choose(item)
+        grouper.add(item, region, sealed=False, is_leaf=item.tensor not in read)
+    return grouper
+
+
+def _assemble(grouper: Grouper, borders: Borders, fuse: bool) -> tuple[Step, ...]:
+    members: dict[Group, list[Stage]] = defaultdict(list)
+    readers: dict[Tensor, set[Group | None]] = defaultdict(set)
+    for stage, group in grouper.group_of.items():
+        members[group].append(stage)
+        for x in stage.reads:
+            readers[x].add(group)
+    for x in borders.pinned:
+        readers[x].add(None)
+
+    # A group that only prepares for one other runs as the start of that one's step.
+    leader: dict[Group, Group] = {}
+    for group in sorted(members, key=lambda group: -group.position):
+        results = [stage.tensor for stage in members[group]]
+        others = {x and leader[x] for t in results for x in readers[t] if x is not group}
+        only = others.pop() if len(others) == 1 else None
+        leader[group] = only if only and _prepares(group, only, results, fuse) else group
+
+    steps: list[tuple[int, Step]] = list(grouper.hosts)
+    teams: dict[Group, list[Group]] = defaultdict(list)
+    for group in reversed(leader):
+        teams[leader[group]].append(group)
+    for main, team in teams.items():
+        kernels: list[Kernel] = []
+        for group in team:
+            stored = [x.tensor for x in members[group] if readers[x.tensor] - {group}]
+            kernels += _kernels_of(group, members[group], tuple(stored), grouper.layouts)
+        steps.append((main.position, FusedStep(tuple(kernels), kernels[-1].stored)))
+    return tuple(step for _, step in sorted(steps, key=lambda pair: pair[0]))
+
+
+def _prepares(group: Group, reader: Group, results: list[Tensor], fuse: bool) -> bool:
+    if all(x.node is None for x in results):  # The partial results of a long reduction.
+        return True
+    small = group.only_maps and group.points * SMALLER <= reader.points
+    if reader.product:
+        small = group.only_maps and group.points * SMALLER <= reader.elements
+    return fuse and small and group.region == reader.region
+
+
+def _kernels_of(
+    group: Group, stages: list[Stage], stored: tuple[Tensor, ...], layouts: Layouts
+) -> list[Kernel]:
+    everything = [(dim,) for dim in range(len(group.dims))]
+    batch = (group.batch_dims(everything) if group.product else None) or [False] * len(everything)
+    group.select(sorted(everything, key=lambda dim: not batch[dim[0]]))
+    kernels = [Kernel(tuple(stages), group.dims, sum(batch), group.rows, stored)]
+    if isinstance(
+        body := stages[0].body, Scatter
+    ):  # Its base is written first, in a loop of its own.
+        base = replace(stages[0], body=body.base)
+        axes = layouts.in_memory_order(base, base.independent_axes)
+        dims, rows = tuple(axis.extent for axis in axes), tuple((axis,) for axis in axes)
+        kernels.insert(0, Kernel((base,), dims, 0, {base: rows}, stored))
+    return kernels
+
+
+def _find_crossings(
+    steps: tuple[Step, ...], grouper: Grouper, borders: Borders
+) -> tuple[Crossing, ...]:
+    producer = {x: number for number, step in enumerate(steps) for x in step.outputs}
+    consumers: dict[Tensor, dict[int, str]] = defaultdict(dict)
+    for number, step in enumerate(steps):
+        if isinstance(step, HostCall):
+            reads = [(borders.sources.get(x, x), _ON_HOST) for x in step.inputs]
+        else:
+            pairs = ((x, stage) for stage in step.stages for x in stage.reads)
+            reads = [(pair[0], grouper.reasons.get(pair, _ON_HOST)) for pair in pairs]
+        for x, reason in reads:
+            if producer.get(x, number) != number and consumers[x].get(number, _ON_HOST) == _ON_HOST:
+                consumers[x][number] = reason
+    return tuple(
+        Crossing(x, "; ".join(dict.fromkeys(reasons.values())), producer[x], tuple(reasons))
+        for x, reasons in consumers.items()
+    )

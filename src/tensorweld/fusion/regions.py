@@ -1,0 +1,50 @@
+"""Fusion's result as a graph: a region for each kernel."""
+
+from tensorweld.errors import InputError
+from tensorweld.fusion.cost import CPU
+from tensorweld.fusion.partition import partition
+from tensorweld.fusion.patterns import name_patterns
+from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.node import Node, Tensor
+from tensorweld.ir.provenance import stamping
+from tensorweld.kernel.stage import FusedStep
+from tensorweld.ops.regions import enclose, region
+
+
+def fuse(graph: Graph) -> Graph:
+    """The same graph, with each kernel that the fuser finds as one region."""
+    if not isinstance(graph, Graph):
+        raise InputError(f"fuse takes a tw.Graph, not {type(graph).__name__}.")
+    fused = partition(graph, CPU)
+    new: dict[Tensor, Tensor] = {x: x for x in graph.inputs}
+
+    def copy(node: Node) -> None:
+        inputs = [new.get(x, x) for x in node.inputs]
+        new.update(zip(node.outputs, node.with_inputs(inputs).outputs, strict=True))
+
+    named = {source: x for x, source in fused.sources.items()}
+    for step in fused.steps:
+        if not isinstance(step, FusedStep):
+            copy(step.node)
+            continue
+        if not step.outputs:
+            continue
+        # An output that is a view of a result comes out of the region too, since it is no copy.
+        results = [*step.outputs, *(named[x] for x in step.outputs if named.get(x, x) is not x)]
+        nodes = nodes_behind(results, stop=new)
+        operands = list({x: None for node in nodes for x in node.inputs if x in new})
+        inner = {x: Tensor(x.type) for x in operands}
+        for node in nodes:
+            inner[node.output] = node.with_inputs([inner.get(x, x) for x in node.inputs]).output
+        body = Graph([inner[x] for x in operands], [inner[x] for x in results])
+        with stamping(step.nodes[-1].origin, made_by="fuse"):
+            name = "+".join(name_patterns(step.nodes)) or step.nodes[-1].op.name
+            outputs = enclose(region, [new[x] for x in operands], body, name=name)
+        new.update(zip(results, outputs, strict=True))
+    return Graph(
+        graph.inputs,
+        dict(zip(graph.output_names, (new[x] for x in fused.graph.outputs), strict=True)),
+        checks=graph.checks,
+        size_sources=[new[x] for x in fused.graph.size_sources],
+        typical=graph.typical,
+    )

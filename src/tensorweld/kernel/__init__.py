@@ -1,0 +1,1 @@
+"""Kernels as stages over index expressions. Nothing here knows a target."""

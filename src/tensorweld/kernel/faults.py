@@ -1,0 +1,27 @@
+"""Words for the places where a step can meet an index that is out of range."""
+
+from tensorweld.ir.node import Node
+from tensorweld.ir.size import Size
+from tensorweld.kernel.stage import FusedStep
+
+_NEAREST = 64
+
+
+def describe_lookups(step: FusedStep) -> tuple[tuple[Size, str], ...]:
+    """The size of each axis that data indexes, with the node and the inputs behind the index."""
+    described = []
+    for node in step.nodes:
+        if "sources" in node.attrs and not node.attrs["clamp"]:
+            sizes = zip(node.inputs[0].shape, node.attrs["sources"], strict=True)
+            described += [(size, _describe(node)) for size, source in sizes if source is None]
+    return tuple(described)
+
+
+def _describe(node: Node) -> str:
+    behind = list(node.inputs[-node.attrs["sources"].count(None) :])
+    for x in behind:
+        if x.node and len(behind) < _NEAREST:
+            behind += x.node.inputs
+    names = {repr(x.name): None for x in behind if x.name and x.node is None and x.value is None}
+    where = f"{node.op.name} at {node.origin}" if node.origin else node.op.name
+    return f"{where}, whose indices come from {' and '.join(names)}" if names else where

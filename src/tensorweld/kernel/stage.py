@@ -1,0 +1,200 @@
+"""Stages, and the kernels and steps that are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from tensorweld.ir.element import (
+    Apply,
+    Axis,
+    Body,
+    Contract,
+    Expr,
+    Load,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    extents,
+    flatten,
+    unflatten,
+)
+from tensorweld.ir.node import Node, Tensor
+from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, product, split_linear, substitute
+from tensorweld.kernel.traverse import axes_in, expressions_of, walk
+
+Dim: TypeAlias = tuple[Axis, ...]
+"""The axes of a stage that, flattened, make one dimension of its kernel's rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Defines `tensor[axes] = body`, where the body loads only tensors that are in memory."""
+
+    tensor: Tensor
+    axes: tuple[Axis, ...]
+    body: Body
+    nodes: tuple[Node, ...]
+    """The nodes that it computes, the inlined ones too."""
+
+    @cached_property
+    def expressions(self) -> list[Expr]:
+        return walk(*expressions_of(self.body))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        target = self.body.target if isinstance(self.body, Scatter) else None
+        return [x for x in self.expressions if isinstance(x, Load) and x is not target]
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        return tuple({load.tensor: None for load in self.loads})
+
+    @cached_property
+    def cost(self) -> int:
+        """Vector instructions for each point of its loops, roughly."""
+        applied = sum(x.op.cost for x in self.expressions if isinstance(x, Apply))
+        own = self.nodes[-1].op.cost if isinstance(self.body, Scan | Sort | Scatter) else 1
+        return applied + len(self.loads) + own
+
+    @property
+    def is_map(self) -> bool:
+        return isinstance(self.body, Expr)
+
+    @property
+    def over(self) -> tuple[Axis, ...]:
+        return self.body.over if isinstance(self.body, Reduce | Contract | Scatter) else ()
+
+    @property
+    def points(self) -> Size:
+        """How often its innermost loop runs."""
+        return self.depth * (1 if isinstance(self.body, Scatter) else self.tensor.size)
+
+    @cached_property
+    def depth(self) -> Size:
+        """The points of `over`. Where that varies, as for the chunks of a sum, the first count."""
+        return substitute(product(extents(self.over)), dict.fromkeys(self.axes, 0))
+
+    @cached_property
+    def independent_axes(self) -> tuple[Axis, ...]:
+        """The axes along which it can be cut into rows that share no work."""
+        match self.body:
+            case Contract(column=bound) | Scan(axis=bound) | Sort(axis=bound):
+                axes = self.axes[:bound] + self.axes[bound + 1 :]
+            case Scatter(over=over, target=target):
+                followed = [as_atom(i) for i in target.index]
+                axes = tuple(axis for axis in over if axis in followed)
+            case _:
+                axes = self.axes
+        return tuple(axis for axis in axes if axis.extent != 1)
+
+    @cached_property
+    def batch_axes(self) -> set[Axis]:
+        """For a contraction, the axes along which its right side changes."""
+        return axes_in(self.body.right) if isinstance(self.body, Contract) else set()
+
+    def axes_read_along(self, dim: Dim, load: Load) -> Dim | None:
+        """The reader's axes that, flattened, run over `dim` of this stage exactly in step."""
+        offset = flatten((load.index[self.axes.index(axis)] for axis in dim), extents(dim))
+        if isinstance(axis := as_atom(offset), Axis):
+            return (axis,) if axis.extent == product(extents(dim)) else None
+        unplaced = [atom for atom in atoms_of(offset) if isinstance(atom, Axis)]
+        axes: Dim = ()
+        while unplaced:
+            stride = product(extents(axes))
+            fitting = [axis for axis in unplaced if split_linear(offset, axis)[0] == stride]
+            if not fitting:
+                return None
+            axes = (fitting[0], *axes)
+            unplaced.remove(fitting[0])
+        in_step = flatten((axis.size for axis in axes), extents(axes)) == offset
+        return axes if in_step and product(extents(axes)) == product(extents(dim)) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A parallel loop over rows, with stages inside.
+
+    Rows are the points of `dims`. A stage reads another of the kernel only in the same row, so a
+    tile of rows can go through all stages while it is in cache.
+    """
+
+    stages: tuple[Stage, ...]
+    dims: tuple[Size, ...]
+    batch_rank: int
+    """The right sides of its contractions change along this many leading dims, and no others."""
+    rows: Mapping[Stage, tuple[Dim, ...]]
+    stored: tuple[Tensor, ...]
+    """The results that are needed outside, and so go to memory."""
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        own = {stage.tensor for stage in self.stages}
+        return tuple({x: None for stage in self.stages for x in stage.reads if x not in own})
+
+    @cached_property
+    def has_products(self) -> bool:
+        return any(isinstance(stage.body, Contract) for stage in self.stages)
+
+    def points_per_row(self, stage: Stage) -> Size:
+        if isinstance(stage.body, Scatter):
+            return product(a.extent for a in stage.over if a not in stage.independent_axes)
+        return product(extents(self.inner_axes(stage))) * stage.depth
+
+    def bind_rows(self, stage: Stage, row: Iterable[Size]) -> dict[Atom, Size]:
+        """A stage's row axes, in terms of an index into the dims."""
+        binding: dict[Atom, Size] = {}
+        for dim, position in zip(self.rows[stage], row, strict=True):
+            binding.update(zip(dim, unflatten(position, extents(dim)), strict=True))
+        return binding
+
+    def inner_axes(self, stage: Stage) -> tuple[Axis, ...]:
+        """The axes of a stage's result that lie within a row."""
+        bound = {axis for dim in self.rows[stage] for axis in dim}
+        return tuple(axis for axis in stage.axes if axis not in bound and axis.extent != 1)
+
+
+@dataclass(frozen=True, eq=False)
+class FusedStep:
+    """What the report calls a kernel: a main loop, after any small ones that prepare for it."""
+
+    kernels: tuple[Kernel, ...]
+    outputs: tuple[Tensor, ...]
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [stage for kernel in self.kernels for stage in kernel.stages]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        nodes = {node for stage in self.stages for node in stage.nodes}
+        return tuple(sorted(nodes, key=lambda node: node.serial))
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        own = {stage.tensor for stage in self.stages}
+        return tuple({x: None for kernel in self.kernels for x in kernel.inputs if x not in own})
+
+
+class HostCall(NamedTuple):
+    """A step that Python runs."""
+
+    node: Node
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (self.node,)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.node.inputs
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.node.outputs
+
+
+Step: TypeAlias = FusedStep | HostCall

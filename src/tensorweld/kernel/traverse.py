@@ -1,0 +1,131 @@
+"""Walking and rebuilding element expressions, the indices inside them included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from tensorweld.ir.element import (
+    Apply,
+    Axis,
+    Body,
+    Contract,
+    Expr,
+    Guard,
+    Load,
+    Lookup,
+    Position,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    guard,
+    lookup,
+)
+from tensorweld.ir.size import Atom, Size, atoms_of, substitute
+
+
+def expressions_of(body: Body) -> tuple[Expr, ...]:
+    match body:
+        case Contract():
+            return body.left, body.right
+        case Scatter():
+            return body.base, body.target, body.value
+        case Reduce() | Scan() | Sort():
+            return (body.value,)
+    return (body,)
+
+
+def sizes_in(expr: Expr) -> tuple[Size, ...]:
+    match expr:
+        case Load():
+            return expr.index
+        case Guard():
+            return expr.margins
+        case Position():
+            return (expr.value,)
+    return ()
+
+
+def lookups_in(sizes: Iterable[Size]) -> list[Lookup]:
+    return [atom for size in sizes for atom in atoms_of(size) if isinstance(atom, Lookup)]
+
+
+def walk(*roots: Expr) -> list[Expr]:
+    """Every expression under the roots, once each."""
+    found: dict[Expr, None] = {}
+    pending = list(reversed(roots))
+    while pending:
+        expr = pending.pop()
+        if expr in found:
+            continue
+        found[expr] = None
+        if isinstance(expr, Apply):
+            pending += reversed(expr.operands)
+            continue
+        if isinstance(expr, Guard):
+            pending += (expr.outside, expr.inside)
+        pending += [atom.source for atom in lookups_in(sizes_in(expr))]
+    return list(found)
+
+
+def loads_in(*roots: Expr) -> list[Load]:
+    return [expr for expr in walk(*roots) if isinstance(expr, Load)]
+
+
+def axes_in(*roots: Expr) -> set[Axis]:
+    """The axes that the expressions vary with."""
+    atoms = (atom for expr in walk(*roots) for size in sizes_in(expr) for atom in atoms_of(size))
+    return {atom for atom in atoms if isinstance(atom, Axis)}
+
+
+class Rebuilder:
+    """Copies expressions, putting `values` for atoms and what `expand` gives for loads."""
+
+    def __init__(
+        self,
+        values: Mapping[Atom, Size] | None = None,
+        expand: Callable[[Load], Expr | None] = lambda load: None,
+    ) -> None:
+        self._values = dict(values or {})
+        self._expand = expand
+        self._done: dict[Expr, Expr] = {}
+
+    def size(self, size: Size) -> Size:
+        for atom in lookups_in([size]):
+            if atom not in self._values:
+                self._values[atom] = lookup(self.expr(atom.source), atom.extent, atom.clamp)
+        return substitute(size, self._values)
+
+    def expr(self, expr: Expr) -> Expr:
+        if (result := self._done.get(expr)) is not None:
+            return result
+        match expr:
+            case Apply():
+                result = Apply(expr.op, tuple([self.expr(x) for x in expr.operands]), expr.dtype)
+            case Load():
+                expanded = self._expand(expr)
+                result = self.expr(expanded) if expanded else self.place(expr)
+            case Guard():
+                margins = [self.size(margin) for margin in expr.margins]
+                result = guard(margins, self.expr(expr.inside), self.expr(expr.outside))
+            case Position():
+                result = Position(self.size(expr.value))
+            case _:
+                result = expr
+        self._done[expr] = result
+        return result
+
+    def place(self, load: Load) -> Load:
+        return Load(load.tensor, tuple([self.size(i) for i in load.index]))
+
+    def body(self, body: Body) -> Body:
+        match body:
+            case Contract():
+                return replace(body, left=self.expr(body.left), right=self.expr(body.right))
+            case Scatter():
+                base, value = self.expr(body.base), self.expr(body.value)
+                return replace(body, base=base, target=self.place(body.target), value=value)
+            case Reduce() | Scan() | Sort():
+                return replace(body, value=self.expr(body.value))
+        return self.expr(body)

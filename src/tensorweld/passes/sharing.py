@@ -1,0 +1,29 @@
+"""Common subexpressions: equal nodes on equal operands are computed once."""
+
+from collections.abc import Hashable
+
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Kind, Node, Tensor
+from tensorweld.passes.runner import graph_pass
+
+_LARGEST_COMPARED = 1 << 15
+"""Constants up to this many bytes are compared by value."""
+
+
+@graph_pass
+def share_subexpressions(graph: Graph) -> Graph:
+    seen: dict[Hashable, Node] = {}
+
+    def share(node: Node) -> tuple[Tensor, ...] | None:
+        if node.op.kind is Kind.HOST:  # It may draw random numbers, or define a size.
+            return None
+        key = (node.op, tuple(map(_identity, node.inputs)), tuple(node.attrs.items()))
+        return seen.setdefault(key, node).outputs
+
+    return graph.rewrite(share)
+
+
+def _identity(x: Tensor) -> Hashable:
+    if x.value is None or x.value.nbytes > _LARGEST_COMPARED:
+        return x
+    return x.type, x.value.tobytes()

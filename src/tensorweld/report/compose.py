@@ -1,0 +1,72 @@
+"""Fills in a report from the fuser's steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from tensorweld.fusion.cost import bytes_moved, bytes_saved, flops
+from tensorweld.fusion.partition import Partition
+from tensorweld.fusion.patterns import name_patterns
+from tensorweld.ir.node import Node, Tensor
+from tensorweld.ir.size import Size, evaluate, symbols_of
+from tensorweld.kernel.printer import format_step
+from tensorweld.kernel.stage import FusedStep
+from tensorweld.report.records import Boundary, FusionReport, KernelReport, ValueRef
+
+
+def compose_report(
+    fused: Partition,
+    nodes_before: int,
+    known_sizes: Mapping[str, int],
+    machine_code: Callable[[int, str], str],
+    seconds: Sequence[float] | None = None,
+) -> FusionReport:
+    """`machine_code(step_number, form)` gives a step's code in a back end's own forms."""
+    graph, typical = fused.graph, fused.model.typical
+    tensors = [*graph.inputs, *(x for node in graph.nodes for x in node.outputs)]
+    symbols = symbols_of(*(size for x in tensors for size in x.shape))
+    sizes = {name: known_sizes.get(name, typical.of_symbol(name)) for name in symbols}
+    names = {x: x.name for x in graph.inputs if x.name}
+    for name, x in zip(graph.output_names, graph.outputs, strict=True):
+        names[x] = names[fused.sources[x]] = name
+    numbers: dict[Tensor, int] = {}
+
+    def value_of(size: Size) -> int:
+        return max(evaluate(size, sizes), 0)
+
+    def refer(x: Tensor) -> ValueRef:
+        x = fused.sources.get(x, x)
+        return ValueRef(names.get(x) or f"%{numbers.setdefault(x, len(numbers))}", str(x.type))
+
+    def render(number: int, form: str) -> str:
+        step = fused.steps[number]
+        if not isinstance(step, FusedStep):
+            return f"# {step.node.op.name} runs in Python"
+        return format_step(step) if form == "loops" else machine_code(number, form)
+
+    kernels = tuple(
+        KernelReport(
+            patterns=tuple(name_patterns(step.nodes)),
+            origins=_origins(step.nodes),
+            ops=tuple(node.op.name for node in step.nodes),
+            flops=flops(step, value_of),
+            bytes_moved=bytes_moved(step, value_of),
+            on_host=not isinstance(step, FusedStep),
+            inputs=tuple(refer(x) for x in step.inputs if x.value is None),
+            outputs=tuple(map(refer, step.outputs)),
+            seconds=None if seconds is None else seconds[number],
+            render=partial(render, number),
+        )
+        for number, step in enumerate(fused.steps)
+    )
+    boundaries = tuple(
+        Boundary(refer(x), reason, _origins([x.node] if x.node else []), producer, consumers)
+        for x, reason, producer, consumers in fused.crossings
+    )
+    saved = sum(bytes_saved(step, value_of) for step in fused.steps)
+    return FusionReport(kernels, boundaries, nodes_before, saved, sizes)
+
+
+def _origins(nodes: Sequence[Node]) -> tuple[str, ...]:
+    return tuple({node.origin: None for node in nodes if node.origin})
