@@ -80,6 +80,7 @@ def made_up(inputs: Sequence[Spec], given: Shapes) -> dict[str, Array]:
 
 
 def _values(value: Spec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    assert value.dtype is not None  # Only an output's may be open.
     dtype = DType.of(value.dtype)
     try:
         # Zero is the one index that every table has. A mask of zeros would hide every token.
