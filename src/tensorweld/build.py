@@ -68,7 +68,7 @@ def input(name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> Tensor:
     return node.placeholder(name, dtype, sizes)
 
 
-def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Tensor:
+def constant(value: ArrayLike, dtype: DType | DTypeLike | None = None, name: str = "") -> Tensor:
     """A frozen copy of an array."""
     return node.constant(np.array(value), None if dtype is None else DType.of(dtype), name)
 
