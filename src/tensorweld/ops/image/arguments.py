@@ -27,8 +27,6 @@ def require_fits(part: Size, whole: Size, message: str) -> None:
 
 
 def require_image(image: Tensor) -> None:
-    if not isinstance(image, Tensor):
-        raise InputError(f"An image must be an array, not {type(image).__name__}.")
     if image.rank < 3:
         raise InputError(
             f"An image is [..., height, width, channels], but this has shape {image.shape}. "
@@ -46,8 +44,8 @@ def extent_of(image: Tensor) -> Shape:
 
 def whole_numbers(values: Any, names: Sequence[str], what: str, least: int) -> Shape:
     """A tuple of Python integers, or of sizes that are known at the call."""
-    if isinstance(values, Tensor) and values.value is not None:
-        values = values.value.tolist()
+    if isinstance(values, Tensor):
+        raise InputError(f"{what} sets the result's shape, so it must be a tuple, not an array.")
     if (
         not isinstance(values, Sequence)
         or len(values) != len(names)

@@ -72,8 +72,6 @@ def _split(image: Tensor) -> list[Tensor]:
 
 def _nv12_planes(frame: Tensor) -> list[Tensor]:
     """Y, U and V at full size. Below the rows of Y, each pair of bytes serves 2 by 2 pixels."""
-    if not isinstance(frame, Tensor):
-        raise InputError(f"A frame must be an array, not {type(frame).__name__}.")
     message = (
         "An NV12 frame is [..., height * 3 / 2, width], with an even height and width, "
         f"but this has shape {frame.shape}"
@@ -100,8 +98,6 @@ def _mix(channels: Sequence[Tensor], matrix: Any, offset: Any, dtype: DType) -> 
 
 def saturate_cast(image: Tensor, dtype: DTypeLike) -> Tensor:
     """Convert to the nearest value of `dtype`. Ties go to even, and NaN becomes the integer 0."""
-    if not isinstance(image, Tensor):
-        raise InputError(f"An image must be an array, not {type(image).__name__}.")
     try:
         return sampling.saturate(image, DType.of(dtype))
     except TypeError:

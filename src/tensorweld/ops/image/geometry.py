@@ -12,7 +12,6 @@ from tensorweld.ops import maps, math, resample, sampling, views
 from tensorweld.ops.image.arguments import (
     extent_of,
     for_each_channel,
-    numbers,
     output_size,
     require_choice,
     require_fits,
@@ -126,7 +125,6 @@ def crop_resize(frame: Tensor, boxes: Tensor, size: Sequence[int]) -> Tensor:
     """
     extent_of(frame)
     height, width = output_size(size)
-    boxes = numbers(boxes, "The boxes")
     message = f"The boxes must be [n, 4] of x, y, width and height, not of shape {boxes.shape}"
     require_size(boxes.rank, 2, message)
     require_size(boxes.shape[1], 4, message)
@@ -189,7 +187,7 @@ def warp_perspective(
 
 def _entries(matrix: Tensor, rows: int) -> list[list[Tensor]]:
     """Each entry in float64, as `[..., 1, 1, 1]`."""
-    matrix = cast(numbers(matrix, "The matrix"), DType.FLOAT64)
+    matrix = cast(matrix, DType.FLOAT64)
     message = f"The matrix must be [..., {rows}, 3], not of shape {matrix.shape}"
     require_fits(2, matrix.rank, message)
     for size, wanted in zip(matrix.shape[-2:], (rows, 3), strict=True):

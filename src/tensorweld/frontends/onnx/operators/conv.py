@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorweld.errors import ModelError
+from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_equal
@@ -110,7 +110,15 @@ def _max_pool(node: OnnxNode) -> list[Tensor]:
 @operator("AveragePool")
 def _average_pool(node: OnnxNode) -> Tensor:
     count_padding = bool(node.attr("count_include_pad", 0))
-    return pooling.average_pool(node.input(0), count_padding=count_padding, **_pool_options(node))
+    x, options = node.input(0), _pool_options(node)
+    result = pooling.average_pool(x, count_padding=count_padding, **options)
+    # ONNX's reference counts the taps that ceil_mode puts past the padding, and ONNX Runtime does
+    # not. Exports from torch mean the latter, but are never dilated; the rest cannot be told.
+    if count_padding and max(options["dilations"]) > 1:
+        whole_windows = Sliding.over(x.shape[2:], **{**options, "ceil_mode": False}).counts
+        if result.shape[2:] != whole_windows:
+            raise UnsupportedError("count_include_pad with dilated windows that pass the padding")
+    return result
 
 
 @operator("LpPool")
