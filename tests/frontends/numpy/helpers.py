@@ -60,3 +60,27 @@ def evaluating(expressions, names="x"):
     """A function that gives each expression's value by its text, so that one graph tests many."""
     items = ", ".join(f"{text!r}: {text}" for text in expressions)
     return eval(f"lambda {names}: {{{items}}}", {"np": np})
+
+
+def assert_gradients_match(function, *args, reference=None, **options):
+    """Compare with central differences of `reference`, weighting every element of every result.
+
+    `function` gives a list of arrays. Its arguments are float64 arrays.
+    """
+    reference = reference or function
+    weights = [sample(*np.shape(y), dtype=float, seed=n) for n, y in enumerate(reference(*args))]
+
+    def total(results):
+        return sum((y * weight).sum() for y, weight in zip(results, weights, strict=True))
+
+    loss = tw.jit(lambda *args: total(function(*args)), **options)
+    found = tw.grad(loss, argnums=tuple(range(len(args))))(*args)
+    for position, x in enumerate(args):
+        expected = np.zeros_like(x)
+        for index in np.ndindex(x.shape):
+            for step in (1e-6, -1e-6):
+                moved = x.copy()
+                moved[index] += step
+                results = reference(*args[:position], moved, *args[position + 1 :])
+                expected[index] += total(results) / (2 * step)
+        np.testing.assert_allclose(found[position], expected, 1e-6, 1e-6, err_msg=f"{position=}")

@@ -2,6 +2,7 @@
 
 from tensorweld.frontends.numpy import (
     functions,
+    inlining,
     making,
     padding,
     products,
@@ -13,6 +14,7 @@ from tensorweld.frontends.numpy import (
 
 __all__ = [
     "functions",
+    "inlining",
     "making",
     "padding",
     "products",

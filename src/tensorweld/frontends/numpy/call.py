@@ -22,15 +22,20 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Callee:
-    """A function, and what has been learnt of what it reads."""
+    """A function, and what has been learnt of what it reads: see `Survey`."""
 
-    def __init__(self, function: Callable[..., Any], static: Sequence[str]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Sequence[str],
+        attributes: set[str],
+        restless: set[str],
+    ) -> None:
         self.function = function
         self.static = frozenset(static)
         self.name = getattr(function, "__name__", type(function).__name__)
         self.home = (getattr(function, "__module__", None) or "").partition(".")[0]
-        self.attributes: set[str] = set()
-        self.restless: set[str] = set()
+        self.attributes, self.restless = attributes, restless
         try:
             parameters = inspect.signature(function).parameters
         except ValueError:  # A ufunc, or another function written in C.

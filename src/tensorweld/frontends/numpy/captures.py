@@ -81,6 +81,10 @@ class Holder(NamedTuple):
     """Whether a copy with other parts behaves as the original would."""
 
 
+def _frozen(keywords: dict[str, Any] | None) -> tuple[tuple[str, Any], ...]:
+    return tuple(keywords.items()) if keywords else ()
+
+
 def _content(cell: CellType) -> Any:
     try:
         return cell.cell_contents
@@ -146,7 +150,7 @@ class Survey:
         if kind is MethodType:
             return kind, {"__func__": value.__func__, "__self__": value.__self__}, "{}.{}", True
         if kind is partial:
-            parts = {"func": value.func, "args": value.args, "keywords": value.keywords}
+            parts = {"func": value.func, "args": value.args, "keywords": _frozen(value.keywords)}
             return kind, parts, "{}.{}", True
         if kind in (staticmethod, classmethod, property):
             return kind, {"": value.fget if kind is property else value.__func__}, "{}{}", False
@@ -176,8 +180,10 @@ class Survey:
         code, parts = function.__code__, {}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         readers = {name: partial(_content, cell) for name, cell in cells}
-        library = is_library(function.__globals__.get("__name__"), self._home)
-        if library and not readers:
+        module = function.__globals__.get("__name__") or ""
+        library = is_library(module, self._home)
+        # A library's closure is walked because it may be a decorator around the user's function.
+        if library and (not readers or module.startswith("tensorweld.")):
             return function, None, "", False
         if not library:
             facts = facts_of(code)
@@ -187,8 +193,8 @@ class Survey:
                     readers[name] = partial(function.__globals__.get, name)
                 elif name == "len":
                     parts[name] = len
-            for name in ("__defaults__", "__kwdefaults__"):
-                parts[name] = getattr(function, name)
+            parts["__defaults__"] = function.__defaults__
+            parts["__kwdefaults__"] = _frozen(function.__kwdefaults__)
         for name, read in readers.items():
             value = parts[name] = read()
             if not (library or isinstance(value, ModuleType)):

@@ -75,7 +75,8 @@ class Copies:
         if isinstance(value, MethodType):
             return MethodType(self.of(value.__func__), self.of(value.__self__))
         if isinstance(value, partial):
-            return partial(self.of(value.func), *self.of(parts["args"]), **self.of(value.keywords))
+            function, args, keywords = map(self.of, parts.values())
+            return partial(function, *args, **dict(keywords))
         if isinstance(value, ModuleType):
             twin = ModuleType(value.__name__)
             vars(twin).update(vars(value))
@@ -95,7 +96,7 @@ class Copies:
         self._made[id(value)] = twin
         vars(twin).update(vars(value))
         twin.__defaults__ = self.of(value.__defaults__)
-        twin.__kwdefaults__ = self.of(value.__kwdefaults__)
+        twin.__kwdefaults__ = dict(self.of(parts.get("__kwdefaults__", ()))) or value.__kwdefaults__
         for name in names:
             if name in cells:
                 cells[name].cell_contents = self.of(parts[name])

@@ -1,6 +1,6 @@
 """The table from NumPy's functions to ours, and the protocols that lead into it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 from tensorweld.errors import ModelError
 from tensorweld.frontends.numpy.location import invalid, user_line
 from tensorweld.frontends.numpy.trace import Trace, escaped
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.provenance import stamping
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,11 +28,12 @@ def implements(*functions: Any) -> Callable[[F], F]:
 @contextmanager
 def at_user_line() -> Iterator[None]:
     """Stamp new nodes with the user's line, and blame that line for shapes that do not fit."""
+    origin = user_line()
     try:
-        with stamping(user_line()):
+        with stamping(origin):
             yield
     except ModelError as error:
-        raise invalid(f"{error}.") from None
+        raise invalid(f"{error}.", origin) from None
 
 
 class Traced:
@@ -50,6 +52,10 @@ class Traced:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return self.run(Traced, function, args, kwargs)
+
+    def __tensorweld_inline__(self, graph: Graph, operands: Sequence[Any]) -> Any:
+        """What a `Model` calls on a traced input, to have its graph applied in the trace."""
+        return self.run(Graph, graph, operands)
 
     def run(self, key: Any, *args: Any) -> Any:
         self.require_active()

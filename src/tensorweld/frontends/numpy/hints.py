@@ -4,7 +4,7 @@ import re
 
 from tensorweld.frontends.numpy.location import source_at, user_line
 
-_OUTSIDE = "Call it outside the jitted function and pass the result in, or wrap it in tw.custom_op."
+_OUTSIDE = "Call it outside the jitted function and pass the result in."
 _MASKED = "Keep the shape: np.where(mask, x, 0), or np.sum(x, where=mask)."
 _DATA_SHAPED = {"nonzero", "flatnonzero", "argwhere", "extract", "compress", "where"}
 
@@ -15,6 +15,7 @@ _SPELLINGS = (
     (r"\b(u?int\d+|float\d+|bool_?|double|single)\(", "Write x.astype(np.float32) or the like."),
     (r"\b(float|int)\(|\.item\(|\.tolist\(", "Keep it as an array; x.astype(float) converts it."),
     (r"\bmath\.", "Use NumPy's function, such as np.sqrt, in place of the math module's."),
+    (r"softmax\(|logsumexp\(", "Write tw.nn.softmax, tw.nn.log_softmax or tw.nn.logsumexp."),
     (r"\.dot\(", "Write W @ x or np.dot(W, x)."),
     (r"\]\s*[-+*/]?=[^=]", "Make the target with np.zeros_like(x, shape=...), which is traced."),
     (r"\brange\(", "Pass the count as a Python int."),
@@ -27,7 +28,7 @@ def conversion() -> str:
     advice = [advice for pattern, advice in _SPELLINGS if re.search(pattern, line)]
     general = (
         "Use NumPy's functions on it: np.stack([a, b]) for np.array([a, b]), x.astype(t) for "
-        "t(x), W @ x for W.dot(x), np.zeros_like(x) for a buffer. Wrap other code in tw.custom_op."
+        "t(x), W @ x for W.dot(x), np.zeros_like(x) for a buffer."
     )
     problem = "this needs the data of an array, which has none while it is traced."
     return " ".join([problem, *(advice[:2] or [general])])

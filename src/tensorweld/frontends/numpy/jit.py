@@ -5,23 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-import threading
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
 
-from numpy import ndarray
+from numpy import ndarray, number
 
 from tensorweld.errors import InputError
-from tensorweld.frontends.numpy import hints, tree
-from tensorweld.frontends.numpy.call import Call, Callee, kind_of
+from tensorweld.frontends.numpy import tree
+from tensorweld.frontends.numpy.call import Call, Callee
 from tensorweld.frontends.numpy.captures import Survey, Wrapper
-from tensorweld.frontends.numpy.location import unsupported
-from tensorweld.frontends.numpy.program import Bound, Family
+from tensorweld.frontends.numpy.compiler import Compiler
+from tensorweld.frontends.numpy.program import MOST_ENTRIES, Bound
 from tensorweld.frontends.numpy.scalars import plain
 from tensorweld.frontends.numpy.trace import ACTIVE, Stale
-from tensorweld.frontends.numpy.tracer import Tracer
 from tensorweld.frontends.numpy.tracing import Recorder
 from tensorweld.ir.graph import Graph
 from tensorweld.options import Options
@@ -29,104 +26,62 @@ from tensorweld.options import Options
 if TYPE_CHECKING:
     from tensorweld.report import FusionReport
 
-_MOST_ENTRIES = 1024
-_WARN_AFTER = 32
-
 
 class JitFunction(Wrapper):
     """A function that is traced and compiled when it is first called."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, static: Sequence[str]):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        static: Sequence[str] = (),
+        compiler: Compiler | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._options = options
-        self._callee = Callee(function, static)
-        self._lock = threading.RLock()
-        self._reasons: list[str] = []
-        self._last: tuple[dict[str, Any], dict[str, Hashable]] = {}, {}
-        self._forget()
-
-    def _forget(self) -> None:
+        self._options, self._static = options, tuple(static)
+        self._compiler = compiler = compiler or Compiler(options)
+        self._callee = Callee(function, static, compiler.attributes, compiler.restless)
         self._ready: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
-        self._families: dict[Hashable, Family] = {}
-        self._contexts: dict[Hashable, object] = {}
-        """A token for each key of a survey. What a trace's own side effects change shares one."""
+        """Shortcuts for calls whose arguments are all arrays and numbers, given by position."""
+        self._latest: Callable[..., Any] = _nothing
+        """The last shortcut that is one native call. It gives None for other arguments."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        key = tuple(
-            [(x.dtype, x.shape, x.strides) if type(x) is ndarray else type(x) for x in args]
-        )
-        ready = self._ready.get(key)
-        if ready is not None and not kwargs:
-            try:
-                return ready(args)
-            except Stale:
-                pass
+        if not kwargs:
+            if (outputs := self._latest(*args)) is not None:
+                return outputs[0]
+            if ready := self._ready.get(_quick_key(args)):
+                try:
+                    return ready(args)
+                except Stale:
+                    pass
         if ACTIVE.get():
             return self._inline(args, kwargs)
-        call = Call(self._callee, args, kwargs)
-        bound, values, call = self._find(call)
-        if not kwargs and all(call.variable) and not any(call.structures) and call.survey.shallow:
-            if len(self._ready) >= _MOST_ENTRIES:
-                self._ready.clear()
-            if all(isinstance(part, tuple) or not issubclass(part, ndarray) for part in key):
-                self._ready[key] = _watching(call.survey, bound.shortcut())
+        bound, values, call = self._compiler.find(Call(self._callee, args, kwargs))
+        is_plain = all(type(x) is ndarray or isinstance(x, int | float | number) for x in args)
+        if is_plain and not kwargs and all(call.variable) and call.survey.shallow:
+            self._remember(call, bound)
         return bound.run(values)
+
+    def _remember(self, call: Call, bound: Bound) -> None:
+        if len(self._ready) >= MOST_ENTRIES:
+            self._ready.clear()
+        self._ready[_quick_key(call.args)] = _watching(call.survey, bound.shortcut())
 
     def _inline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Inside another trace, the function is just part of it."""
         named = zip(
             [*self._callee.names(len(args)), *kwargs], (*args, *kwargs.values()), strict=True
         )
-        static = self._callee.static
+        static = self._static
         given = [tree.map_leaves(plain, x) if name in static else x for name, x in named]
         keywords = dict(zip(kwargs, given[len(args) :], strict=True))
         return self.__wrapped__(*given[: len(args)], **keywords)
 
-    def _key(self, call: Call) -> Hashable:
-        return call.form, tuple([self._contexts.get(key) for key in call.survey.keys])
-
-    def _find(self, call: Call) -> tuple[Bound, list[Any], Call]:
-        if family := self._families.get(self._key(call)):
-            try:
-                return *family.find(call), call
-            except Stale:
-                pass
-        with self._lock:
-            return self._compile(call)
-
-    def _compile(self, call: Call) -> tuple[Bound, list[Any], Call]:
-        if len(self._families) >= _MOST_ENTRIES or len(self._contexts) >= _MOST_ENTRIES:
-            self._forget()
-        settings, kinds = self._last
-        changed = [k for k, v in call.survey.settings.items() if settings.get(k, v) != v]
-        self._callee.restless.update(k for k in changed if not k.startswith("the static"))
-        call = Call(self._callee, call.args, call.kwargs)
-        tokens = [self._contexts.setdefault(key, object()) for key in call.survey.keys]
-        family = self._families.setdefault(self._key(call), Family())
-        try:
-            return *family.find(call), call  # Another thread may have compiled it by now.
-        except Stale as stale:
-            reason = str(stale) or _difference(call, changed, kinds)
-        found = family.add(call, self._options)
-
-        after = call.surveyed()
-        for label in call.survey.labels:
-            if after.settings.get(label) is Tracer:
-                raise unsupported(hints.stored(repr(label)), self._callee.origin)
-        if after.labels == call.survey.labels:
-            for key, token in zip(after.keys, tokens, strict=True):
-                self._contexts.setdefault(key, token)
-        self._last = after.settings, dict(zip(call.labels, call.kinds, strict=True))
-        self._reasons.append(reason if self._reasons else "the first call")
-        if len(self._reasons) == _WARN_AFTER:
-            message = f"{self._callee.name} has been compiled {_WARN_AFTER} times. Now {reason}."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return *found, call
-
     @property
     def compilations(self) -> list[str]:
         """Why the function was compiled, each time that it was."""
-        return list(self._reasons)
+        return list(self._compiler.reasons)
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
         """The graph of this call, before any pass. Its inputs are the array arguments."""
@@ -134,7 +89,7 @@ class JitFunction(Wrapper):
         return Recorder(call, call.shapes, self._options.policy, closed=True).record().graph
 
     def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        bound, values, _ = self._find(Call(self._callee, args, kwargs))
+        bound, values, _ = self._compiler.find(Call(self._callee, args, kwargs))
         return bound.executable, bound.inputs(values)
 
     def report(self, /, *args: Any, **kwargs: Any) -> FusionReport:
@@ -162,7 +117,10 @@ class JitFunction(Wrapper):
         return f"<jitted {self._callee.name}>"
 
     def __copy__(self) -> JitFunction:
-        return JitFunction(self.__wrapped__, self._options, tuple(self._callee.static))
+        """For use inside a trace, where only `__wrapped__` is called."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce__(self) -> Any:
         """By name if it has replaced its function there, as a decorator does."""
@@ -173,7 +131,7 @@ class JitFunction(Wrapper):
             is self
         ):
             return name
-        return JitFunction, (self.__wrapped__, self._options, tuple(self._callee.static))
+        return JitFunction, (self.__wrapped__, self._options, self._static)
 
 
 class _Method(Wrapper):
@@ -194,6 +152,14 @@ class _Method(Wrapper):
         return functools.partial(found, self._instance) if takes_call else found
 
 
+def _nothing(*args: Any) -> None:
+    return None
+
+
+def _quick_key(args: Sequence[Any]) -> Hashable:
+    return tuple([(x.dtype, x.shape, x.strides) if type(x) is ndarray else type(x) for x in args])
+
+
 def _watching(survey: Survey, run: Callable[[Sequence[Any]], Any]) -> Callable[[Any], Any]:
     """`run` on the arguments and captured leaves, for as long as the survey holds."""
     bindings, hidden = survey.bindings, survey.leaves
@@ -211,21 +177,6 @@ def _watching(survey: Survey, run: Callable[[Sequence[Any]], Any]) -> Callable[[
         return run([*args, *hidden])
 
     return checked
-
-
-def _describe(kind: Any) -> str:
-    if isinstance(kind, type):
-        return f"a {kind.__name__}"
-    dtype, rank, order = kind
-    layout = "" if order is None else "transposed " if order else "strided "
-    return f"a {layout}{rank}-dimensional {dtype} array"
-
-
-def _difference(call: Call, changed: list[str], kinds: dict[str, Hashable]) -> str:
-    for label, leaf in zip(call.labels, call.leaves, strict=True):
-        if label in kinds and kinds[label] != kind_of(leaf):
-            return f"{label!r} is {_describe(kind_of(leaf))}, not {_describe(kinds[label])}"
-    return f"{changed[0]} changed" if changed else "the arguments or captured values differ in form"
 
 
 @overload

@@ -1,5 +1,6 @@
 """The user's line, for origins and for errors."""
 
+import contextlib
 import linecache
 import os
 import sys
@@ -11,12 +12,13 @@ from tensorweld import errors
 from tensorweld.errors import InputError, UnsupportedError
 
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (errors, np))
+_PLUMBING = (*_LIBRARIES, str(contextlib.__file__))
 
 
 def user_line() -> str:
     """`file:line` of the innermost frame that is neither tensorweld's nor NumPy's."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -36,5 +38,5 @@ def unsupported(message: str, origin: str | None = None) -> UnsupportedError:
     return UnsupportedError(located(message, origin))
 
 
-def invalid(message: str) -> InputError:
-    return InputError(located(message))
+def invalid(message: str, origin: str | None = None) -> InputError:
+    return InputError(located(message, origin))

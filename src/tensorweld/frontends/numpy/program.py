@@ -16,7 +16,7 @@ from tensorweld.pipeline import compile_graph
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
-_MOST_SHAPES = 1024
+MOST_ENTRIES = 1024
 _MOST_PROGRAMS = 64
 
 
@@ -102,7 +102,7 @@ class Family:
                     candidates.append(Bound(program, sizes))
                 except Stale as reason:
                     reasons.append(reason)
-            if len(cache) >= _MOST_SHAPES:
+            if len(cache) >= MOST_ENTRIES:
                 cache.clear()
             cache[call.shapes] = candidates
         for bound in candidates:

@@ -1,6 +1,7 @@
 """From a function over the graph's tensors to one over arrays."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from tensorweld.frontends.numpy import tree
 from tensorweld.frontends.numpy.dispatch import at_user_line
 from tensorweld.frontends.numpy.jit import JitFunction
-from tensorweld.frontends.numpy.operands import tensor_of
+from tensorweld.frontends.numpy.operands import dtype_of, promote, tensor_of
 from tensorweld.frontends.numpy.scalars import Number, plain
 from tensorweld.frontends.numpy.tracer import Tracer
 from tensorweld.ir.node import Tensor
@@ -40,4 +41,36 @@ def array_function(function: Callable[..., Any]) -> JitFunction:
             args, kwargs = tree.map_leaves(convert, (args, kwargs))
             return from_tensors(function(*args, **kwargs))
 
-    return JitFunction(on_arrays, Options(), ())
+    return JitFunction(on_arrays, Options())
+
+
+def promoting_function(
+    function: Callable[..., Any], integers: bool = False, apart: Collection[str] = ()
+) -> JitFunction:
+    """As `array_function`, but the operands promote to one dtype, as a ufunc's do.
+
+    The operands are the parameters annotated as tensors, except those named in `apart`. Numbers
+    given for them are read at each call. Unless it takes `integers`, those become float64.
+    """
+    signature = inspect.signature(function)
+    takes_tensor = [k for k, p in signature.parameters.items() if "Tensor" in str(p.annotation)]
+
+    @wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    def on_arrays(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        operands = [name for name in takes_tensor if given.get(name) is not None]
+        with at_user_line():
+            dtype = promote(
+                *(given[k] for k in operands if k not in apart), *([] if integers else [0.0])
+            )
+            for name, value in given.items():
+                if name not in operands:
+                    given[name] = tree.map_leaves(plain, value)
+                elif name in apart and dtype_of(value).kind in "biu":
+                    given[name] = tensor_of(value)
+                else:
+                    given[name] = tensor_of(value, dtype)
+            return from_tensors(function(**given))
+
+    on_arrays.__module__ = "tensorweld.nn"
+    return JitFunction(on_arrays, Options())

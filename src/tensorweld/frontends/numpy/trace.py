@@ -66,6 +66,8 @@ class Trace:
         """The graph's inputs, and the slot that each is fed from."""
         self.data: set[Tensor] = set()
         """The inputs that the function may not specialise on: its array arguments."""
+        self.watched: set[Tensor] = set()
+        """What is being differentiated by. A float that left the graph would lose its gradient."""
         self.guards: list[Check] = []
         self.size_sources: list[Tensor] = []
         self.traces_buffers = buffers
@@ -144,6 +146,8 @@ class Trace:
         read = dict.fromkeys([x, *(operand for node in nodes for operand in node.inputs)])
         inputs = [y for y in read if y.node is None and y.value is None]
         if any(y in self.data or y not in self.feeds for y in inputs):
+            return None
+        if x.dtype.is_float and not self.watched.isdisjoint(read):
             return None
         for name in self.sizes:
             self.pin_size(symbol(name))

@@ -1,0 +1,184 @@
+"""`grad`, `value_and_grad` and `vjp`."""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial, update_wrapper
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorweld.autodiff import gradients, watch
+from tensorweld.errors import InputError
+from tensorweld.frontends.numpy import tree
+from tensorweld.frontends.numpy.captures import Identity, Survey
+from tensorweld.frontends.numpy.compiler import Compiler
+from tensorweld.frontends.numpy.copies import Copies
+from tensorweld.frontends.numpy.dispatch import at_user_line
+from tensorweld.frontends.numpy.jit import JitFunction
+from tensorweld.frontends.numpy.location import invalid
+from tensorweld.frontends.numpy.operands import dtype_of, layout_of, tensor_of
+from tensorweld.frontends.numpy.trace import ACTIVE, active_trace
+from tensorweld.frontends.numpy.tracer import Tracer, is_weak
+from tensorweld.ir.checks import require_equal
+from tensorweld.ir.node import Tensor
+from tensorweld.ops.regions import FusionPolicy, lowering_blocks
+from tensorweld.options import Options
+
+Function: TypeAlias = Callable[..., Any]
+
+_DEFAULTS = Options()
+
+
+def grad(
+    function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> JitFunction:
+    """The gradient of a function whose result is one float, as a compiled function.
+
+    `argnums` gives the position of the argument to differentiate by, or a tuple of positions. The
+    gradient has that argument's containers, shapes and dtypes. With `has_aux`, the function
+    returns `(value, aux)`, and its gradient `(gradient, aux)`.
+    """
+    return _compiled(_gradient, function, _positions(argnums), has_aux)
+
+
+def value_and_grad(
+    function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> JitFunction:
+    """As `grad`, but it gives `(the function's result, the gradient)`."""
+    return _compiled(_value_and_gradient, function, _positions(argnums), has_aux)
+
+
+def vjp(function: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`function(*args)`, and a function from a cotangent of it to a gradient for each argument.
+
+    Outside `jit`, that function works on a copy of the arguments and runs the forward pass again.
+    """
+    if ACTIVE.get():
+        return _traced_vjp(function, args)
+    result = _compiled(_forward, function)(*args)
+    home = (getattr(function, "__module__", None) or "").partition(".")[0]
+    survey = Survey([("", (function, args))], home, set(), set())
+    [root, *_] = survey.holders.values()
+    snapshots = {id(array): array.copy("K") for array in survey.leaves}
+    function, args = Copies(survey.holders, snapshots).of(root.value)
+    backward = _compiled(_backward, function)
+    return result, lambda cotangent: backward(*args, cotangent)
+
+
+def _positions(argnums: int | Sequence[int]) -> int | tuple[int, ...]:
+    positions = tuple(argnums) if isinstance(argnums, list | tuple | range) else (argnums,)
+    if not all(type(position) is int for position in positions):
+        raise InputError(f"argnums takes a position or a tuple of positions, not {argnums!r}.")
+    return argnums if isinstance(argnums, int) else positions  # type: ignore[return-value]
+
+
+@lru_cache(maxsize=64)
+def _shared_compiler(options: Identity, *key: Hashable) -> Compiler:
+    """So that `tw.grad(f)` in a loop compiles once, even if `f` is a new closure each time."""
+    return Compiler(options.value)
+
+
+def _compiled(transform: Function, function: Function, *settings: Hashable) -> JitFunction:
+    if not callable(function):
+        raise InputError(f"Only a function can be differentiated, not {type(function).__name__}.")
+    options, static = getattr(function, "_options", _DEFAULTS), getattr(function, "_static", ())
+    code = getattr(inspect.unwrap(function), "__code__", type(function))
+    compiler = _shared_compiler(Identity(options), code, transform, settings)
+    transformed = update_wrapper(partial(transform, function, *settings), function, updated=())
+    return JitFunction(transformed, options, static, compiler)
+
+
+def _forward(function: Function, /, *args: Any) -> Any:
+    return _traced_vjp(function, args)[0]
+
+
+def _backward(function: Function, /, *args: Any) -> Any:
+    return _traced_vjp(function, args[:-1])[1](args[-1])
+
+
+def _gradient(function: Function, argnums: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+    result, gradient = _value_and_gradient(function, argnums, has_aux, *args, **kwargs)
+    return (gradient, result[1]) if has_aux else gradient
+
+
+def _value_and_gradient(
+    function: Function, argnums: Any, has_aux: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    given = (argnums,) if isinstance(argnums, int) else argnums
+    if not all(-len(args) <= position < len(args) for position in given):
+        raise invalid(f"argnums is {argnums}, but {len(args)} arguments were given by position.")
+    positions = list(dict.fromkeys(position % len(args) for position in given))
+    results = []
+
+    def value_of(*chosen: Any) -> Any:
+        replaced = dict(enumerate(args)) | dict(zip(positions, chosen, strict=True))
+        results.append(result := function(*replaced.values(), **kwargs))
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise invalid("with has_aux, the function must return a pair: (value, aux).")
+        return result[0] if has_aux else result
+
+    value, pull_back = _traced_vjp(value_of, [args[position] for position in positions])
+    if tree.is_container(value) or np.ndim(value) or dtype_of(value).kind in "biuOSU":
+        is_array = isinstance(value, np.ndarray | np.generic)
+        found = f"{value.dtype} of shape {np.shape(value)}" if is_array else type(value).__name__
+        raise invalid(
+            f"a gradient needs a function whose result is one float, not {found}. Reduce it with "
+            "sum or mean, or use has_aux or tw.vjp."
+        )
+    by_position = dict(zip(positions, pull_back(1.0), strict=True))
+    found_all = tuple(by_position[position % len(args)] for position in given)
+    return results[0], found_all[0] if isinstance(argnums, int) else found_all
+
+
+def _watched(leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    if (dtype := dtype_of(leaf)).kind in "biuOSU":
+        what = f"{dtype} array" if isinstance(leaf, np.ndarray) else leaf.__class__.__name__
+        raise invalid(
+            f"only floats have gradients, but an argument holds a value of type {what}. Convert "
+            "it to a float, or leave that argument out of those that are differentiated."
+        )
+    is_scalar = not isinstance(leaf, np.ndarray)
+    owner = "" if is_scalar else "an argument that is differentiated"
+    x = Tracer(watch(tensor_of(leaf)), layout_of(leaf), is_scalar=is_scalar, owner=owner)
+    x.weak = is_weak(leaf)
+    return x
+
+
+def _seed(output: Tensor, cotangent: Any) -> Tensor | None:
+    if cotangent is None or not output.dtype.is_float:
+        return None
+    seed = tensor_of(cotangent, output.dtype)
+    if seed.rank not in (0, output.rank):
+        raise invalid(f"a cotangent has shape {seed.shape}, but its result has {output.shape}.")
+    for given, wanted in zip(seed.shape, output.shape, strict=False):
+        require_equal(given, wanted, "a cotangent must have the shape of its result")
+    return seed
+
+
+def _traced_vjp(function: Function, args: Sequence[Any]) -> tuple[Any, Any]:
+    trace = active_trace()
+    with at_user_line():
+        watched = tree.map_leaves(_watched, tuple(args))
+    inputs = [x.tensor for x in tree.leaves_of(watched) if x is not None]
+    trace.watched.update(inputs)
+    with lowering_blocks(FusionPolicy.for_autodiff()):
+        result = function(*tree.map_leaves(lambda x: x, watched))
+    trace.watched.difference_update(inputs)
+    leaves: list[Any] = []
+    structure = tree.flatten(result, leaves, records=True)
+    outputs = {n: x.tensor for n, x in enumerate(leaves) if type(x) is Tracer}
+
+    def pull_back(cotangent: Any) -> Any:
+        cotangents: list[Any] = []
+        if tree.flatten(cotangent, cotangents, records=True) != structure:
+            raise invalid("the cotangent must have the same containers as the function's result.")
+        with at_user_line():
+            seeds = [_seed(output, cotangents[n]) for n, output in outputs.items()]
+            found = iter(gradients(list(outputs.values()), seeds, inputs))
+        return tree.map_leaves(
+            lambda x: None if x is None else Tracer(next(found), is_scalar=x.is_scalar), watched
+        )
+
+    return result, pull_back
