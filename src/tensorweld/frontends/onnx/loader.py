@@ -95,8 +95,9 @@ def _describe(source: Path | bytes | ModelProto) -> str:
 def _parse(source: Path | bytes) -> ModelProto:
     try:
         return ModelProto.FromString(source.read_bytes() if isinstance(source, Path) else source)
-    except OSError as error:
-        raise ModelError(f"{_describe(source)} cannot be read: {error.strerror}.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"{_describe(source)} cannot be read: {reason}.") from None
     except DecodeError:
         raise ModelError(
             f"{_describe(source)} is not an ONNX model, or is truncated: it cannot be parsed. "

@@ -1,0 +1,144 @@
+"""Branches, loops, sequences and functions."""
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+from tests.frontends.onnx.text import assert_like_peer, host_steps, ints, normal, parse
+
+
+def test_data_chooses_between_branches_of_different_shapes(compiled):
+    proto = parse(
+        """(float[n, 3] x) => (y) {
+            total = ReduceSum<keepdims=0>(x)  go = Greater(total, zero)  twice = Add(x, x)
+            t = If(go) <
+                then_branch = a () => (float[?, 3] u) { u = Concat<axis=0>(twice, x) },
+                else_branch = b () => (float[?, 3] v) { v = Neg(twice) } >
+            y = Abs(t) }""",
+        zero=np.float32(0),
+    )
+    model = assert_like_peer(proto, {"x": abs(normal(2, 3))}, {"x": -abs(normal(5, 3))})
+    assert (len(compiled), host_steps(model)) == (1, 1)
+
+
+def test_a_branch_that_is_not_taken_makes_no_demands():
+    proto = parse(
+        """(float[n] x, float[m] z) => (y) {
+            total = ReduceSum<keepdims=0>(x)  go = Greater(total, zero)
+            y = If(go) <
+                then_branch = a () => (float[?] u) { u = Add(x, z) },
+                else_branch = b () => (float[?] v) { v = Neg(x) } > }""",
+        zero=np.float32(0),
+    )
+    calls = [([-1, -2], 5), ([1, 2], 2), ([3], 4)]
+    assert_like_peer(proto, *({"x": np.float32(x), "z": normal(m)} for x, m in calls))
+
+
+def test_a_branch_on_a_size_is_inlined(compiled):
+    proto = parse(
+        """(float[n, 3] x) => (y) {
+            n = Shape<end=1>(x)  single = Equal(n, one)
+            y = If(single) <
+                then_branch = a () => (u) { u = Squeeze(x, zero) },
+                else_branch = b () => (v) { v = Neg(x) } > }""",
+        zero=ints(0),
+        one=ints(1),
+    )
+    model = assert_like_peer(proto, *({"x": normal(n, 3)} for n in (4, 1, 2, 0, 1)))
+    assert (len(compiled), host_steps(model)) == (2, 0)
+
+
+def test_a_flag_among_the_inputs_gets_a_plan_for_each_value(compiled):
+    proto = parse(
+        """(float[n] x, bool[1] flag) => (y) {
+            y = If(flag) <
+                then_branch = a () => (float[?] u) { u = Abs(x) },
+                else_branch = b () => (float[?] v) { v = Neg(x) } > }"""
+    )
+    model = assert_like_peer(proto, *({"x": normal(n), "flag": [n % 2 == 0]} for n in range(2, 7)))
+    assert (len(compiled), host_steps(model)) == (2, 0)
+
+
+def test_a_loop_whose_state_grows_stops_on_its_own_condition():
+    proto = parse(
+        """(float[n] x, int64 most, float limit) => (grown, totals) {
+            grown, totals = Loop(most, yes, x) <body = b (int64 i, bool on, float[?] s)
+                => (bool again, float[?] next, float total) {
+                    next = Concat<axis=0>(s, x)  total = ReduceSum<keepdims=0>(next)
+                    again = Less(total, limit) } > }""",
+        yes=True,
+    )
+    calls = [(3, 100), (50, 20), (0, 5)]
+    x = np.float32([1, 2, 0.5])
+    assert_like_peer(proto, *({"x": x, "most": m, "limit": np.float32(cap)} for m, cap in calls))
+
+
+def test_nested_subgraphs_read_values_from_every_level():
+    proto = parse(
+        """(float[n, 3] x) => (y) {
+            shape = Shape(x)  rows = Gather(shape, first)  start = ReduceMin<keepdims=0>(x, axis)
+            y = Loop(rows, yes, start) <body = b (int64 i, bool on, float[3] s)
+                => (bool again, float[3] next) {
+                    again = Identity(on)  row = Gather(x, i)  head = Gather(row, first)
+                    up = Greater(head, zero)
+                    next = If(up) <
+                        then_branch = t () => (float[3] u) { u = Add(s, row) },
+                        else_branch = e () => (float[3] v) { v = Mul(s, start) } > } > }""",
+        first=np.int64(0),
+        axis=ints(0),
+        yes=True,
+        zero=np.float32(0),
+    )
+    assert_like_peer(proto, {"x": normal(7, 3)}, {"x": normal(1, 3)})
+
+
+@pytest.mark.parametrize(("length", "hosted"), [("n", 1), ("5", 0)])
+def test_a_scan_follows_its_axes_and_directions(length, hosted):
+    proto = parse(
+        f"""(float[3] start, float[3, {length}] x) => (last, all) {{
+            last, all = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1],
+                scan_input_directions=[1], scan_output_axes=[-1], scan_output_directions=[1],
+                body = b (float[3] s, float[3] row) => (float[3] next, float[3] out) {{
+                    next = Sub(row, s)  out = Mul(next, row) }} > }}"""
+    )
+    model = assert_like_peer(proto, {"start": normal(3), "x": normal(3, 5)})
+    assert host_steps(model) == hosted
+
+
+def test_a_loop_may_build_a_sequence():
+    proto = parse(
+        """(float[3, n] x) => (y) {
+            rows = SplitToSequence<keepdims=0>(x)  count = SequenceLength(rows)
+            none = SequenceEmpty()
+            all = Loop(count, yes, none) <body = b (int64 i, bool on, seq(float[?]) s)
+                => (bool again, seq(float[?]) next) {
+                    again = Identity(on)  row = SequenceAt(rows, i)
+                    next = SequenceInsert(s, row, first) } >
+            fewer = SequenceErase(all)  y = ConcatFromSequence<axis=1, new_axis=1>(fewer) }""",
+        yes=True,
+        first=np.int64(0),
+    )
+    assert host_steps(assert_like_peer(proto, {"x": normal(3, 5)})) == 0
+
+
+def test_local_functions_pass_their_attributes_down():
+    proto = parse(
+        """(float[n, 3] x) => (y) { t = my.Outer<slope=0.25>(x)  y = my.Inner(t) }
+        <domain: "my", opset_import: ["": 21]>
+        Inner <alpha: float = 0.5> (a) => (b) { b = LeakyRelu<alpha: float = @alpha>(a) }
+        <domain: "my", opset_import: ["": 21, "my": 1]>
+        Outer <slope> (a) => (b) { t = my.Inner<alpha: float = @slope>(a)  b = Neg(t) }""",
+        others=', "my": 1',
+    )
+    x = normal(5, 3)
+    np.testing.assert_array_equal(tw.compile(proto)(x), np.where(x > 0, x * -0.5, x * -0.25))
+
+
+def test_a_function_that_calls_itself_is_refused():
+    proto = parse(
+        """(float[3] x) => (y) { y = my.Again(x) }
+        <domain: "my", opset_import: ["my": 1]> Again (a) => (b) { b = my.Again(a) }""",
+        others=', "my": 1',
+    )
+    with pytest.raises(tw.ModelError, match="nest more than"):
+        tw.compile(proto)
