@@ -7,11 +7,11 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from tensorweld.errors import InputError
+from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.frontends import hub
 from tensorweld.frontends.signature import Spec, checked_hints, require_names, typical_sizes
 from tensorweld.ir.checks import SizeMismatch
@@ -106,10 +106,25 @@ class Model:
                     return action(self._executable, arrays)
                 except SizeMismatch:
                     return self._apply_specially(action, self._checked(feeds))
+        if action is _run and isinstance(feeds, Mapping):
+            for value in feeds.values():
+                if hasattr(type(value), "__tensorweld_inline__"):
+                    return cast(T, self._inlined(value, feeds))
         checked = self._checked(feeds)
         if self._executable and len(checked) == len(self.inputs):
             return self._apply(action, checked)
         return self._apply_specially(action, checked)
+
+    def _inlined(self, traced: Any, feeds: Feeds) -> Any:
+        """Called inside `tw.jit`, the model becomes part of the caller's graph."""
+        require_names(list(feeds), self.inputs, self.inputs)
+        if not self._executable:
+            raise UnsupportedError(
+                "This model is compiled for the values of each call's inputs, which a traced "
+                "function does not have. Call it outside the jitted function."
+            )
+        operands = [feeds[name] for name in self._input_names]
+        return traced.__tensorweld_inline__(self._executable.graph, operands)
 
     def _checked(self, feeds: Feeds) -> dict[str, Array]:
         if not isinstance(feeds, Mapping):
