@@ -14,6 +14,7 @@ from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.inline import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
+from tensorweld.fusion.winograd import winograd
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.verifier import sizes_defined_in, verify
 from tensorweld.limits import check_graph
@@ -34,6 +35,8 @@ __all__ = ["Executable", "compile_graph", "run_passes"]
 def built_in_passes(options: Options) -> list[Pass]:
     clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
     rewrites = [integer_products, *clean_up, fold_conv_scales]
+    if not options.exact:
+        rewrites += [winograd(CPU), fold_constants]
     return [inline_fragments, *map(inside_regions, rewrites)]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorweld.fusion.borders import Borders, settle_borders
 from tensorweld.fusion.cost import CostModel, Machine
 from tensorweld.fusion.grouping import SMALLER, Grouper
-from tensorweld.fusion.groups import Group
+from tensorweld.fusion.groups import Group, Selection
 from tensorweld.fusion.inlining import build_stages
 from tensorweld.fusion.long_reductions import cut_reduction
 from tensorweld.ir.element import Scatter
@@ -114,7 +114,7 @@ def _prepares(group: Group, reader: Group, results: list[Tensor], fuse: bool) ->
 def _kernels_of(
     group: Group, stages: list[Stage], stored: tuple[Tensor, ...], layouts: Layouts
 ) -> list[Kernel]:
-    everything = [(dim,) for dim in range(len(group.dims))]
+    everything: Selection = [(dim,) for dim in range(len(group.dims))]
     batch = (group.batch_dims(everything) if group.product else None) or [False] * len(everything)
     group.select(sorted(everything, key=lambda dim: not batch[dim[0]]))
     kernels = [Kernel(tuple(stages), group.dims, sum(batch), group.rows, stored)]

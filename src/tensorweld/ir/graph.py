@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -109,13 +109,14 @@ class Graph:
         return new
 
 
-def nodes_behind(tensors: Iterable[Tensor], stop: Container[Tensor] = ()) -> tuple[Node, ...]:
+def nodes_behind(tensors: Iterable[Tensor], stop: Collection[Tensor] = ()) -> tuple[Node, ...]:
     """The nodes that the tensors depend on, oldest first, not looking behind `stop`."""
+    border = stop if isinstance(stop, Mapping) else set(stop)
     found: set[Node] = set()
     pending = list(tensors)
     while pending:
         tensor = pending.pop()
-        if tensor.node and tensor.node not in found and tensor not in stop:
+        if tensor.node and tensor.node not in found and tensor not in border:
             found.add(tensor.node)
             pending.extend(tensor.node.inputs)
     return tuple(sorted(found, key=lambda node: node.serial))

@@ -42,7 +42,8 @@ class Layouts:
             return tuple(axes)
         offset = self.leading_offset(loads)
         strides = {axis: self.stride(offset, axis) for axis in real}
-        if all(strides.values()):
+        divided = {x for atom in atoms_of(offset) for part in atom.operands for x in atoms_of(part)}
+        if all(strides.values()) and divided.isdisjoint(real):
             real.sort(key=lambda axis: -strides[axis])
         elif strides[real[-1]] > 1:
             real.sort(key=lambda axis: strides[axis] == 1)

@@ -1,5 +1,15 @@
 """Primitives and blocks, a family to a module. Importing the package registers the primitives."""
 
-from tensorweld.ops import conv, indexing, maps, matmul, reductions, regions, views, windows
+from tensorweld.ops import conv, indexing, maps, matmul, mixing, reductions, regions, views, windows
 
-__all__ = ["conv", "indexing", "maps", "matmul", "reductions", "regions", "views", "windows"]
+__all__ = [
+    "conv",
+    "indexing",
+    "maps",
+    "matmul",
+    "mixing",
+    "reductions",
+    "regions",
+    "views",
+    "windows",
+]

@@ -44,4 +44,6 @@ class Constants:
     def laid_out(self, x: Tensor) -> Tensor:
         value, order = x.value, self._layouts.order(x)
         assert value is not None
-        return self.derived(x, order, lambda: np.require(value.transpose(order), requirements="CA"))
+        return self.derived(
+            x, order, lambda: np.require(value.transpose(order), requirements=("C", "A"))
+        )

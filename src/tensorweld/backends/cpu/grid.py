@@ -65,7 +65,7 @@ class Grid(NamedTuple):
     sweeps: tuple[SweepShape, ...]
 
     def launches(self, sizes: Mapping[str, int], threads: int) -> list[Launch]:
-        groups, period, row_bytes = (evaluate(size, sizes) for size in self[:3])  # type: ignore[arg-type]
+        groups, period, row_bytes = (evaluate(size, sizes) for size in self[:3])
         sweeps = [_Sweep(*(evaluate(size, sizes) for size in sweep)) for sweep in self.sweeps]
         return _Cutter(groups, period, row_bytes, sweeps, threads).cut() if groups * period else []
 

@@ -99,6 +99,7 @@ class Loops:
         if axis in self.unrolled:
             assert isinstance(axis.extent, int)
             totals = _Totals(point.code, self.folds, lanes)
+            point = point.unrolling()
             for position in range(axis.extent):
                 totals.add(inside(point.fix(axis, position)))
             return totals.get()

@@ -100,7 +100,7 @@ class Product:
             key=lambda a: vector_cost(a, probes, 2, lanes, typical),
             default=None,
         )
-        loops = Loops(axis and vectors_for(axis, lanes, 4))
+        loops = Loops(vectors_for(axis, lanes, 4) if axis else None)
 
         def copy(at: Point) -> list[Value]:
             at.write(scratch, offset, self.dtype, at.value(self.body.left))

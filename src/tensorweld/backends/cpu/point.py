@@ -26,6 +26,7 @@ from tensorweld.ir.size import (
     split_linear,
     substitute,
 )
+from tensorweld.kernel.traverse import axes_in
 
 INT32, INT64 = DType.INT32, DType.INT64
 _SMALL = 2**30
@@ -55,6 +56,8 @@ class Point:
     held: dict[Tensor, Value] = field(default_factory=dict)
     """Results of earlier stages at this point, which are still in registers."""
     memo: dict[Expr | tuple[Atom, DType], Value] = field(default_factory=dict)
+    fetched: dict[tuple[Expr, frozenset[tuple[Axis, Size]]], Value] | None = None
+    """What the copies of an unrolled body have read, by position, so that they can share it."""
 
     @property
     def code(self) -> Code:
@@ -63,12 +66,16 @@ class Point:
     def bind(self, *bindings: Mapping[Atom, Size]) -> Point:
         return replace(self, bindings=(*bindings, *self.bindings), memo={})
 
-    def fix(self, axis: Axis, position: int) -> Point:
+    def unrolling(self) -> Point:
+        return replace(self, fetched={}) if self.fetched is None else self
+
+    def fix(self, axis: Atom, position: Size) -> Point:
         bindings = (*self.bindings, {axis: position})
         return replace(self, bindings=bindings, held=dict(self.held), memo={})
 
     def at(self, atom: Atom, value: Value) -> Point:
-        return replace(self, loops={**self.loops, atom: value}, held=dict(self.held), memo={})
+        loops = {**self.loops, atom: value}
+        return replace(self, loops=loops, held=dict(self.held), memo={}, fetched=None)
 
     def resolve(self, size: Size) -> Size:
         return reduce(substitute, self.bindings, size)
@@ -244,16 +251,31 @@ class Point:
             case Apply(op, operands, dtype):
                 values = [self.value(x) for x in operands]
                 value = arithmetic.apply(op.name, values, operands[0].dtype, dtype)
-            case Load(tensor, index):
-                value = self.held[tensor] if tensor in self.held else self.load(tensor, index)
+            case Load(tensor) if tensor in self.held:
+                value = self.held[tensor]
             case Literal(number, dtype):
                 value = self.code.constant(number, Type(dtype.widened))
             case Position(size):
                 value = self.index(size)
-            case Guard():
-                value = self._guarded(expr)
+            case Load() | Guard():
+                value = self._fetch(expr)
         self.memo[expr] = value
         return value
+
+    def _fetch(self, expr: Load | Guard) -> Value:
+        def fetch() -> Value:
+            return (
+                self.load(expr.tensor, expr.index)
+                if isinstance(expr, Load)
+                else self._guarded(expr)
+            )
+
+        if self.fetched is None:
+            return fetch()
+        key = expr, frozenset((axis, self.resolve(axis.size)) for axis in axes_in(expr))
+        if key not in self.fetched:
+            self.fetched[key] = fetch()
+        return self.fetched[key]
 
     def _guarded(self, expr: Guard) -> Value:
         tests = []
@@ -274,7 +296,7 @@ class Point:
             del arms[1]
         result = self.code.variable(default, Type(expr.dtype.widened, self.lanes))
         for arm, chosen in arms:
-            inner = replace(self, memo=dict(self.memo))
+            inner = replace(self, memo=dict(self.memo), fetched=None)
             if chosen.lanes > 1:
                 mask = chosen if self.mask is None else chosen & self.mask
                 with self.code.when(self.code.any(mask)):

@@ -19,7 +19,7 @@ from tensorweld.backends.cpu.packing import FIRST_COLUMN, FIRST_ROW, Product
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.program import SweepCall
 from tensorweld.backends.cpu.row_loops import finish_stage, lanes_for, stage_probes
-from tensorweld.backends.cpu.storage import ORIGIN, ROW, Scratch, Storage, SweepCode
+from tensorweld.backends.cpu.storage import ORIGIN, ROW, Scratch, Storage, SweepCode, round_up
 from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import Value
 from tensorweld.ir.element import Axis, Contract, Expr, Load, extents, positions, unflatten
@@ -86,21 +86,35 @@ class ProductSweep:
         group = code.constant(0) if self.group.extent == 1 else sweep.row // code.maximum(period, 1)
         first_row = sweep.row - group * period
         loops: dict[Atom, Value] = {ORIGIN: sweep.origin, self.group: group, FIRST_ROW: first_row}
-        Loops().run(Point(sweep, (self.tile_row,), loops), self.free_axes, self._tile)
-
         repeats = product(extents(self.free_axes))
+        repeat, span = Axis("repeat", repeats), round_up(self.plan.width, self.tile.columns)
+        free: dict[Atom, Size] = dict(
+            zip(self.free_axes, unflatten(repeat.position, extents(self.free_axes)), strict=True)
+        )
+        point = Point(sweep, (self.tile_row, free), loops)
+        # To a task, the repeats of a product over its other inner axes are just more columns.
+        length, width = code.maximum(sweep.size(span), 1), sweep.size(self.plan.width)
+        stop = code.minimum(sweep.column_end, sweep.size(repeats * span))
+        numbers = (
+            (0, 1) if repeats == 1 else (sweep.column // length, (stop + length - 1) // length)
+        )
+        with code.loop(*numbers) as number:
+            start = number * length
+            columns = code.maximum(sweep.column - start, 0), code.minimum(stop - start, width)
+            self._tile(point.at(repeat, number), *columns)
+
         costs = [x.cost for x in self.plan.stages if x.is_map] + [x.depth for x in self.products]
         shape = SweepShape(
             work_per_row=repeats * self.plan.width * sum(costs),
             row_step=self.tile.rows,
             private_bytes=self.private_bytes,
             private_bytes_per_row=self.private_bytes_per_row,
-            columns=self.plan.width,
+            columns=repeats * span,
             column_step=self.tile.columns,
         )
         return SweepCall(code.finish("product"), tuple(sweep.operands)), shape
 
-    def _tile(self, point: Point) -> list[Value]:
+    def _tile(self, point: Point, start: Value, last: Value) -> None:
         sweep, code, tile = self.sweep, self.code, self.tile
         count = sweep.row_end - sweep.row
         rows = point.loops[FIRST_ROW], point.loops[FIRST_ROW] + count
@@ -112,8 +126,7 @@ class ProductSweep:
             if (key := _left_key(x)) not in lefts:
                 lefts[key] = self._left_side(point, x, rows)
 
-        last = code.minimum(sweep.column_end, sweep.size(self.plan.width))
-        with code.loop(sweep.column, last, tile.block_columns) as first:
+        with code.loop(start, last, tile.block_columns) as first:
             columns = first, code.minimum(first + tile.block_columns, last)
             panels = (columns[1] - first + tile.columns - 1) // tile.columns
             for x, right, block in zip(self.products, rights, blocks, strict=True):
@@ -121,7 +134,6 @@ class ProductSweep:
                 function = block_product(self.target, tile)
                 code.call(function, *operands, sweep.size(x.depth), block, tile.block_columns)
             self._epilogue(point.at(FIRST_COLUMN, first), blocks, rows, columns)
-        return []
 
     def _left_side(
         self, point: Point, x: Product, rows: tuple[Value, Value]

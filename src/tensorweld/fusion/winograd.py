@@ -1,0 +1,151 @@
+"""Winograd's 3x3 convolution, where the cost model says that its fewer multiplies pay.
+
+The rewrite only spells out the transforms and the products. The fuser then finds that all three
+work on one tile of the image at a time, and keeps them in one kernel.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorweld.fusion.cost import Machine
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Kind, Node, Tensor, constant
+from tensorweld.ir.provenance import stamping
+from tensorweld.ir.size import Shape, ceil_div
+from tensorweld.kernel.typical import Typical
+from tensorweld.ops import views
+from tensorweld.ops.conv import convolution
+from tensorweld.ops.mixing import Matrix, mix
+from tensorweld.ops.windows import Sliding, window
+from tensorweld.passes.runner import FunctionPass
+
+# Interpolation points, besides infinity, for each size of output tile. Opposite pairs keep the
+# matrices sparse, and magnitudes either side of 1 keep their entries, and so the error, small.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_TRANSFORM_OPERATIONS = 24
+"""For each element of a transformed tile, its trips through the cache included."""
+_LEAST_GAIN = 1.15
+
+
+class _Transforms(NamedTuple):
+    data: Matrix
+    weights: Array
+    results: Matrix
+
+
+@cache
+def _transforms(tile: int) -> _Transforms:
+    """Toom-Cook: evaluate two polynomials at the points, multiply, interpolate; then transpose."""
+    points = np.array(_POINTS[tile], float)
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(tile + 2)).T
+    # Scaling each row's leading entry to 1 saves a multiply, and the weights make up for it.
+    scales = np.array([row[np.abs(row) > 1e-9][-1] for row in interpolation])[:, None]
+    data, results = (
+        tuple(map(tuple, matrix.round(12).tolist()))
+        for matrix in (interpolation / scales, evaluation(tile).T)
+    )
+    return _Transforms(data, evaluation(3) * scales, results)
+
+
+def winograd(machine: Machine) -> FunctionPass:
+    return FunctionPass("winograd", lambda graph: _rewrite(graph, machine))
+
+
+def _rewrite(graph: Graph, machine: Machine) -> Graph:
+    if not any(node.op is convolution for node in graph.nodes):
+        return graph
+    typical = Typical(graph)
+    tiled: dict[Tensor, Tensor] = {}
+
+    def rule(node: Node) -> Tensor | None:
+        if node.op is convolution and (tile := _best_tile(node, machine, typical)):
+            with stamping(mark="winograd"):
+                tiles = _convolve_tiles(node, tile)
+        elif node.op.kind is Kind.MAP and (operands := _as_tiles(node, tiled)):
+            tiles = node.op(*operands, **node.attrs)
+        else:
+            return None
+        image = _as_image(tiles, node.output.shape)
+        tiled[image] = tiles
+        return image
+
+    return graph.rewrite(rule)
+
+
+def _best_tile(node: Node, machine: Machine, typical: Typical) -> int | None:
+    (x, weight), attrs = node.inputs, node.attrs
+    if weight.value is None or x.dtype is not DType.FLOAT32 or attrs["groups"] != 1:
+        return None
+    if (attrs["kernel"], attrs["strides"], attrs["dilations"]) != ((3, 3), (1, 1), (1, 1)):
+        return None
+    outputs, channels = weight.value.shape[:2]
+    height, width = map(typical, attrs["counts"])
+    # A batch of unknown size may well be one image, which has the least to gain.
+    batch = x.shape[0] if isinstance(x.shape[0], int) else 1
+
+    def seconds(rows: int, matrices: int, transformed: bool) -> float:
+        work = rows * matrices * channels * outputs
+        work += transformed * rows * matrices * (channels + outputs) * _TRANSFORM_OPERATIONS
+        streaming = 4 * matrices * channels * outputs / machine.memory_bytes_per_second
+        return work / machine.operations_per_second + streaming / 2
+
+    costs = {
+        tile: seconds(batch * -(-height // tile) * -(-width // tile), (tile + 2) ** 2, True)
+        for tile in _POINTS
+    }
+    best = min(costs, key=costs.__getitem__)
+    direct = seconds(batch * height * width, 9, False)
+    pays = direct > costs[best] * _LEAST_GAIN + 10 * machine.launch_seconds
+    return best if pays and np.isfinite(weight.value).all() else None
+
+
+def _convolve_tiles(node: Node, tile: int) -> Tensor:
+    """The result as [batch, tile row, tile column, row in tile, column in tile, channel]."""
+    (x, weight), transforms, span = node.inputs, _transforms(tile), tile + 2
+    assert weight.value is not None
+    counts = tuple(ceil_div(count, tile) for count in node.attrs["counts"])
+    patches = window(x, Sliding((span, span), (tile, tile), (1, 1), node.attrs["before"], counts))
+    patches = views.transpose(patches, (0, 2, 3, 4, 5, 1))
+    for axis in (3, 4):
+        patches = mix(patches, matrix=transforms.data, axis=axis)
+
+    outputs, channels = weight.value.shape[:2]
+    taps = weight.value.transpose(2, 3, 1, 0).reshape(9, -1)
+    spectra = (np.kron(transforms.weights, transforms.weights) @ taps).astype(np.float32)
+    right = constant(spectra.reshape(span, span, 1, 1, channels, outputs), name=weight.name)
+    products = views.transpose(patches, (3, 4, 0, 1, 2, 5)) @ right
+
+    results = views.transpose(products, (2, 3, 4, 0, 1, 5))
+    for axis in (3, 4):
+        results = mix(results, matrix=transforms.results, axis=axis)
+    return results
+
+
+def _as_image(tiles: Tensor, shape: Shape) -> Tensor:
+    batch, rows, columns, height, width, channels = tiles.shape
+    whole = (batch, channels, rows * height, columns * width)
+    image = views.reshape(views.transpose(tiles, (0, 5, 1, 3, 2, 4)), whole)
+    return views.strided_slice(image, (0,) * 4, (1,) * 4, shape)
+
+
+def _as_tiles(node: Node, tiled: dict[Tensor, Tensor]) -> list[Tensor] | None:
+    """A map's operands, if it can run on the tiles, as a bias and an activation can."""
+    forms = {(x.shape, tiled[x].shape) for x in node.inputs if x in tiled}
+    if len(forms) != 1 or forms.pop()[0] != node.output.shape:
+        return None
+    operands = []
+    for x in node.inputs:
+        batch, channels, *spatial = (1,) * (4 - x.rank) + x.shape
+        if x not in tiled and spatial != [1, 1]:
+            return None
+        operands.append(tiled[x] if x in tiled else views.reshape(x, (batch, 1, 1, 1, 1, channels)))
+    return operands
