@@ -10,11 +10,14 @@ import pytest
 from tensorweld import ops
 from tensorweld.autodiff import backward_graph
 from tensorweld.ir.dtype import DType
+from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import PRIMITIVES, Kind, constant
 from tensorweld.ops import conv, indexing, maps, math, pooling, reductions, views
 from tensorweld.ops.einsum import einsum
 from tensorweld.ops.matmul import matmul
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
+from tensorweld.options import Options
+from tensorweld.pipeline import compile_graph
 from tests.autodiff.differences import assert_matches_differences
 from tests.ops import block_cases
 from tests.ops.composing import graph_of, normal
@@ -119,6 +122,20 @@ def test_blocks(name, policy):
     with lowering_blocks(policy):
         graph = graph_of(block_cases.CASES[name][0], *arrays)
     assert_matches_differences(graph, arrays)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*CASES, *(f"block {name}" for name in block_cases.CASES)])
+def test_compiled_backward_graphs_match_the_reference(name):
+    if name in CASES:
+        function, *arrays = CASES[name]
+    else:
+        block = name.removeprefix("block ")
+        function, arrays = block_cases.CASES[block][0], block_cases.arguments(block)
+    backward, arrays = assert_matches_differences(graph_of(function, *arrays), arrays)
+    results = compile_graph(backward, Options()).run(arrays)
+    for found, wanted in zip(results, interpret(backward, arrays), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-12, strict=True)
 
 
 def test_no_differentiable_primitive_is_missed():

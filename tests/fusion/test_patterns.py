@@ -48,6 +48,11 @@ def test_a_symbolic_count_must_be_the_sums_own():
     assert "sum_div_to_mean" not in name_patterns(other.nodes)
 
 
+def test_a_batch_of_one_is_still_broadcast_against():
+    graph = graph_of(lambda x, a, b: x * a + b, normal(1, 5), normal(5), normal(5))
+    assert "affine" in name_patterns(graph.nodes)
+
+
 def test_work_outside_the_kernel_does_not_count():
     graph = graph_of(lambda x, w, b: build.tanh(x @ w + b), normal(3, 5), normal(5, 7), normal(7))
     assert name_patterns(graph.nodes)[:2] == ["matmul_bias_activation", "matmul_bias"]

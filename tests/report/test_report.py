@@ -65,6 +65,12 @@ def test_text_gives_totals_kernels_and_reasons():
     assert "GB/s" not in text
 
 
+def test_a_kernel_leads_with_the_names_that_imply_the_rest():
+    names = ("mine", "attention", "softmax", "elementwise_chain")
+    lines = str(kernel("x", "y", patterns=names)).splitlines()
+    assert lines[:2] == ["mine, attention", "  also   softmax, elementwise_chain"]
+
+
 def test_a_profile_shows_time_and_rates_in_every_form():
     timed = report(seconds=2e-6)
     for text in (str(timed), Page(timed.to_html()).text):

@@ -105,12 +105,15 @@ def _card(position: int, kernel: KernelReport, writers: Mapping[str, int], bar: 
         return _value(value) + ("" if source is None else f" from {_link(source)}")
 
     details: dict[str, Sequence[str]] = {
+        "also": [_safe(text.lesser_names(kernel))],
         "ops": [_safe(text.tally(kernel.ops))],
         "reads": [read(value) for value in kernel.inputs],
         "writes": [_value(value) for value in kernel.outputs],
         "from": [_safe(origin) for origin in kernel.origins],
     }
-    listed = "".join(f"<dt>{key}</dt><dd>{'<br>'.join(x)}</dd>" for key, x in details.items() if x)
+    listed = "".join(
+        f"<dt>{key}</dt><dd>{'<br>'.join(x)}</dd>" for key, x in details.items() if any(x)
+    )
     figures = "; ".join(filter(None, [text.speed(kernel), text.work(kernel)]))
     return (
         f'<details class="{"host" if kernel.on_host else "kernel"}"><summary>'

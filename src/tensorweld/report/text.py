@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tensorweld.ir.printer import printable
+from tensorweld.report.headlines import leading_names
 
 if TYPE_CHECKING:
     from tensorweld.report.records import Boundary, FusionReport, KernelReport
@@ -59,8 +60,14 @@ def remarks(report: FusionReport) -> list[str]:
 
 
 def title(kernel: KernelReport) -> str:
-    name = ", ".join(kernel.patterns) or abridged(list(dict.fromkeys(kernel.ops))) or "copy"
+    ops = list(dict.fromkeys(kernel.ops))
+    name = ", ".join(leading_names(kernel.patterns)) or abridged(ops) or "copy"
     return f"{name} (run by Python)" if kernel.on_host else name
+
+
+def lesser_names(kernel: KernelReport) -> str:
+    leading = leading_names(kernel.patterns)
+    return ", ".join(name for name in kernel.patterns if name not in leading)
 
 
 def work(kernel: KernelReport) -> str:
@@ -82,6 +89,7 @@ def route(boundary: Boundary) -> str:
 
 def _kernel_lines(kernel: KernelReport) -> list[str]:
     details = {
+        "also": lesser_names(kernel),
         "ops": tally(kernel.ops),
         "from": abridged(kernel.origins),
         "reads": ", ".join(f"{x.name}: {x.type}" for x in kernel.inputs),

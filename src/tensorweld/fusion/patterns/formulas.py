@@ -7,6 +7,7 @@ from typing import TypeVar
 from tensorweld.fusion.patterns.elements import Element, axes_in
 from tensorweld.fusion.patterns.match import Match
 from tensorweld.fusion.patterns.matcher import Anywhere, Either, Pattern, Such, Variable, call
+from tensorweld.ir.element import Axis
 
 P = TypeVar("P", bound=Pattern)
 
@@ -54,7 +55,13 @@ def _activation(of: Pattern) -> Pattern:
 
 
 def _broadcast(found: Match, x: Variable, *others: Variable) -> bool:
-    return all(found[other].axes < found[x].axes for other in others if other in found.bound)
+    def extent(variable: Variable) -> tuple[frozenset[Axis], int]:
+        return found[variable].axes, max(alias.rank for alias in found[variable].aliases)
+
+    axes, rank = extent(x)
+    given = [extent(other) for other in others if other in found.bound]
+    # Against a batch of one, only the rank shows a broadcast.
+    return all(along < axes or (along == axes and fewer < rank) for along, fewer in given)
 
 
 def _affine() -> Pattern:
