@@ -24,7 +24,7 @@ from tensorweld.pipeline import Executable, compile_graph
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram
-    from tensorweld.report import FusionReport
+    from tensorweld.report import FusionReport, Verification
 
 T = TypeVar("T")
 Feeds = Mapping[str, Any]
@@ -76,12 +76,12 @@ class Model:
         A model that is compiled for each call's parameters reports on its latest plan.
         """
         if feeds is not None:
-            return self._apply(lambda plan, arrays: plan.report([x.shape for x in arrays]), feeds)
+            return self._apply(_report, feeds)
         if executable := self._executable or self._latest:
             return executable.report()
         return self._onnx_program().plan_without_call().report()
 
-    def verify(self, feeds: Feeds) -> Any:
+    def verify(self, feeds: Feeds) -> Verification:
         """Compare each kernel with the reference interpreter, and name the first that differs."""
         return self._apply(lambda executable, arrays: executable.verify(arrays), feeds)
 
@@ -124,7 +124,7 @@ class Model:
                 "function does not have. Call it outside the jitted function."
             )
         operands = [feeds[name] for name in self._input_names]
-        return traced.__tensorweld_inline__(self._executable.graph, operands)
+        return traced.__tensorweld_inline__(self._executable.source, operands)
 
     def _checked(self, feeds: Feeds) -> dict[str, Array]:
         if not isinstance(feeds, Mapping):
@@ -162,6 +162,11 @@ class Model:
 
 def _run(executable: Executable, arrays: list[Array]) -> list[Array]:
     return executable.run(arrays)
+
+
+def _report(executable: Executable, arrays: list[Array]) -> FusionReport:
+    pairs = zip(executable.graph.inputs, arrays, strict=True)
+    return executable.report({x.name: array.shape for x, array in pairs})
 
 
 def compile(
@@ -211,7 +216,7 @@ def _compile_graph(
     hinted = Graph(
         graph.inputs, outputs, checks=graph.checks, size_sources=graph.size_sources, typical=typical
     )
-    executable = compile_graph(hinted, options)
+    executable = compile_graph(hinted, options, progress)
     return Model(inputs, list(map(Spec.of, outputs, outputs.values())), executable)
 
 
@@ -246,5 +251,5 @@ def compile_onnx(
 ) -> Model:
     program = _open_onnx(source, options, shapes, lenient)
     graph = program.general_graph()
-    executable = graph and compile_graph(graph, options)
+    executable = compile_graph(graph, options, progress) if graph else None
     return Model(program.inputs, program.output_specs(graph), executable, lambda: program)

@@ -230,7 +230,7 @@ class Demands:
         symbols = symbols_of(*x.shape, *(value for value in attributes if isinstance(value, Poly)))
         if (x.op and x.op.kind is Kind.HOST) or not self._input_symbols.issuperset(symbols):
             return None
-        own = frozenset([*symbols, x] if x in self.inputs else symbols)
+        own: _Causes = frozenset(symbols) | (self.inputs & {x})
         return _merged([own, *(self._causes[y] for y in _operands(x))])
 
 

@@ -55,8 +55,12 @@ def sizes_tensor(sizes: Sequence[Size]) -> Tensor:
     return views.stack([as_tensor(size, DType.INT64) for size in sizes], 0)
 
 
+def _shape(x: Tensor) -> tuple[int, ...]:
+    return algebra.evaluate_shape(x.shape, {})
+
+
 def _count(x: Tensor) -> int:
-    return math.prod(x.shape)  # type: ignore[arg-type]
+    return math.prod(_shape(x))
 
 
 class Knowledge:
@@ -121,7 +125,7 @@ def _computed(x: Tensor) -> Array:
 def _evaluate(node: Node, operands: list[Array], hope: Hope) -> Array:
     result, name = node.output, node.op.name
     if not _count(result):
-        return np.empty(result.shape, result.dtype.numpy)  # type: ignore[arg-type]
+        return np.empty(_shape(result), result.dtype.numpy)
     if name == "size":
         return _settle(result, _objects([node.attrs["size"]], ()))
     if any(_is_symbolic(value) for value in node.attrs.values()):
@@ -171,7 +175,7 @@ def _calculate(node: Node, operands: list[Array], hope: Hope) -> Array:
     """A map or a reduction, element by element. None marks an element that has no formula."""
     name, result = node.op.name, node.output
     if node.op.kind is Kind.MAP:
-        columns = [np.broadcast_to(array, result.shape).ravel().tolist() for array in operands]  # type: ignore[arg-type]
+        columns = [np.broadcast_to(array, _shape(result)).ravel().tolist() for array in operands]
         return _objects(
             [_map(node, items, hope) for items in zip(*columns, strict=True)], result.shape
         )
@@ -180,7 +184,7 @@ def _calculate(node: Node, operands: list[Array], hope: Hope) -> Array:
         folded = operands[0]
         for axis in node.attrs["axes"]:
             folded = fold.reduce(folded, axis, keepdims=True)
-        return folded.reshape(result.shape)  # type: ignore[arg-type]
+        return folded.reshape(_shape(result))
     return _computed(result)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from tensorweld.errors import ModelError, UnsupportedError
@@ -94,7 +94,7 @@ def _describe(source: Path | bytes | ModelProto) -> str:
 
 def _parse(source: Path | bytes) -> ModelProto:
     try:
-        return ModelProto.FromString(source.read_bytes() if isinstance(source, Path) else source)
+        return onnx.load_from_string(source.read_bytes() if isinstance(source, Path) else source)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ModelError(f"{_describe(source)} cannot be read: {reason}.") from None

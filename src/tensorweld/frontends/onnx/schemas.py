@@ -36,7 +36,7 @@ def is_outdated(op_type: str, opset: int) -> bool:
 
 @lru_cache(maxsize=4096)
 def _signature(schema: OpSchema) -> tuple[Mapping[str, int], range, range]:
-    kinds = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    kinds = {name: attribute.type.value for name, attribute in schema.attributes.items()}
     inputs = range(schema.min_input, schema.max_input + 1)
     return kinds, inputs, range(schema.min_output, schema.max_output + 1)
 
@@ -99,7 +99,7 @@ def _node_proto(node: OnnxNode) -> NodeProto:
     proto = helper.make_node(node.op_type, inputs, node.source.outputs)
     for name, (kind, value, _) in node.attributes.items():
         plain = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        proto.attribute.append(helper.make_attribute(name, plain, attr_type=kind))  # type: ignore[arg-type]
+        proto.attribute.append(helper.make_attribute(name, plain, attr_type=kind))
     return proto
 
 

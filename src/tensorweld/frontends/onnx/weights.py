@@ -14,7 +14,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.ir.dtype import Array, DType
 
-_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
 _MOST_SPARSE_ELEMENTS = 1 << 30
 
 Fetch = Callable[[str], object]

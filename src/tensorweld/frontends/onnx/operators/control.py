@@ -1,6 +1,7 @@
 """If, Loop and Scan. What is decided at import is inlined; the rest become host steps."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode, Value, tensors
@@ -30,9 +31,7 @@ def if_(node: OnnxNode) -> Sequence[Value]:
     [condition] = demands.elements(flag)
     if not isinstance(condition, Computed) and demands.is_given(condition):
         return scope.apply(branches[0 if demands.decide(condition) else 1], [])
-    drafts = [
-        demands.draft([], lambda b=branch: tensors(scope.apply(b, []))) for branch in branches
-    ]  # type: ignore[misc]
+    drafts = [demands.draft([], partial(_branch, node, branch)) for branch in branches]
     if len(drafts[0].outputs) != len(drafts[1].outputs):
         raise ModelError("its branches must give as many outputs as each other")
     pairs = list(zip(drafts[0].outputs, drafts[1].outputs, strict=True))
@@ -53,6 +52,10 @@ def if_(node: OnnxNode) -> Sequence[Value]:
     )
     demands.size_sources += results
     return results
+
+
+def _branch(node: OnnxNode, graph: SourceGraph) -> list[Tensor]:
+    return tensors(node.scope.apply(graph, []))
 
 
 def _own_symbols(*drafts: control.Draft) -> set[str]:
