@@ -13,6 +13,7 @@ import onnx
 from huggingface_hub import hf_hub_download
 from rich.console import Console
 from rich.table import Table
+from tokenizers import Tokenizer
 
 import tensorweld as tw
 
@@ -43,9 +44,6 @@ def minilm():
     """The model's file, and the token ids of each sentence."""
     path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
     vocabulary = hf_hub_download(REPOSITORY, "tokenizer.json")
-
-    from tokenizers import Tokenizer
-
     tokenizer = Tokenizer.from_file(vocabulary)
     tokenizer.no_padding()
     return path, [encoding.ids for encoding in tokenizer.encode_batch(SENTENCES)]
