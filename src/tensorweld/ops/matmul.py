@@ -38,9 +38,10 @@ def _matmul_element(
     depth = Axis("r0", left.shape[-1])
     a = load_broadcast(left, (*batch, row, depth.position))
     b = load_broadcast(right, (*batch, depth.position, column))
-    if right.shape[-1] != 1:
+    # One column has nothing to share between dot products, and one row does not repay packing.
+    one_row = product(left.shape[:-1]) == 1 and right.value is None
+    if right.shape[-1] != 1 and not one_row:
         return Contract((depth,), a, b, len(index) - 1)
-    # One column has nothing to share between dot products, so it is an ordinary sum.
     wide = dtype or left.dtype.widened
     factors: tuple[Expr, ...] = (a, b)
     if wide is not left.dtype:

@@ -121,7 +121,8 @@ class Code:
         depth = max([floor, *[operand.depth for operand in operands]])
         for scope in self._scopes[: depth + 1] if floor else (self._scopes[depth],):
             if (known := scope.known.get(text)) is not None:
-                return known
+                # LLVM spells signed and unsigned types alike.
+                return known if known.type == type else Value(self, type, known.text, known.depth)
         value = self._scopes[depth].known[text] = self._fresh(type, text, depth)
         return value
 

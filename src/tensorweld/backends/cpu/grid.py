@@ -14,8 +14,11 @@ _TILE_BYTES = 384 * 1024
 _WORK_PER_THREAD = 12_000
 """Vector instructions that repay waking one more thread."""
 _TASKS_PER_THREAD = 8
-_PRODUCT_ROWS = 48, 192
+_TILES_PER_THREAD = 3
+_PRODUCT_ROWS = 60, 192
 """The fewest rows that repay streaming a product's right side, and the most that still gain."""
+_PACKING_ROWS = 192, 576
+"""The same, where each tile also has to pack the right side."""
 
 
 class Launch(NamedTuple):
@@ -56,6 +59,8 @@ class SweepShape(NamedTuple):
     columns: Size = 1
     column_step: int = 0
     """Only a product's columns can be shared out, in multiples of this."""
+    packs_right: bool = False
+    """A product's right side is not constant, so each task packs what it needs."""
 
 
 class Grid(NamedTuple):
@@ -77,6 +82,7 @@ class _Sweep(NamedTuple):
     private_bytes_per_row: int
     columns: int
     column_step: int
+    packs_right: int
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:
@@ -100,12 +106,17 @@ class _Cutter(NamedTuple):
         threads = self.useful_threads(everything)
         if not any(sweep.column_step for sweep in self.sweeps):
             return [self.by_rows(everything, shared=False)]
-        fewest, most = _PRODUCT_ROWS
+        fewest, most = self.product_rows(everything)
         tiles = self.groups * max(self.period // fewest, 1)
-        if threads > 1 and tiles < 3 * threads:
+        if tiles < threads:
             return [self.by_columns(n) for n in everything]
-        most = min(max(_TILE_BYTES // max(self.row_bytes, 1), 2 * fewest), most)
-        return [self.launch(everything, self.even_rows(most, 3 * threads, threads), threads, False)]
+        most = min(max(_TILE_BYTES // max(self.row_bytes, 1), fewest * 3 // 2), most)
+        # Spare tiles let a quick thread help a slow one, but each streams the weights again.
+        tasks = min(_TILES_PER_THREAD, tiles // threads) * threads
+        return [self.launch(everything, self.even_rows(most, tasks, threads), threads, False)]
+
+    def product_rows(self, sweeps: range) -> tuple[int, int]:
+        return _PACKING_ROWS if any(self.sweeps[n].packs_right for n in sweeps) else _PRODUCT_ROWS
 
     def useful_threads(self, sweeps: range) -> int:
         work = self.groups * self.period * sum(self.sweeps[n].work_per_row for n in sweeps) // 8
@@ -135,7 +146,7 @@ class _Cutter(NamedTuple):
         threads = self.useful_threads(alone)
         steps = _ceil_div(sweep.columns, sweep.column_step)
         rows = self.even_rows(
-            _PRODUCT_ROWS[1] * 3 // 2, _ceil_div(2 * threads, steps or 1), threads
+            self.product_rows(alone)[1] * 3 // 2, _ceil_div(2 * threads, steps or 1), threads
         )
         # Each task evaluates a computed left side for itself, so then there should be few.
         tasks = threads * (2 if sweep.private_bytes_per_row > 1024 else _TASKS_PER_THREAD)

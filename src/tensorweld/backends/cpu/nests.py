@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.point import LONGEST_SHUFFLED_STRIDE
@@ -25,12 +26,22 @@ from tensorweld.kernel.typical import Typical
 _GATHER_COST = 12
 
 
+class Role(Enum):
+    ADDRESS = auto()
+    MARGIN = auto()
+    DATA = auto()
+    EXTENT = auto()
+    """Of an inner loop, so it must be the same in every lane."""
+
+
+_ROLES = {Load: Role.ADDRESS, Guard: Role.MARGIN}
+
+
 class Probe(NamedTuple):
     """An integer that a loop's body computes."""
 
     size: Size
-    is_address: bool
-    is_margin: bool = False
+    role: Role = Role.ADDRESS
 
 
 class Opaque(Atom):
@@ -50,7 +61,6 @@ def probes_of(storage: Storage, roots: Iterable[Expr]) -> list[Probe]:
     def gather(*exprs: Expr) -> list[Probe]:
         probes = []
         for expr in walk(*exprs):
-            is_load = isinstance(expr, Load)
             sizes = (
                 [storage.offset(expr.tensor, expr.index)]
                 if isinstance(expr, Load)
@@ -59,7 +69,9 @@ def probes_of(storage: Storage, roots: Iterable[Expr]) -> list[Probe]:
             for atom in lookups_in(sizes):
                 if atom not in known:
                     known[atom] = Opaque(*{p.size: None for p in gather(atom.source)}).size
-            probes += [Probe(substitute(x, known), is_load, isinstance(expr, Guard)) for x in sizes]
+            probes += [
+                Probe(substitute(x, known), _ROLES.get(type(expr), Role.DATA)) for x in sizes
+            ]
         return probes
 
     return gather(*roots)
@@ -127,8 +139,10 @@ def vector_cost(
     """Instructions for each point, if the body runs in vectors along `axis`."""
     if axis is None:
         return operations
+    if any(x.role is Role.EXTENT and axis in atoms_of(x.size) for x in probes):
+        return float("inf")
     extent = max(typical(axis.extent), 1)
-    cost = operations + sum(_access_cost(x.size, axis) for x in probes if x.is_address)
+    cost = operations + sum(_access_cost(x.size, axis) for x in probes if x.role is Role.ADDRESS)
     return cost * -(-extent // lanes) / extent
 
 

@@ -19,9 +19,20 @@ from tensorweld.backends.cpu.values import Value
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.element import Axis, Contract, Expr, Load, extents, flatten, positions, unflatten
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, ceil_div, product, split_linear
+from tensorweld.ir.size import (
+    Atom,
+    Size,
+    as_atom,
+    atoms_of,
+    ceil_div,
+    product,
+    split_linear,
+    substitute,
+)
 from tensorweld.kernel.stage import Stage
+from tensorweld.kernel.traverse import lookups_in
 
+_ROWS_AHEAD = 8
 FIRST_ROW, FIRST_COLUMN, PANEL = Register("first_row"), Register("first_column"), Register("panel")
 
 
@@ -110,7 +121,7 @@ class Product:
             loops.run(point.at(self.row, row).bind(*nest.bindings, self.binding), nest.axes, copy)
 
     def _probes(self, point: Point, expr: Expr, offset: Size) -> list[Probe]:
-        probes = [*probes_of(self.storage, [expr]), Probe(offset, True)]
+        probes = [*probes_of(self.storage, [expr]), Probe(offset)]
         return bound(probes, self.binding, *point.bindings)
 
     def packed_constant(self, constants: Constants) -> tuple[Tensor, Size] | None:
@@ -161,12 +172,20 @@ class Product:
         if self.group == 2 and product(extents(self.over)) % 2 != 0:
             self._clear_last_line(point, scratch)
 
+        streamed = [self.body.right] if isinstance(self.body.right, Load) else []
+        streamed = [load for load in streamed if not lookups_in(load.index)]
+
         def copy(at: Point) -> list[Value]:
             with code.loop(0, (end - first + width - 1) // width) as panel:
                 start = first + panel * width
                 whole = replace(
                     at.at(self.column, start).at(PANEL, panel), vector=self.column, lanes=width
                 )
+                for load in streamed:
+                    ahead: dict[Atom, Size] = {x: x.size + _ROWS_AHEAD for x in self.over[-1:]}
+                    whole.prefetch(
+                        load.tensor, substitute(self.storage.offset(load.tensor, load.index), ahead)
+                    )
                 part = whole
                 if self.column.extent % width != 0:
                     part = replace(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorweld.backends.cpu import arithmetic
 from tensorweld.backends.cpu.code import Code
 from tensorweld.backends.cpu.program import FAULT, FAULT_EXTENT, FAULT_INDEX
-from tensorweld.backends.cpu.storage import LANE, SweepCode
+from tensorweld.backends.cpu.storage import CACHE_LINE, LANE, SweepCode
 from tensorweld.backends.cpu.values import Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Apply, Axis, Expr, Guard, Index, Literal, Load, Lookup, Position
@@ -194,6 +194,15 @@ class Point:
 
     def store(self, x: Tensor, index: Index, value: Value) -> None:
         self.write(self.sweep.base(x), self.sweep.storage.offset(x, index), x.dtype, value)
+
+    def prefetch(self, x: Tensor, offset: Size) -> None:
+        """Ask for the cache lines of a vector that is read or written in order."""
+        strided = self._strided(self.resolve(offset))
+        if strided and strided.step.constant == 1 and self.mask is None:
+            for lane in range(0, self.lanes, CACHE_LINE // x.dtype.itemsize):
+                self.code.prefetch(
+                    self.code.offset(self.sweep.base(x), strided.first + lane, x.dtype)
+                )
 
     def _is_small(self, x: Tensor) -> bool:
         return x not in self.sweep.storage.scratch and provably_at_most(x.size, _SMALL)

@@ -69,6 +69,7 @@ class ProductSweep:
         self.free_axes = [a for a in storage.inner_axes(first) if a not in plan.columns[first]]
         self.sweep = SweepCode(target, storage)
         self.code = self.sweep.code
+        self.packs_right = False
         self.private_bytes: Size = 0
         self.private_bytes_per_row: Size = 0
 
@@ -111,6 +112,7 @@ class ProductSweep:
             private_bytes_per_row=self.private_bytes_per_row,
             columns=repeats * span,
             column_step=self.tile.columns,
+            packs_right=self.packs_right,
         )
         return SweepCall(code.finish("product"), tuple(sweep.operands)), shape
 
@@ -151,6 +153,7 @@ class ProductSweep:
     def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
         """A function that gives the panels for a block of columns."""
         constant = x.packed_constant(self.constants)
+        self.packs_right |= constant is None
         scratch = self.sweep.private if constant else self.reserve(fixed=x.right_bytes)
 
         def panels(point: Point, columns: tuple[Value, Value]) -> Value:
@@ -177,7 +180,7 @@ class ProductSweep:
         offset += self.column.size - FIRST_COLUMN.size
         held = {x.tensor: Scratch(x, (), 0) for x in stages if not self.storage.keeps(x.tensor)}
         storage = self.storage.with_scratch(held)
-        probes = [Probe(offset, True)]
+        probes = [Probe(offset)]
         for stage in stages:
             own = Load(stage.tensor, positions(stage.axes))
             part = stage_probes(stage, storage) if stage.is_map else probes_of(storage, [own])

@@ -8,7 +8,15 @@ from functools import cached_property
 
 from tensorweld.backends.cpu import arithmetic
 from tensorweld.backends.cpu.loops import Fold, Loops, Vectors, unroll_for, vectors_for
-from tensorweld.backends.cpu.nests import Nest, Probe, bound, probes_of, shape_nest, vector_cost
+from tensorweld.backends.cpu.nests import (
+    Nest,
+    Probe,
+    Role,
+    bound,
+    probes_of,
+    shape_nest,
+    vector_cost,
+)
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.sorting import PAIR_BYTES, merge_sort, sort_key
 from tensorweld.backends.cpu.storage import Storage
@@ -16,6 +24,7 @@ from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import INT64, POINTER, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, Expr, Load, Reduce, Scan, Scatter, Sort, extents, positions
+from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import expressions_of
@@ -51,9 +60,11 @@ def form_loops(stages: Sequence[Stage], storage: Storage, row: Sequence[Size]) -
     for stage in stages:
         binding = storage.kernel.bind_rows(stage, row)
         outer, inner = _axes_within_row(stage, storage)
-        own = [Axis(f"k{n}", substitute(a.extent, binding)) for n, a in enumerate(outer + inner)]
         binding.update({axis: 0 for axis in (*stage.axes, *stage.over) if axis.extent == 1})
-        binding.update(zip(outer + inner, positions(own), strict=True))
+        own: list[Axis] = []
+        for axis in outer + inner:
+            own.append(Axis(f"k{len(own)}", substitute(axis.extent, binding)))
+            binding[axis] = own[-1].position
         loop = RowLoop(tuple(own[: len(outer)]), tuple(own[len(outer) :]), {stage: binding})
         if loops and _can_share(loops[-1], loop):
             loops[-1].bindings[stage] = binding
@@ -94,7 +105,7 @@ def stage_probes(stage: Stage, storage: Storage) -> list[Probe]:
     own = Load(stage.tensor, positions(stage.axes))
     if isinstance(stage.body, Scatter):
         return probes_of(storage, [stage.body.value, replace(own, index=stage.body.target.index)])
-    sizes = [Probe(axis.extent, False) for axis in stage.over if not isinstance(axis.extent, int)]
+    sizes = [Probe(axis.extent, Role.EXTENT) for axis in stage.over]
     return [*probes_of(storage, [*expressions_of(stage.body), own]), *sizes]
 
 
@@ -121,6 +132,7 @@ class ShapedLoop:
         in_order = isinstance(loop.first.body, Scan | Sort)
         self.inner = Nest(loop.inner, ()) if in_order else shape_nest(loop.inner, probes)
         self.probes = bound(probes, *self.inner.bindings)
+        self.prefetches: list[tuple[Tensor, Size]] = []
         self.reductions = [stage for stage in loop.bindings if isinstance(stage.body, Reduce)]
         self.lanes = lanes_for(self.reductions or list(loop.bindings), target)
         self.points = self.typical(product(extents(loop.outer + loop.inner)))
@@ -128,7 +140,9 @@ class ShapedLoop:
     def cost_along(self, axis: Axis | None) -> float:
         cost = vector_cost(axis, self.probes, self.loop.operations, self.lanes, self.typical)
         finishing = 8 * len(self.reductions) * (axis in self.inner.axes)
-        return cost * self.points + finishing * self.typical(product(extents(self.outer.axes)))
+        return cost * max(self.points, 1) + finishing * self.typical(
+            product(extents(self.outer.axes))
+        )
 
     @cached_property
     def best_axis(self) -> Axis | None:
@@ -146,7 +160,9 @@ class ShapedLoop:
         for axis in reversed(self.inner.axes):
             if axis == vector or not isinstance(axis.extent, int) or not axis.extent:
                 continue
-            guarded = any(x.is_margin and list(atoms_of(x.size)) == [axis] for x in self.probes)
+            guarded = any(
+                x.role is Role.MARGIN and list(atoms_of(x.size)) == [axis] for x in self.probes
+            )
             if not guarded and vector in self.inner.axes:
                 continue
             more = copies * axis.extent
@@ -186,6 +202,8 @@ class ShapedLoop:
             axes = (*_vector_last(rolled, vectors and vectors.axis), *unrolled)
 
         def body(at: Point) -> list[Value]:
+            for x, offset in self.prefetches:
+                at.prefetch(x, offset)
             terms = []
             for stage, binding in bindings.items():
                 here = at.bind(binding)

@@ -26,10 +26,13 @@ from tensorweld.backends.cpu.storage import (
 )
 from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import Value
-from tensorweld.ir.element import Sort, axes_over, flatten, positions
+from tensorweld.ir.element import Load, Sort, axes_over, extents, flatten, positions
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Size, product
+from tensorweld.ir.size import Atom, Size, product, substitute
 from tensorweld.kernel.stage import Stage
+from tensorweld.kernel.traverse import lookups_in
+
+_UNCACHED_BYTES = 1 << 20
 
 
 class RowSweep:
@@ -61,6 +64,28 @@ class RowSweep:
             for loop, part in zip(self.loops, probes, strict=True)
         ]
         self.across = self._vectors_across_rows()
+        if not self.across:
+            self._plan_prefetches()
+
+    def _plan_prefetches(self) -> None:
+        """Let the busiest loop of a row fetch for the others, which would only wait on memory."""
+        storage = self.storage
+        busiest = max(self.shaped, key=lambda loop: loop.points * loop.loop.operations)
+        length, before = product(extents(busiest.loop.inner)), True
+        wanted: dict[Tensor, Size] = {}
+        for loop in self.loops:
+            before &= loop is not busiest.loop
+            if loop is busiest.loop or loop.outer or loop.inner != busiest.loop.inner:
+                continue
+            for stage, binding in loop.bindings.items():
+                for load in (*stage.loads, Load(stage.tensor, positions(stage.axes))):
+                    x = load.tensor
+                    in_memory = x in storage.kernel.inputs or x in storage.kernel.stored
+                    large = storage.layouts.typical(x.nbytes) >= _UNCACHED_BYTES
+                    if in_memory and large and not lookups_in(load.index):
+                        offset = substitute(storage.offset(x, load.index), binding)
+                        wanted.setdefault(x, offset + length * before)
+        busiest.prefetches = list(wanted.items())
 
     def _vectors_across_rows(self) -> Vectors | None:
         if not self.rows.axes or any(isinstance(stage.body, Sort) for stage in self.stages):
