@@ -8,6 +8,7 @@ import inspect
 import numpy as np
 from scipy.special import erf, expit
 
+import tensorweld as tw
 from tests.ops.composing import normal
 
 # Square shapes are here on purpose: they let an axis be wrong without an error.
@@ -114,7 +115,11 @@ SPELLINGS = {
         lambda x: silu(x),
         lambda x: x * (np.exp(x) / (np.exp(x) + 1)),
     ],
-    "tanh_scale": [lambda x: np.tanh(x) * 1.5, lambda x, gamma: gamma * np.tanh(x)],
+    "tanh_scale": [
+        lambda x: np.tanh(x) * 1.5,
+        lambda x, gamma: gamma * np.tanh(x),
+        lambda x: np.tanh(x) / 3,
+    ],
     "add_relu_mul": [
         lambda x, beta, gamma: relu(x + beta) * gamma,
         lambda x, beta: 2 * np.where(beta + x < 0, 0, beta + x),
@@ -133,6 +138,7 @@ SPELLINGS = {
         lambda x, gamma: gamma * (x - row_mean(x)) / x.std(-1, keepdims=True),
         lambda x: (x - row_mean(x)) / np.sqrt(row_mean(x * x) - row_mean(x) ** 2 + 1e-5),
         lambda image: layer_norm(image.reshape(2, 19, 15)).reshape(image.shape),
+        lambda x: (x - row_mean(x)) / np.sqrt(x.std(-1, keepdims=True) ** 2 + 1e-5),
     ],
     "reduction_elementwise": [
         lambda x, y: np.sqrt(((x - y) ** 2).sum(-1)),
@@ -155,6 +161,7 @@ SPELLINGS = {
         lambda x: np.exp(x) / np.exp(x).sum(1)[:, None],
         lambda x: np.exp(x) * (1 / np.exp(x).sum(-1, keepdims=True)),
         lambda x: (np.exp(x).T / np.exp(x).sum(1)).T,
+        lambda x: np.exp(x - tw.nn.logsumexp(x, -1, keepdims=True)),
     ],
     "matmul_bias": [
         lambda x, w, b: x @ w + b,
@@ -166,11 +173,13 @@ SPELLINGS = {
         lambda x, w: np.tanh(x @ w),
         lambda x, w: 1 / (1 + np.exp(-(x @ w))),
         lambda x, w: gelu_fast(x @ w),
+        lambda x, w: 1 / (1 + np.exp(-x @ w)),
     ],
     "matmul_bias_activation": [
         lambda x, w, b: gelu(x @ w + b),
         lambda x, w, b: gelu_tanh(b + x @ w),
         lambda x, w, b: silu(x @ w + b),
+        lambda x, w, b: 1 / (1 + np.exp(-x @ w - b)),
     ],
     "shared_input_matmul": [
         lambda x, w, u: (x @ w, x @ u),

@@ -73,14 +73,21 @@ def _sigmoid_mul() -> Pattern:
     return _sigmoid(Variable()) * Such(lambda element: element.scalar != 1)
 
 
-def _with_bias(product: Variable) -> Pattern:
+def _with_bias(product: Variable, negated: bool = False) -> Pattern:
     bias = Variable()
 
     def is_vector(found: Match) -> bool:
         *_, row, column = found[product].index
         return found[bias].axes == (axes_in(column) or axes_in(row))
 
-    return (product + bias).only_if(is_vector)
+    return (product - bias if negated else product + bias).only_if(is_vector)
+
+
+def _matmul_activation(biased: bool) -> Pattern:
+    product, negated = Variable(ANY @ ANY), Variable(-ANY @ ANY)
+    # In 1 / (1 + exp(-x @ w - b)), the minus binds to x.
+    logistic = 1 / (1 + call("exp", _with_bias(negated, negated=True) if biased else negated))
+    return Either(_activation(_with_bias(product) if biased else product), logistic)
 
 
 def _swiglu() -> Pattern:
@@ -103,7 +110,7 @@ def _scaled_by_root(x: Pattern, square: Pattern) -> Pattern:
 def _layer_norm(x: Variable) -> Pattern:
     mean = Variable(call("mean", x))
     raw = _optional(call("mean", x**2) - mean**2, lambda y: call("maximum", y, 0))
-    variance = Variable(Either(_variance(x), raw))
+    variance = Variable(Either(_variance(x), Variable(_variance(x) ** 0.5) ** 2, raw))
     return _scaled_by_root(x - mean, variance)
 
 
@@ -161,7 +168,11 @@ def _exponentials(logits: Variable, combine: Callable[[Pattern], Pattern]) -> Pa
 
 
 def _softmax(logits: Variable) -> Pattern:
-    through_log = call("exp", logits - call("log", call("sum", call("exp", logits))))
+    def log_total(x: Pattern) -> Pattern:
+        return call("log", call("sum", call("exp", x)))
+
+    peak = Variable()
+    through_log = call("exp", logits - Either(log_total(logits), log_total(logits - peak) + peak))
     return Either(_exponentials(logits, lambda powers: powers), through_log)
 
 
@@ -192,16 +203,15 @@ def _attention() -> Pattern:
 
 def built_in_formulas() -> dict[str, Pattern]:
     relu_add = _relu(Variable(ANY + ANY))
-    product = Variable(ANY @ ANY)
     folded = _optional(_marked("conv_bn"), lambda y: y + _CONSTANT)
     return {
         "attention": _attention(),
         "swiglu": _swiglu(),
         "conv_bn_activation": _activation(Either(folded, _conv_bn())),
         "conv_bn": _conv_bn(),
-        "matmul_bias_activation": _activation(_with_bias(product)),
-        "matmul_activation": _activation(product),
-        "matmul_bias": _with_bias(product),
+        "matmul_bias_activation": _matmul_activation(biased=True),
+        "matmul_activation": _matmul_activation(biased=False),
+        "matmul_bias": _with_bias(Variable(ANY @ ANY)),
         "residual_layer_norm": _layer_norm(_residual()),
         "residual_rms_norm": _rms_norm(_residual()),
         "layer_norm": _layer_norm(Variable()).only_if(_within_samples),
@@ -212,7 +222,7 @@ def built_in_formulas() -> dict[str, Pattern]:
         "add_relu_mul": Variable(relu_add) * ANY,
         "relu_add": relu_add,
         "sigmoid_mul": _sigmoid_mul(),
-        "tanh_scale": call("tanh", ANY) * ANY,
+        "tanh_scale": call("tanh", ANY) * Either(ANY, 1 / _CONSTANT),
         "affine": _affine(),
         "add_mul": (ANY + ANY) * ANY,
         "mul_add": ANY * ANY + ANY,
