@@ -26,7 +26,6 @@ def assert_matches_peer(path, *all_feeds, tolerance=2e-4):
         for (name, got), wanted in zip(model.run(feeds).items(), theirs(feeds), strict=True):
             assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
             assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max(), name
-    return model
 
 
 def distance(got, wanted):
@@ -55,6 +54,16 @@ def test_minilm_optimised_for_onnx_runtime_matches_it(tmp_path):
     feeds = minilm.feeds(3, 21)
     feeds["attention_mask"][1, 13:] = 0
     assert_matches_peer(path, feeds)
+
+
+def test_minilm_in_float16_is_near_to_the_float32_model():
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    minilm = MODELS["minilm"]
+    half = convert_float_to_float16(onnx.load(minilm.path()), keep_io_types=True)
+    [exact] = peer(minilm.path())(feeds := minilm.feeds(2, 37))
+    assert distance(tw.compile(half)(**feeds), exact) < 0.01
 
 
 def test_quantised_minilm_is_as_near_to_the_float_model_as_in_onnx_runtime():
@@ -89,11 +98,12 @@ def test_a_statically_quantised_resnet_is_as_near_as_in_onnx_runtime(form, tmp_p
 
 
 def test_a_piper_voice_without_noise_matches_onnx_runtime():
-    assert_matches_peer(VOICE.path(), VOICE.feeds(41), VOICE.feeds(18))
+    """ONNX Runtime's own levels of optimisation differ by 3.5e-4 on this model."""
+    assert_matches_peer(VOICE.path(), VOICE.feeds(41), VOICE.feeds(18), tolerance=1e-3)
 
 
 @pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
-def test_greedy_generation_gives_the_tokens_of_transformers(name):
+def test_greedy_generation_gives_the_tokens_of_transformers(name, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from examples.generate import TOKENIZERS, generate
@@ -104,5 +114,6 @@ def test_greedy_generation_gives_the_tokens_of_transformers(name):
     reference = AutoModelForCausalLM.from_pretrained(TOKENIZERS[name], dtype="float32")
     wanted = reference.generate(**prompt, do_sample=False, max_new_tokens=32, eos_token_id=None)
     model = tw.compile(MODELS[f"{name}-cache"].path())
+    monkeypatch.delattr("tensorweld.frontends.onnx.program.compile_graph")  # No step may compile.
     tokens = prompt["input_ids"][0].tolist()
     assert [*tokens, *generate(model, tokens, 32)] == wanted[0].tolist()

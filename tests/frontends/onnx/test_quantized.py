@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tests.frontends.onnx.peer import Draws, Fixed, Sized, assert_like_peer, one_node
+from tests.frontends.onnx.peer import Draws, Fixed, Sized, assert_like_peer, one_node, run_peer
 
 
 def quantised(draw, *shape, channels=()):
@@ -133,3 +133,17 @@ def test_rows_of_a_narrow_embedding(packed):
     table = Fixed(draw.whole(np.uint8, 5, 24) if packed else narrow)
     operands = [table, np.int64([[4, 0, -2]]), Fixed(draw.scales(5, 3))]
     assert_like_peer("com.microsoft.GatherBlockQuantized", operands, block_size=16)
+
+
+def test_a_quantised_lstm_is_the_float_one_on_its_dequantised_weights():
+    draw, attributes = Draws(), {"hidden_size": 5, "direction": "bidirectional"}
+    x, bias = draw.normal(2, 3, 7), draw.normal(2, 40)
+    steps = [draw.whole(np.int8, 2, depth, 20) for depth in (7, 5)]
+    scales, zero = draw.scales(2, 20), np.int8([3, -5])
+    parameters = [scales, zero[:, None].repeat(20, 1), scales[:, 0], zero]
+    operands = [x, *map(Fixed, steps), bias, *[None] * 4, *map(Fixed, parameters)]
+    model, feeds = one_node("com.microsoft.DynamicQuantizeLSTM", operands, **attributes)
+    centred = [(weight - np.float32(zero)[:, None, None]).swapaxes(1, 2) for weight in steps]
+    weights = [centred[0] * scales[:, :, None], centred[1] * scales[:, :1, None]]
+    [wanted] = run_peer(*one_node("LSTM", [x, *weights, bias], **attributes))
+    np.testing.assert_allclose(tw.compile(model)(**feeds), wanted, atol=1e-5, strict=True)

@@ -18,6 +18,7 @@ from tensorweld.frontends.onnx.operators.quantized import (
     scale_input,
     stored,
 )
+from tensorweld.frontends.onnx.operators.recurrent import recurrent
 from tensorweld.frontends.onnx.registry import converters
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
@@ -113,6 +114,21 @@ def unary(node: OnnxNode) -> Tensor:
 def concat(node: OnnxNode) -> Tensor:
     parts = [_dequantized(node, first) for first in range(2, len(node.operands), 3)]
     return _quantized(node, views.concat(parts, node.attr("axis")), 0, node.input(2).dtype)
+
+
+@microsoft("DynamicQuantizeLSTM")
+def lstm(node: OnnxNode) -> list[Tensor]:
+    """Only the weights are quantised, so this is nearer to the float model than it has to be."""
+
+    def weight(position: int) -> Tensor:
+        steps, first = node.input(position), 6 + 2 * position
+        scale, zero = (
+            views.reshape(node.input(n), (steps.shape[0], 1, -1)) for n in (first, first + 1)
+        )
+        return views.matrix_transpose(quantization.dequantize(steps, scale, zero))
+
+    operands = [node.input(0), weight(1), weight(2), *node.operands[3:8]]
+    return recurrent(replace(node, source=node.source._replace(op_type="LSTM"), operands=operands))
 
 
 def _unpacked(x: Tensor, bits: int) -> Tensor:
