@@ -1,4 +1,4 @@
-"""`compile`, and the `Model` that it gives."""
+"""`compile` and `load`, and the `Model` that they give."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from tensorweld.errors import InputError, UnsupportedError
-from tensorweld.frontends import hub
+from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.frontends import hub, saved
+from tensorweld.frontends.plan_cache import PlanSlot
 from tensorweld.frontends.signature import Spec, checked_hints, require_names, typical_sizes
 from tensorweld.ir.checks import SizeMismatch
 from tensorweld.ir.dtype import Array
@@ -21,6 +22,7 @@ from tensorweld.ops.regions import FusionPolicy
 from tensorweld.options import Options
 from tensorweld.passes.runner import Pass
 from tensorweld.pipeline import Executable, compile_graph
+from tensorweld.runtime.container import is_container
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram
@@ -38,19 +40,16 @@ class Model:
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
 
-    def __init__(
-        self,
-        inputs: Sequence[Spec],
-        outputs: Sequence[Spec],
-        executable: Executable | None,
-        program: Callable[[], OnnxProgram] | None = None,
-    ) -> None:
-        """`program` gives what makes plans for the calls that `executable` does not fit."""
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self._input_names = tuple(x.name for x in inputs)
-        self._output_names = tuple(dict.fromkeys(x.name for x in outputs))
-        self._executable = self._latest = executable
-        self._program = program
+    def __init__(self, parts: saved.Parts) -> None:
+        self._parts = parts
+        self.inputs, self.outputs = parts.inputs, parts.outputs
+        self._input_names = tuple(x.name for x in self.inputs)
+        self._output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
+        self._executable = self._latest = parts.executable
+        self._program = parts.program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (saved.as_bytes(self._parts), self._parts.options.threads)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
@@ -88,6 +87,10 @@ class Model:
     def profile(self, feeds: Feeds) -> FusionReport:
         """The report, with each kernel's time, GFLOP/s and GB/s on these inputs."""
         return self._apply(lambda executable, arrays: executable.profile(arrays), feeds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph, the weights and the native code to one file, for `tw.load`."""
+        saved.save(self._parts, _as_path(path))
 
     def _onnx_program(self) -> OnnxProgram:
         assert self._program
@@ -216,30 +219,9 @@ def _compile_graph(
     hinted = Graph(
         graph.inputs, outputs, checks=graph.checks, size_sources=graph.size_sources, typical=typical
     )
+    specs = tuple(inputs), tuple(map(Spec.of, outputs, outputs.values()))
     executable = compile_graph(hinted, options, progress)
-    return Model(inputs, list(map(Spec.of, outputs, outputs.values())), executable)
-
-
-def _open_onnx(
-    source: Any, options: Options, shapes: Hints | None = None, lenient: bool = False
-) -> OnnxProgram:
-    """Read an ONNX model. Only this loads the onnx package."""
-    fetch = None
-    if isinstance(source, str) and source.startswith(hub.SCHEME):
-        source, fetch = hub.fetch(source), partial(hub.fetch, source)
-    elif isinstance(source, str | os.PathLike):
-        source = Path(os.fsdecode(source))
-    elif isinstance(source, bytes | bytearray | memoryview):
-        source = bytes(source)
-    elif not _is_instance(source, "onnx", "ModelProto"):
-        raise InputError(
-            f"A {type(source).__name__} cannot be compiled. Give an ONNX file's path, its bytes, "
-            "a ModelProto, an hf:// address, a tw.Graph or a torch ExportedProgram."
-        )
-    from tensorweld.frontends.onnx.loader import load_model
-    from tensorweld.frontends.onnx.program import OnnxProgram
-
-    return OnnxProgram(load_model(source, fetch), options, shapes, lenient)
+    return Model(saved.Parts(*specs, options, lambda: hinted, executable))
 
 
 def compile_onnx(
@@ -249,7 +231,73 @@ def compile_onnx(
     progress: Progress | None = None,
     lenient: bool = False,
 ) -> Model:
-    program = _open_onnx(source, options, shapes, lenient)
-    graph = program.general_graph()
-    executable = compile_graph(graph, options, progress) if graph else None
-    return Model(program.inputs, program.output_specs(graph), executable, lambda: program)
+    fetch = None
+    if isinstance(source, str) and source.startswith(hub.SCHEME):
+        source, fetch = hub.fetch(source), partial(hub.fetch, source)
+    elif isinstance(source, str | os.PathLike):
+        source = _as_path(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        source = bytes(source)
+    elif not _is_instance(source, "onnx", "ModelProto"):
+        raise InputError(
+            f"A {type(source).__name__} cannot be compiled. Give an ONNX file's path, its bytes, "
+            "a ModelProto, an hf:// address, a tw.Graph or a torch ExportedProgram."
+        )
+    if isinstance(source, Path) and is_container(source):
+        raise ModelError(f"{str(source)!r} is a saved model, not ONNX. Open it with tw.load.")
+
+    def build() -> saved.Parts:
+        """Only this loads the onnx package."""
+        from tensorweld.frontends.onnx.loader import load_model
+        from tensorweld.frontends.onnx.program import OnnxProgram
+
+        program = OnnxProgram(load_model(source, fetch), options, shapes, lenient)
+        slot.also_depends_on(program.model.data_files)
+        graph = program.general_graph()
+        return saved.Parts(
+            program.inputs,
+            program.output_specs(graph),
+            options,
+            (lambda: graph) if graph else None,
+            compile_graph(graph, options, progress) if graph else None,
+            lambda: program,
+            checked_hints(shapes, program.inputs),
+            lenient,
+        )
+
+    slot = PlanSlot(source, options, shapes, lenient)
+    return Model(slot.restore() or slot.keep(build()))
+
+
+def load(
+    path: str | os.PathLike[str],
+    trust: bool = False,
+    *,
+    threads: int | None = None,
+    device: str | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Open a file that `Model.save` wrote.
+
+    With `trust`, the native code in the file is run, if it was made for this kind of processor
+    by this version of tensorweld. That is like running a program: trust only your own files.
+    Otherwise the graph in the file is compiled. `device` defaults to the one that was saved.
+    """
+    source, options = _as_path(path), Options(threads, device or "cpu")
+    open_file = partial(saved.SavedFile, source, threads, device)
+    if trust is True and (parts := open_file().restored()):
+        return Model(parts)
+    slot = PlanSlot(source, options, device)
+    return Model(slot.restore() or slot.keep(open_file().compiled(progress)))
+
+
+def _unpickle(data: bytes, threads: int | None) -> Model:
+    """Whoever unpickles already trusts the data."""
+    file = saved.SavedFile(data, threads)
+    return Model(file.restored() or file.compiled())
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise InputError(f"A file's path is needed, not {path!r:.80}.")
+    return Path(os.fsdecode(path))

@@ -143,3 +143,18 @@ def test_help_loads_neither_numpy_nor_the_compiler():
     )
     assert "--shape" in done.stdout
     assert "numpy" not in done.stderr
+
+
+def test_compile_saves_a_file_that_the_other_commands_take(tensorweld):
+    assert tensorweld("compile model.onnx")[1].startswith("Saved model.tw")
+    assert tensorweld("run model.tw --shape ids=1x2 -o out.npz")[0] == 0
+    expected = np.broadcast_to(np.tanh(TABLE[0] @ WEIGHTS), (1, 2, 7))
+    np.testing.assert_allclose(np.load("out.npz")["file"], expected, atol=1e-6)
+
+
+def test_cache_shows_and_clears_the_entries(tensorweld, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORWELD_CACHE_DIR", str(tmp_path / "cache"))
+    tensorweld("run model.onnx")
+    assert "plans    1 entries" in tensorweld("cache")[1]
+    assert "plans    0 entries" in tensorweld("cache --clear")[1]
+    assert not list(tmp_path.glob("cache/*/*"))

@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 
 Source = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.onnx.")
+    str, Argument(metavar="MODEL", help="An ONNX or saved file, or hf://owner/repo/file.onnx.")
 ]
 Inputs = Annotated[Path | None, Option(metavar="FILE.npz", help="The inputs, by name.")]
 Shapes = Annotated[
@@ -163,3 +163,45 @@ def bench(
     print(f"first result  {duration(ready - start)}, loading and compiling included")
     print(f"median call   {duration(median)}, {flops / median / 1e9:.1f} GFLOP/s")
     print(f"range         {duration(min(times))} to {duration(max(times))} in {len(times)} calls")
+
+
+@app.command()
+def compile(
+    source: Source,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE.tw", help="By default, the model's name with .tw."),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=1x128", help="An input's typical shape, as a hint. May be repeated."),
+    ] = None,
+    device: Device = "cpu",
+    fuse: Fuse = True,
+    exact: Exact = False,
+) -> None:
+    """Compile a model, and save it with its weights and native code."""
+    from tensorweld.cli.feeds import parse_shapes
+    from tensorweld.cli.session import compiled
+    from tensorweld.ir.printer import printable
+
+    shapes = parse_shapes(shape or ())
+    model = compiled(source, shapes, threads=None, device=device, fuse=fuse, exact=exact)
+    model.save(output := output or Path(f"{Path(source).stem}.tw"))
+    print(f"Saved {printable(str(output))}, {output.stat().st_size / 1e6:.1f} MB")
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Remove every entry.")] = False,
+) -> None:
+    """Show the cache of compiled kernels and plans, or clear it."""
+    from tensorweld.runtime import cache
+
+    if clear:
+        cache.trim(0)
+    print(f"folder   {cache.folder()}")
+    for kind in cache.KINDS:
+        sizes = [entry.nbytes for entry in cache.contents(kind)]
+        print(f"{kind:8} {len(sizes)} entries, {sum(sizes) / 2**20:.1f} MB")
+    print(f"limit    {cache.capacity() >> 20} MB")

@@ -15,6 +15,7 @@ from tensorweld.errors import InputError
 from tensorweld.frontends.signature import Shapes
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.printer import printable
+from tensorweld.runtime.container import is_container
 
 # A compilation shorter than this shows no bar, and does not wait for rich to load.
 _QUIET_SECONDS = 0.5
@@ -42,6 +43,11 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 
 def compiled(source: str, shapes: Shapes, **options: Any) -> tw.Model:
     with progress_bar() as progress:
+        if is_container(Path(source)):
+            if not options["fuse"] or options["exact"]:
+                raise InputError("A saved model keeps the --exact and --no-fuse that it had.")
+            where = {name: options[name] for name in ("threads", "device")}
+            return tw.load(source, progress=progress, **where)
         return tw.compile(source, shapes=shapes, progress=progress, **options)
 
 

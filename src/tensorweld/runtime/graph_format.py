@@ -169,6 +169,9 @@ class Decoder:
                 return self.graph(content)
         raise ModelError(f"{tag!r} is not a kind of value")
 
+    def array(self, data: Any) -> Array:
+        return self._array(*data["array"])
+
     def _size(self, data: Any) -> Size:
         size = self.value(data)
         return size if isinstance(size, Poly) else typed(size, int)
@@ -194,9 +197,7 @@ class Decoder:
         ]
         values = dict(enumerate(inputs))
         for name, array in data["constants"]:
-            values[len(values)] = constant(
-                typed(self.value(array), np.ndarray), name=typed(name, str)
-            )
+            values[len(values)] = constant(self.array(array), name=typed(name, str))
         for node in data["nodes"]:
             values.update(
                 enumerate(self._apply(node, [values[n] for n in node["inputs"]]), len(values))

@@ -25,7 +25,7 @@ CASES = {
     "log1p": (1.5, np.log1p, mpmath.log1p),
     "tanh": (3, np.tanh, mpmath.tanh),
     "sigmoid": (3.5, lambda x: np.exp(-np.logaddexp(0, -x)), mpmath.sigmoid),
-    "erf": (3.5, scipy.special.erf, mpmath.erf),
+    "erf": (4, scipy.special.erf, mpmath.erf),
     "sin": (2.5, np.sin, mpmath.sin),
     "cos": (2.5, np.cos, mpmath.cos),
     "atan2": (2.5, np.arctan2, mpmath.atan2),

@@ -57,7 +57,7 @@ def load_function(proto: FunctionProto, weights: WeightReader) -> SourceFunction
         [Declared(_text(name), None, None) for name in names]
         for names in (proto.input, proto.output)
     )
-    body = _link(inputs, outputs, {}, [_node(node, weights) for node in proto.node])
+    body = link_graph(inputs, outputs, {}, [_node(node, weights) for node in proto.node])
     defaults = {_text(a.name): load_attribute(a, weights) for a in proto.attribute_proto}
     return SourceFunction(body, _opsets(proto.opset_import), defaults)
 
@@ -159,10 +159,10 @@ def _graph(proto: GraphProto, weights: WeightReader) -> SourceGraph:
     initializers = {_text(t.name): weights.read(t) for t in proto.initializer}
     initializers |= {_text(t.values.name): weights.read_sparse(t) for t in proto.sparse_initializer}
     inputs, outputs = ([_declared(x) for x in side] for side in (proto.input, proto.output))
-    return _link(inputs, outputs, initializers, [_node(node, weights) for node in proto.node])
+    return link_graph(inputs, outputs, initializers, [_node(node, weights) for node in proto.node])
 
 
-def _link(
+def link_graph(
     inputs: Sequence[Declared],
     outputs: Sequence[Declared],
     initializers: dict[str, Any],

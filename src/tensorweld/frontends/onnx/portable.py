@@ -1,0 +1,80 @@
+"""A `SourceModel` as the "onnx" document of a saved file, for calls that need another import."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from tensorweld.frontends.onnx.loader import link_graph
+from tensorweld.frontends.onnx.source import (
+    Attribute,
+    Declared,
+    Metadata,
+    SourceFunction,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+)
+from tensorweld.runtime.graph_format import Decoder, Encoder, typed
+
+
+class SourceEncoder(Encoder):
+    def model(self, model: SourceModel) -> dict[str, Any]:
+        return {
+            "graph": self._graph(model.graph),
+            "opsets": model.opsets,
+            "functions": [
+                [key, self._graph(f.body), f.opsets, self._named(f.defaults)]
+                for key, f in model.functions.items()
+            ],
+            "metadata": dataclasses.asdict(model.metadata),
+        }
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, SourceGraph):
+            return {"onnx_graph": self._graph(value)}
+        return super().value(value)
+
+    def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.value(value) for name, value in values.items()}
+
+    def _graph(self, graph: SourceGraph) -> dict[str, Any]:
+        return {
+            "inputs": self.value(graph.inputs),
+            "outputs": self.value(graph.outputs),
+            "initializers": self._named(graph.initializers),
+            "nodes": [[*node[:-1], self._named(node.attributes)] for node in graph.nodes],
+        }
+
+
+class SourceDecoder(Decoder):
+    def model(self, data: dict[str, Any]) -> SourceModel:
+        functions = {
+            tuple(key): SourceFunction(
+                self._graph(body), _opsets(opsets), self._attributes(defaults)
+            )
+            for key, body, opsets, defaults in data["functions"]
+        }
+        graph, metadata = self._graph(data["graph"]), Metadata(**data["metadata"])
+        return SourceModel(graph, _opsets(data["opsets"]), functions, metadata, ())
+
+    def tagged(self, tag: str, content: Any) -> Any:
+        return self._graph(content) if tag == "onnx_graph" else super().tagged(tag, content)
+
+    def _attributes(self, data: dict[str, Any]) -> dict[str, Attribute]:
+        return {name: Attribute(*self.value(fields)) for name, fields in data.items()}
+
+    def _graph(self, data: dict[str, Any]) -> SourceGraph:
+        inputs, outputs = (
+            [Declared(*fields) for fields in self.value(data[side])]
+            for side in ("inputs", "outputs")
+        )
+        initializers = {name: self.array(array) for name, array in data["initializers"].items()}
+        nodes = [
+            SourceNode._make([*self.value(fields), self._attributes(attributes)])
+            for *fields, attributes in data["nodes"]
+        ]
+        return link_graph(inputs, outputs, initializers, nodes)
+
+
+def _opsets(data: dict[str, Any]) -> dict[str, int]:
+    return {domain: typed(version, int) for domain, version in data.items()}
