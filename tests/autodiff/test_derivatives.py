@@ -15,6 +15,7 @@ from tensorweld.ir.node import PRIMITIVES, Kind, constant
 from tensorweld.ops import conv, indexing, maps, math, pooling, reductions, views
 from tensorweld.ops.einsum import einsum
 from tensorweld.ops.matmul import matmul
+from tensorweld.ops.mixing import mix
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
@@ -40,7 +41,7 @@ def named(module, names, *arrays):
 
 CASES = {
     **named(maps, "add sub mul div maximum minimum copysign fmod atan2", COLUMN, ROW),
-    **named(maps, "neg abs floor ceil trunc round exp expm1 tanh sigmoid erf sin cos", X),
+    **named(maps, "copy neg abs floor ceil trunc round exp expm1 tanh sigmoid erf sin cos", X),
     **named(maps, "sqrt log log1p", POSITIVE),
     **named(math, "tan asin acos atan sinh cosh asinh atanh exp2", np.append(INSIDE, 0)),
     **named(math, "log2 log10 rsqrt reciprocal", np.append(POSITIVE, [1, 8, 100])),
@@ -81,6 +82,7 @@ CASES = {
     "matmul batched": (matmul, normal(2, 1, 3, 5), normal(4, 5, 7)),
     "matmul of vectors": (lambda x, y: [matmul(x, y), matmul(y, y)], X, ROW),
     "einsum": (partial(einsum, "iij,kj->ki"), normal(3, 3, 5), normal(2, 5)),
+    "mix": (partial(mix, matrix=((1.0, 0.0, -1.0), (0.5, 2.0, 0.0)), axis=1), CUBE),
     "conv": (
         partial(conv.conv, strides=(2, 1), pads=1, dilations=(1, 2), groups=2),
         normal(2, 4, 5, 7),

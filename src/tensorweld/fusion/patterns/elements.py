@@ -16,6 +16,7 @@ from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.size import Size, atoms_of
 
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
+COPIES = ("copy", "stop_gradient")
 
 
 class Summed(Axis):
@@ -30,7 +31,7 @@ def only_moves(node: Node) -> bool:
     """Whether the node's elements are its operand's, give or take a change of precision."""
     if node.op.kind is Kind.MAP and node.op.name == "cast":
         return node.output.dtype.is_float
-    return node.op.kind is not Kind.REGION and node.op.name in (*_VIEWS, "stop_gradient")
+    return node.op.kind is not Kind.REGION and node.op.name in (*_VIEWS, *COPIES)
 
 
 class Scope:

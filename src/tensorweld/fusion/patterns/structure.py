@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tensorweld.fusion.fragments import FusionRole
 from tensorweld.fusion.inline import role_mark
-from tensorweld.fusion.patterns.elements import Scope
+from tensorweld.fusion.patterns.elements import COPIES, Scope
 from tensorweld.ir.node import Kind, Node, Tensor
 
 _TRANSFORM = role_mark(FusionRole.TRANSFORM_STEP)
@@ -24,7 +24,7 @@ def _downstream(scope: Scope, test: Callable[[Node], bool]) -> set[Tensor]:
 
 def _maps(scope: Scope) -> list[Node]:
     """Not counting the preparation of lone numbers, unless the kernel does nothing else."""
-    maps = [x for x in scope.nodes if x.op.kind is Kind.MAP and x.op.name != "stop_gradient"]
+    maps = [x for x in scope.nodes if x.op.kind is Kind.MAP and x.op.name not in COPIES]
     return [node for node in maps if node.output.rank] or maps
 
 
