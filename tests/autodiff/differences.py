@@ -2,29 +2,18 @@
 
 import numpy as np
 
-from tensorweld.autodiff import gradients
-from tensorweld.ir.graph import Graph
+from tensorweld.autodiff import backward_graph
 from tensorweld.ir.interpreter import interpret
-from tensorweld.ir.node import Tensor
 from tensorweld.ir.verifier import verify
 from tests.ops.composing import normal
 
 STEP = 1e-6
 
 
-def backward_graph(graph):
-    """From the graph's inputs and a cotangent for each output, to its outputs and gradients."""
-    seeds = [
-        Tensor(x.type, name=f"seed{len(graph.inputs) + n}") for n, x in enumerate(graph.outputs)
-    ]
-    grads = gradients(graph.outputs, seeds, graph.inputs)
-    return Graph([*graph.inputs, *seeds], [*graph.outputs, *grads])
-
-
 def assert_matches_differences(graph, arrays):
     """Check each gradient along random directions. Gives the backward graph and its arguments."""
     seeds = [normal(*x.shape, seed=50 + n) for n, x in enumerate(interpret(graph, arrays))]
-    backward = backward_graph(graph)
+    backward = backward_graph(graph, range(len(arrays)))
     verify(backward)
     grads = interpret(backward, [*arrays, *seeds])[len(seeds) :]
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tensorweld import ops
+from tensorweld.autodiff import backward_graph
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import PRIMITIVES, Kind, constant
@@ -18,7 +19,7 @@ from tensorweld.ops.mixing import mix
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
-from tests.autodiff.differences import assert_matches_differences, backward_graph
+from tests.autodiff.differences import assert_matches_differences
 from tests.ops import block_cases
 from tests.ops.composing import graph_of, normal
 
@@ -145,7 +146,7 @@ def test_no_differentiable_primitive_is_missed():
     checked = set()
     for function, *arrays in CASES.values():
         # The backward graph is differentiated too, for the second derivative.
-        backward = backward_graph(graph_of(function, *arrays))
+        backward = backward_graph(graph_of(function, *arrays), range(len(arrays)))
         checked |= {node.op.name for node in backward.nodes}
     compiled = {
         name: op for name, op in PRIMITIVES.items() if op.kind not in (Kind.HOST, Kind.REGION)
