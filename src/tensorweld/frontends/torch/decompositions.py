@@ -12,7 +12,7 @@ from tensorweld.frontends.torch.aten import rule_for
 # Outside torch's core set, but their decompositions need only operators that have rules.
 _MORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
-    bucketize dist frexp hinge_embedding_loss ldexp linalg_vector_norm margin_ranking_loss
+    bucketize dist hinge_embedding_loss ldexp linalg_vector_norm margin_ranking_loss
     narrow_copy native_batch_norm nll_loss pairwise_distance permute_copy special_ndtr
     tril_indices triu_indices unbind_copy view_copy
 """

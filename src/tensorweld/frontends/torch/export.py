@@ -1,6 +1,7 @@
 """An `ExportedProgram` as a graph, which needs nothing of torch to run."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -125,7 +126,7 @@ def _named_outputs(program: ExportedProgram, converter: Converter) -> Iterator[t
     assert isinstance(results, tuple | list)
     numbered = tree_unflatten(range(len(results)), program.call_spec.out_spec)
     for path, position in tree_flatten_with_path(numbered)[0]:
-        keys = [next(iter(vars(entry).values())) for entry in path]
+        keys = [astuple(entry)[0] for entry in path]
         named = keys and isinstance(keys[0], str)
         value = fx.map_arg(results[position], converter.value)
         if isinstance(value, Tensor | Poly | int | float):

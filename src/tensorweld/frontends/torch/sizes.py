@@ -128,4 +128,5 @@ def python_function(expression: Expression, symbols: Iterable[Expression]) -> Ca
     """Compile an expression as torch compiles its guards. Only torch's own names occur in it."""
     text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
     function: Callable[..., Any] = eval(text, {"math": math, "torch": torch})
+    function.__name__ = "number"  # FX cannot call a function that has no name.
     return function

@@ -1,6 +1,7 @@
 """The rules that lower ATen operators, a family to a module. Importing them registers them."""
 
 from tensorweld.frontends.torch.aten import (  # noqa: F401
+    attention,
     creation,
     indexing,
     norms,

@@ -7,7 +7,7 @@ from tensorweld.autodiff import gradients, watch
 from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless, widen
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape
-from tensorweld.ops import conv, pooling, reductions, resample, sampling, views
+from tensorweld.ops import conv, indexing, pooling, reductions, resample, sampling, views
 from tensorweld.ops.windows import per_axis
 
 Ints: TypeAlias = Sequence[int]
@@ -123,11 +123,22 @@ _smooth_resize_rules("_upsample_bilinear2d_aa", "linear")
 _smooth_resize_rules("_upsample_bicubic2d_aa", "cubic")
 
 
+@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replication_pad_backward(call: Call, grad: Tensor, x: Tensor, widths: Shape) -> Tensor:
+    def pad(x: Tensor) -> Tensor:
+        for back, before in enumerate(widths[::2], 1):
+            x = indexing.take(x, views.iota(grad.shape[-back]) - before, -back, clamp=True)
+        return x
+
+    return _pull_back(pad, grad, x)[0]
+
+
 @lowers("grid_sampler_2d grid_sampler_3d")
 def _grid_sample(
     call: Call, x: Tensor, grid: Tensor, mode: int, border: int, align_corners: bool
 ) -> Tensor:
-    modes, borders = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    modes = ("linear", "nearest", "cubic")
+    borders = ("constant", "edge", "reflect" if align_corners else "symmetric")
     return sampling.grid_sample(x, grid, modes[mode], borders[border], align_corners)
 
 

@@ -1,0 +1,138 @@
+"""Attention, forwards and backwards, and the encoder layer that torch runs as one operator."""
+
+import math
+from typing import Any, NamedTuple
+
+from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless, widen
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Operand, Tensor, as_tensor
+from tensorweld.ir.size import Size
+from tensorweld.ops import maps, nn, reductions, views
+from tensorweld.ops import math as functions
+from tensorweld.ops.views import matrix_transpose
+
+_KEY_PADDING_MASK = 1
+
+
+class _Attention(NamedTuple):
+    """If heads share keys, operands are `[batch, key heads, heads for each, length, depth]`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: Operand
+    scores: Tensor
+
+    @staticmethod
+    def of(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        causal: bool,
+        mask: Tensor | None,
+        scale: Operand | None,
+    ) -> "_Attention":
+        heads, groups, depth = query.shape[1], key.shape[1], query.shape[-1]
+
+        def grouped(x: Tensor) -> Tensor:
+            return widen(x) if heads == groups or x.rank < 4 else _split_heads(widen(x), groups)
+
+        query, key, value = map(grouped, (query, key, value))
+        if scale is None and isinstance(depth, int):
+            scale = 1 / math.sqrt(depth)
+        elif scale is None:
+            scale = functions.rsqrt(as_tensor(depth, query.dtype))
+        scores = (query @ matrix_transpose(key)) * scale
+        if mask is not None:
+            scores = scores + maps.cast(grouped(mask), scores.dtype)
+        if causal:
+            scores = maps.where(nn.causal_mask(*scores.shape[-2:]), scores, -math.inf)
+        return _Attention(query, key, value, scale, scores)
+
+
+def _split_heads(x: Tensor, groups: Size) -> Tensor:
+    batch, heads, *rest = x.shape
+    return views.reshape(x, (batch, *((1, 1) if heads == 1 else (groups, heads // groups)), *rest))
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0,
+    causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    refuse_unless(dropout == 0, "dropout")
+    parts = _Attention.of(query, key, value, causal, attn_mask, scale)
+    weights = nn.softmax(parts.scores, zero_masked_rows=attn_mask is not None)
+    # A row that sees no key has the logarithm 0, so that its weights come back as zeros.
+    logarithm = functions.logsumexp(parts.scores, -1)
+    return weights @ parts.value, maps.where(maps.equal(logarithm, -math.inf), 0, logarithm)
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention_backward(
+    call: Call,
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    result: Tensor,
+    logarithm: Tensor,
+    dropout: float,
+    causal: bool,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores are computed again, so that the forward pass never stores them."""
+    refuse_unless(dropout == 0, "dropout")
+    parts = _Attention.of(query, key, value, causal, attn_mask, scale)
+    rows = parts.scores.shape[:-1]
+    grad, result = (views.reshape(widen(x), (*rows, x.shape[-1])) for x in (grad, result))
+    weights = maps.exp(parts.scores - views.reshape(logarithm, (*rows, 1)))
+    expected = reductions.sum(grad * result, -1, keepdims=True)
+    scores_grad = weights * (grad @ matrix_transpose(parts.value) - expected) * parts.scale
+    return (
+        scores_grad @ parts.key,
+        reductions.sum_to(matrix_transpose(scores_grad) @ parts.query, parts.key.shape),
+        reductions.sum_to(matrix_transpose(weights) @ grad, parts.value.shape),
+    )
+
+
+@lowers("_transformer_encoder_layer_fwd")
+def _encoder_layer(call: Call, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """What `nn.TransformerEncoderLayer` calls in inference."""
+    rest = tuple(widen(value) if isinstance(value, Tensor) else value for value in rest)
+    joined, projection, (is_gelu, norm_first, eps) = rest[0:2], rest[2:4], rest[4:7]
+    norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
+    hidden, mask_kind = (*rest[15:], None, None)[:2]
+    batch, length, _ = x.shape
+    visible = None if hidden is None else ~maps.cast(hidden, DType.BOOL)
+    if visible is not None and mask_kind == _KEY_PADDING_MASK:
+        visible = views.reshape(visible, (batch, 1, 1, length))
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return nn.linear(x, matrix_transpose(weight), bias)
+
+    def attend(x: Tensor) -> Tensor:
+        query, key, value = (
+            views.move_axis(views.reshape(part, (batch, length, heads, width // heads)), 2, 1)
+            for part in views.split(linear(x, *joined), [width] * 3, -1)
+        )
+        mixed = views.move_axis(nn.attention(query, key, value, visible), 1, 2)
+        return linear(views.reshape(mixed, x.shape), *projection)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return linear((nn.gelu if is_gelu else nn.relu)(linear(x, *up)), *down)
+
+    x = widen(x)
+    for layer, (gamma, beta) in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + layer(nn.layer_norm(x, gamma, beta, eps))
+        else:
+            x = nn.layer_norm(x + layer(x), gamma, beta, eps)
+    return x
