@@ -1,7 +1,10 @@
 """Eager mode as the oracle."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
+
+no_fallback = pytest.mark.filterwarnings("error::tensorweld.torch.FallbackWarning")
 
 TOLERANCES = {torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 

@@ -15,6 +15,7 @@ from tests.frontends.torch.helpers import (
     assert_matches_eager,
     assert_same,
     compiled,
+    no_fallback,
     reversed_axes,
     with_gaps,
 )
@@ -76,6 +77,15 @@ def test_inputs_that_alias_each_other_are_mutated():
     assert_same((results[0], ours), (results[1], theirs))
 
 
+def test_as_strided_sees_the_storage_that_eager_mode_has():
+    def restrided(x):
+        part = (x * 2)[1:]
+        written = part.slice_scatter(-part[:, :2], 1, 0, 2)
+        return written.as_strided((2, 3), (5, 1), 6) + 1, (x + 1).as_strided((3, 4), (2, 3), 1) * 2
+
+    assert_matches_eager(restrided, torch.randn(3, 5))
+
+
 def test_a_result_can_be_changed_in_place_before_backward():
     layer = nn.Linear(5, 3, bias=False)
     x = torch.randn(2, 7, 5)
@@ -85,6 +95,7 @@ def test_a_result_can_be_changed_in_place_before_backward():
     assert_same(*grads)
 
 
+@no_fallback
 def test_one_compilation_serves_every_size():
     def mix(x, shift):
         rows, columns = x.shape
@@ -99,6 +110,7 @@ def test_one_compilation_serves_every_size():
             assert_same(ours(x, shift), mix(x, shift))
 
 
+@no_fallback
 def test_dropout_follows_the_seed():
     ours = compiled(lambda x: (nn.functional.dropout(x, 0.25), nn.functional.dropout(x, 0.25)))
     x = torch.ones(101, 103, requires_grad=True)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.frontends.torch.helpers import assert_same, compiled
+from tests.frontends.torch.helpers import assert_same, compiled, no_fallback
 
-pytestmark = pytest.mark.models
+pytestmark = [pytest.mark.models, no_fallback]
 
 
 def text(length=29):

@@ -8,11 +8,12 @@ from tests.frontends.torch.helpers import (
     assert_matches_eager,
     assert_same,
     compiled,
+    no_fallback,
     reversed_axes,
     with_gaps,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, no_fallback]
 
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac neg relu
     round sigmoid sign sin sinh tan tanh trunc isnan isinf signbit""".split()  # noqa: SIM905

@@ -9,9 +9,9 @@ from torch import distributed, multiprocessing, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from tests.frontends.torch.helpers import assert_matches_eager, assert_same, compiled
+from tests.frontends.torch.helpers import assert_matches_eager, assert_same, compiled, no_fallback
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, no_fallback]
 
 
 def convolutional():

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.torch import recording
@@ -82,7 +83,8 @@ class Draft:
 class Program:
     """Builds the graph of steps. What torch runs keeps its order, and so do its side effects."""
 
-    def __init__(self, settings: Settings, frozen: Collection[fx.Node]) -> None:
+    def __init__(self, graph: fx.Graph, settings: Settings, frozen: Collection[fx.Node]) -> None:
+        self.addresses_storage = any("as_strided" in str(node.target) for node in graph.nodes)
         self.settings = settings
         self.frozen = frozen
         self.steps = fx.Graph()
@@ -116,6 +118,8 @@ class Program:
             self._run_in_torch(node, "eager_random is set", asked=True)
             return
         try:
+            if self.addresses_storage and not _is_view(node) and _is_part_of_storage(node):
+                raise UnsupportedError("as_strided may read the storage around its result")
             self.drafts[-1].converter.convert(node)
         except UnsupportedError as error:
             does_no_work = _is_view(node) or not _gives_tensors(node)
@@ -195,7 +199,7 @@ def compile_program(
     module: fx.GraphModule, settings: Settings, frozen: Collection[fx.Node] = ()
 ) -> Callable[..., Any]:
     """A function that does what `module` does. Its kernels are compiled at the first call."""
-    program = Program(settings, frozen)
+    program = Program(module.graph, settings, frozen)
     for node in module.graph.nodes:
         program.add(node)
     recording.warn_about(program.left)
@@ -206,6 +210,14 @@ def _is_view(node: fx.Node) -> bool:
     target = node.target
     return isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target is aten._unsafe_view.default
+    )
+
+
+def _is_part_of_storage(node: fx.Node) -> bool:
+    """Scatters keep the whole storage of their base, where a kernel gives only the elements."""
+    example = node.meta.get("val")
+    return isinstance(example, torch.Tensor) and not statically_known_true(
+        example.untyped_storage().nbytes() == example.numel() * example.element_size()
     )
 
 
