@@ -20,10 +20,10 @@ def test_the_wheel_runs_a_model_with_only_its_dependencies_and_no_c_compiler(tmp
     def call(*command, **environment):
         subprocess.run(command, cwd=tmp_path, env={**clean, **environment}, check=True)
 
-    programs = tmp_path / "venv/bin"
+    programs = f"{tmp_path}/venv/bin"
     call(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", ROOT)
     call(sys.executable, "-m", "venv", "venv")
-    call(programs / "pip", "install", "--quiet", "--no-compile", *tmp_path.glob("*.whl"))
+    call(f"{programs}/pip", "install", "--quiet", "--no-compile", *tmp_path.glob("*.whl"))
     write_model(tmp_path / "model.onnx")
 
     call("tensorweld", "run", "model.onnx", "--shape", "ids=1x32", "-o", "out.npz", PATH=programs)

@@ -49,7 +49,7 @@ GROUP = Group(
     "Image pipelines",
     [
         Row(
-            "50 boxes of a 1080p frame to 128x64, RGB, normalised, planar",
+            "50 boxes of 1080p to normalised 128x64 RGB planes",
             {"OpenCV": _opencv, OURS: _ours},
             target=2.0,
             # OpenCV rounds to uint8, and one such step is 0.7% of the largest value.
