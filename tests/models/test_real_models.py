@@ -15,7 +15,9 @@ EXPORTS = [*(model for model in MODELS.values() if isinstance(model, Export)), *
 def peer(path):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(path, options)
     return lambda feeds: session.run(None, feeds)
 
 
@@ -32,11 +34,16 @@ def distance(got, wanted):
     return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
-@pytest.mark.parametrize("export", EXPORTS, ids=lambda export: export.name)
-def test_an_export_matches_onnx_runtime(export, exporter):
-    path = export.path(dynamo=exporter == "dynamo")
-    assert_matches_peer(path, export.feeds(), export.feeds(batch=3))
+@pytest.mark.parametrize(
+    ("export", "dynamo"),
+    [
+        pytest.param(export, dynamo, id=f"{export.name}-{'dynamo' if dynamo else 'torchscript'}")
+        for export in EXPORTS
+        for dynamo in sorted({False, export.dynamo})
+    ],
+)
+def test_an_export_matches_onnx_runtime(export, dynamo):
+    assert_matches_peer(export.path(dynamo), export.feeds(), export.feeds(batch=3))
 
 
 def test_minilm_matches_onnx_runtime():
