@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import sys
 from types import SimpleNamespace
 
@@ -128,7 +129,7 @@ def test_records_with_slots_and_partial_functions():
 
 def test_a_store_that_later_calls_would_not_repeat_is_refused():
     layer, state = Layer(0), np.zeros(5, np.float32)
-    with pytest.raises(tw.UnsupportedError, match="Layer's 'weight'.*Return the new value"):
+    with pytest.raises(tw.UnsupportedError, match=r"Layer's 'weight'.*Return the new value"):
         layer.learn(X)
     assert_same(layer.weight, sample(5, 7))
 
@@ -171,3 +172,41 @@ def test_random_numbers_are_refused_unless_their_seed_is_inside():
     seeded = lambda x, seed: x + np.random.default_rng(seed).normal(size=5)  # noqa: E731
     jitted = assert_matches_numpy(seeded, X, 1)
     assert_matches_numpy(seeded, X, 2, jitted=jitted)
+
+
+def test_a_number_that_changes_is_not_confused_with_an_equal_one():
+    settings = SimpleNamespace(step=1, heads=2)
+    function = lambda x: x * settings.step + settings.heads  # noqa: E731
+    jitted = tw.jit(function)
+    for settings.step in (1, 2, 3):
+        assert_matches_numpy(function, X, jitted=jitted)
+    assert len(jitted.compilations) == 2
+
+
+def test_less_usual_ways_to_reach_an_array():
+    weight, constant = sample(5), np.complex64([1, 2j])
+    total = weight.sum
+    inner = tw.jit(lambda y: y * weight)
+    inner(np.ones(5))
+
+    def with_attribute(x):
+        return x + with_attribute.shift * 2
+
+    with_attribute.shift = sample(5, seed=1)
+    functions = [
+        lambda x: x * total(),
+        lambda x: x + inner(np.ones(5)),
+        lambda x: x * abs(constant).sum(),
+        with_attribute,
+    ]
+    jitted = [assert_matches_numpy(function, X) for function in functions]
+    for array in (weight, constant, with_attribute.shift):
+        array *= 3
+    for function, compiled in zip(functions, jitted, strict=True):
+        assert_matches_numpy(function, X, jitted=compiled)
+
+
+def test_functions_written_in_c_are_told_apart():
+    jitted = tw.jit(lambda x, function: x * function(1.0))
+    for function in (math.sin, math.cos, np.sin, np.cos):
+        assert_same(jitted(X, function), X * function(1.0))

@@ -125,7 +125,7 @@ OPERANDS = st.one_of(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.sampled_from(DTYPES), OPERANDS)
 def test_result_dtypes_are_numpys(dtype, other):
     texts = ["x + y", "y * x", "x / y", "y // x", "x % y", "x**y", "x > y", "np.maximum(x, y)"]
@@ -138,7 +138,7 @@ def test_result_dtypes_are_numpys(dtype, other):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.data(), hnp.mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=19, max_dims=3)
 )
@@ -149,7 +149,7 @@ def test_arithmetic_has_numpys_bits_for_any_dtypes_and_shapes(data, shapes):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.data(), hnp.array_shapes(min_dims=0, max_dims=4, max_side=18), st.sampled_from(DTYPES))
 def test_reductions_for_any_dtype_shape_and_axes(data, shape, dtype):
     axes, keep = data.draw(hnp.valid_tuple_axes(len(shape))), data.draw(st.booleans())

@@ -9,6 +9,7 @@ from tensorweld.frontends.numpy import (
     reducing,
     selecting,
     shaping,
+    sorting,
     ufuncs,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "reducing",
     "selecting",
     "shaping",
+    "sorting",
     "ufuncs",
 ]

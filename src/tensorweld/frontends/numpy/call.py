@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -66,7 +66,7 @@ def memory_order(array: Array) -> tuple[int, ...] | None:
     return order if array.transpose(order).flags.c_contiguous else ()
 
 
-def kind_of(leaf: Any) -> Hashable:
+def kind_of(leaf: Any) -> object:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.ndim, memory_order(leaf)
     return type(leaf)
@@ -116,7 +116,7 @@ class Call:
         return Survey(self.roots, callee.home, callee.attributes, callee.restless)
 
     @property
-    def form(self) -> Hashable:
+    def form(self) -> object:
         """All that two calls must share, besides their surveys' keys, to share a graph."""
         return tuple(self.structures), tuple(self.kwargs), tuple(self.variable), self.kinds
 

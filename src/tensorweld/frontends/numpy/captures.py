@@ -12,14 +12,23 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import Enum
 from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorweld.frontends.numpy.dispatch import Traced
 
-_ATOMS = frozenset({type(None), bool, str, bytes, range})
+_ATOMS = frozenset({type(None), bool, str, bytes, range, np.bool_})
+_UNCHANGING = (BuiltinMethodType, np.ufunc, type(np.sum), np.dtype, frozenset)
 _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -81,6 +90,16 @@ class Holder(NamedTuple):
     """Whether a copy with other parts behaves as the original would."""
 
 
+class Restless(NamedTuple):
+    """A number that is read at each call. Equal numbers can be one object, so it needs a box."""
+
+    number: Any
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or issubclass(type(value), np.number)
+
+
 def _frozen(keywords: dict[str, Any] | None) -> tuple[tuple[str, Any], ...]:
     return tuple(keywords.items()) if keywords else ()
 
@@ -105,6 +124,8 @@ class Survey:
         while known != len(names):
             known = len(names)
             self.leaves: list[Any] = []
+            self.found: list[Any] = []
+            """Each leaf as it appears among its holder's parts."""
             self.labels: list[str] = []
             self.holders: dict[int, Holder] = {}
             self.others: list[Any] = []
@@ -116,33 +137,40 @@ class Survey:
             self._seen: dict[int, int] = {}
             self.keys = [self._visit(value, label) for label, value in roots]
 
-    def _visit(self, value: Any, label: str) -> Hashable:
+    def _visit(self, value: Any, label: str) -> object:
         kind = type(value)
+        if kind in _ATOMS or issubclass(kind, Enum):
+            return self._setting(label, (kind, value))
+        if _is_number(value) or kind is slice:
+            return self._setting(label, (kind, repr(value)))
         if issubclass(kind, Traced):
-            self.settings[label] = kind
-            return kind
-        is_number = kind in (int, float) or issubclass(kind, np.number)
-        if kind in _ATOMS or issubclass(kind, Enum) or (is_number and label not in self._restless):
-            key = self.settings[label] = (kind, repr(value) if is_number else value)
-            return key
-        if not is_number:
-            if id(value) in self._seen:
-                return self._seen[id(value)]
-            self._seen[id(value)] = len(self._seen)
-        if is_number or issubclass(kind, np.ndarray):
-            self.leaves.append(value)
+            return self._setting(label, kind)
+        if id(value) in self._seen:
+            return self._seen[id(value)]
+        self._seen[id(value)] = len(self._seen)
+        if kind is Restless or issubclass(kind, np.ndarray):
+            self.found.append(value)
+            self.leaves.append(value.number if kind is Restless else value)
             self.labels.append(label)
             return kind
         identity, parts, spelling, can_copy = self._open(value)
         if parts is None:
             self.others.append(value)
-            self.settings[label] = identity
-            return identity
+            return self._setting(label, identity)
         self.holders[id(value)] = Holder(value, parts, can_copy)
-        keys = [self._visit(part, spelling.format(label, name)) for name, part in parts.items()]
+        keys = []
+        for name, part in parts.items():
+            inner = spelling.format(label, name)
+            if inner in self._restless and _is_number(part):
+                part = parts[name] = Restless(part)
+            keys.append(self._visit(part, inner))
         return identity, tuple(parts), tuple(keys)
 
-    def _open(self, value: Any) -> tuple[Hashable, dict[Any, Any] | None, str, bool]:
+    def _setting(self, label: str, key: object) -> object:
+        self.settings[label] = key
+        return key
+
+    def _open(self, value: Any) -> tuple[object, dict[Any, Any] | None, str, bool]:
         """What identifies a value, its parts, how to label them, and if a copy can stand in."""
         kind = type(value)
         if kind is FunctionType:
@@ -155,15 +183,18 @@ class Survey:
         if kind in (staticmethod, classmethod, property):
             return kind, {"": value.fget if kind is property else value.__func__}, "{}{}", False
         if isinstance(value, Wrapper):
-            return kind, {"__wrapped__": value.__wrapped__}, "{}", True
+            own = {"__wrapped__": value.__wrapped__, **self._own_attributes(value)}
+            return (kind, vars(value).get("_static")), own, "{}", True
         if isinstance(value, tuple):
             return kind, dict(enumerate(value)), "{}[{}]", kind is tuple or hasattr(kind, "_make")
         if isinstance(value, ModuleType | type):
             module = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if is_library(module, self._home):
                 return value, None, "", False
-        elif not hasattr(value, "__dict__") and callable(value):
-            return Identity(getattr(value, "__self__", None) or value), None, "", False
+        elif kind is BuiltinMethodType and isinstance(value.__self__, np.ndarray | list | dict):
+            return value.__name__, {"__self__": value.__self__}, "{}", False
+        elif isinstance(value, _UNCHANGING):
+            return value, None, "", False
         self.shallow = False
         if isinstance(value, list | deque | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -173,11 +204,13 @@ class Survey:
         parts = dict(self._attributes(value))
         if kind is SimpleNamespace or not is_library(kind.__module__, self._home):
             return kind, parts, "{}.{}", not isinstance(value, type)
-        identity = (kind, value) if isinstance(value, Hashable) else Identity(value)
+        by_value = isinstance(value, Hashable) and not hasattr(value, "__dict__")
+        identity = (kind, value) if by_value else Identity(value)
         return identity, parts or None, "{}.{}", kind is ModuleType
 
-    def _open_function(self, function: FunctionType) -> tuple[Hashable, Any, str, bool]:
-        code, parts = function.__code__, {}
+    def _open_function(self, function: FunctionType) -> tuple[object, Any, str, bool]:
+        code = function.__code__
+        parts: dict[str, Any] = {}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         readers = {name: partial(_content, cell) for name, cell in cells}
         module = function.__globals__.get("__name__") or ""
@@ -199,7 +232,14 @@ class Survey:
             value = parts[name] = read()
             if not (library or isinstance(value, ModuleType)):
                 self.bindings.append((read, value))
-        return code, parts, "{1}", library or not facts.rebinds
+        own = {f".{name}": part for name, part in self._own_attributes(function).items()}
+        return code, parts | own, "{1}", not own and (library or not facts.rebinds)
+
+    def _own_attributes(self, function: Any) -> dict[str, Any]:
+        """What the user has stored on a function."""
+        own = {k: v for k, v in vars(function).items() if k in self._names and k[0] != "_"}
+        self.shallow &= not own
+        return own
 
     def _attributes(self, value: Any) -> Iterator[tuple[str, Any]]:
         everything = dataclasses.is_dataclass(value) or not self._names.isdisjoint(_REFLECTION)

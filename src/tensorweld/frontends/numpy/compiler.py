@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-from collections.abc import Hashable
 from typing import Any
 
 from tensorweld.frontends.numpy import hints
@@ -25,12 +24,12 @@ class Compiler:
         self.attributes: set[str] = set()
         self.restless: set[str] = set()
         self._lock = threading.RLock()
-        self._last: tuple[dict[str, Any], dict[str, Hashable]] = {}, {}
-        self._families: dict[Hashable, Family] = {}
-        self._contexts: dict[Hashable, object] = {}
+        self._last: tuple[dict[str, Any], dict[str, object]] = {}, {}
+        self._families: dict[object, Family] = {}
+        self._contexts: dict[object, object] = {}
         """A token for each key of a survey. What a trace's own side effects change shares one."""
 
-    def _key(self, call: Call) -> Hashable:
+    def _key(self, call: Call) -> object:
         return call.form, tuple([self._contexts.get(key) for key in call.survey.keys])
 
     def find(self, call: Call) -> tuple[Bound, list[Any], Call]:
@@ -81,7 +80,7 @@ def _describe(kind: Any) -> str:
     return f"a {layout}{rank}-dimensional {dtype} array"
 
 
-def _difference(call: Call, changed: list[str], kinds: dict[str, Hashable]) -> str:
+def _difference(call: Call, changed: list[str], kinds: dict[str, object]) -> str:
     for label, leaf in zip(call.labels, call.leaves, strict=True):
         if label in kinds and kinds[label] != kind_of(leaf):
             return f"{label!r} is {_describe(kind_of(leaf))}, not {_describe(kinds[label])}"

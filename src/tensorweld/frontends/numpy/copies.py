@@ -71,7 +71,7 @@ class Copies:
         if isinstance(value, FunctionType):
             return self._copy_function(value, parts, names)
         if isinstance(value, tuple):
-            return tree.sequence_of(type(value), map(self.of, value))
+            return tree.sequence_of(type(value), map(self.of, parts.values()))
         if isinstance(value, MethodType):
             return MethodType(self.of(value.__func__), self.of(value.__self__))
         if isinstance(value, partial):

@@ -1,7 +1,7 @@
 """`grad`, `value_and_grad` and `vjp`."""
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, update_wrapper
 from typing import Any, TypeAlias
 
@@ -73,12 +73,12 @@ def _positions(argnums: int | Sequence[int]) -> int | tuple[int, ...]:
 
 
 @lru_cache(maxsize=64)
-def _shared_compiler(options: Identity, *key: Hashable) -> Compiler:
+def _shared_compiler(options: Identity, *key: object) -> Compiler:
     """So that `tw.grad(f)` in a loop compiles once, even if `f` is a new closure each time."""
     return Compiler(options.value)
 
 
-def _compiled(transform: Function, function: Function, *settings: Hashable) -> JitFunction:
+def _compiled(transform: Function, function: Function, *settings: object) -> JitFunction:
     if not callable(function):
         raise InputError(f"Only a function can be differentiated, not {type(function).__name__}.")
     options, static = getattr(function, "_options", _DEFAULTS), getattr(function, "_static", ())

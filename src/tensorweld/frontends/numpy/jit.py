@@ -5,18 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
 
-from numpy import ndarray, number
+from numpy import ndarray
 
 from tensorweld.errors import InputError
 from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.call import Call, Callee
+from tensorweld.frontends.numpy.call import Call, Callee, is_variable
 from tensorweld.frontends.numpy.captures import Survey, Wrapper
 from tensorweld.frontends.numpy.compiler import Compiler
-from tensorweld.frontends.numpy.program import MOST_ENTRIES, Bound
+from tensorweld.frontends.numpy.program import MOST_ENTRIES, Bound, declining
 from tensorweld.frontends.numpy.scalars import plain
 from tensorweld.frontends.numpy.trace import ACTIVE, Stale
 from tensorweld.frontends.numpy.tracing import Recorder
@@ -25,6 +25,9 @@ from tensorweld.options import Options
 
 if TYPE_CHECKING:
     from tensorweld.report import FusionReport
+
+
+_PLAIN = frozenset({type(None), bool, str})
 
 
 class JitFunction(Wrapper):
@@ -41,32 +44,33 @@ class JitFunction(Wrapper):
         self._options, self._static = options, tuple(static)
         self._compiler = compiler = compiler or Compiler(options)
         self._callee = Callee(function, static, compiler.attributes, compiler.restless)
-        self._ready: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
-        """Shortcuts for calls whose arguments are all arrays and numbers, given by position."""
-        self._latest: Callable[..., Any] = _nothing
+        self._ready: dict[object, Callable[[Sequence[Any]], Any]] = {}
+        """Shortcuts for calls that need no survey of their arguments."""
+        self._latest: Callable[..., Any] = declining
         """The last shortcut that is one native call. It gives None for other arguments."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs:
-            if (outputs := self._latest(*args)) is not None:
-                return outputs[0]
-            if ready := self._ready.get(_quick_key(args)):
-                try:
-                    return ready(args)
-                except Stale:
-                    pass
+        if not kwargs and (outputs := self._latest(*args)) is not None:
+            return outputs[0]
+        key, leaves = _quick_key(args, kwargs, by_value=bool(self._static))
+        if ready := self._ready.get(key):
+            try:
+                return ready(leaves)
+            except Stale:
+                pass
         if ACTIVE.get():
             return self._inline(args, kwargs)
         bound, values, call = self._compiler.find(Call(self._callee, args, kwargs))
-        is_plain = all(type(x) is ndarray or isinstance(x, int | float | number) for x in args)
-        if is_plain and not kwargs and all(call.variable) and call.survey.shallow:
-            self._remember(call, bound)
-        return bound.run(values)
-
-    def _remember(self, call: Call, bound: Bound) -> None:
-        if len(self._ready) >= MOST_ENTRIES:
-            self._ready.clear()
-        self._ready[_quick_key(call.args)] = _watching(call.survey, bound.shortcut())
+        result = bound.run(values)
+        own = call.leaves[: call.argument_count]
+        if key and call.survey.shallow and list(map(id, own)) == list(map(id, leaves)):
+            if len(self._ready) >= MOST_ENTRIES:
+                self._ready.clear()
+            self._ready[key] = _shortcut(call.survey, bound)
+            only_arrays = not kwargs and all(type(x) is ndarray for x in args)
+            if only_arrays and not call.survey.leaves and (entry := bound.direct_entry()):
+                self._latest = _guarded(call.survey.bindings, entry)
+        return result
 
     def _inline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Inside another trace, the function is just part of it."""
@@ -119,13 +123,13 @@ class JitFunction(Wrapper):
     def __copy__(self) -> JitFunction:
         """For use inside a trace, where only `__wrapped__` is called."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), _ready={}, _latest=declining)
         return twin
 
     def __reduce__(self) -> Any:
         """By name if it has replaced its function there, as a decorator does."""
         name = getattr(self, "__qualname__", "")
-        home = sys.modules.get(self.__module__)
+        home: Any = sys.modules.get(self.__module__)
         if (
             functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), home)
             is self
@@ -152,31 +156,54 @@ class _Method(Wrapper):
         return functools.partial(found, self._instance) if takes_call else found
 
 
-def _nothing(*args: Any) -> None:
-    return None
+def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[object, list[Any]]:
+    """A key and the leaves for a call of arrays, numbers and plain values. Otherwise no key."""
+    items, structure = args, None
+    if kwargs or any(map(tree.is_container, args)):
+        items = []
+        structure = tree.flatten((args, kwargs), items)
+    key: list[object] = [structure]
+    leaves = []
+    for x in items:
+        kind = type(x)
+        if kind is ndarray:
+            key.append((x.dtype, x.shape, x.strides))
+        elif kind in _PLAIN or (by_value and kind in (int, float)):
+            key.append((kind, repr(x)))
+            continue
+        elif not by_value and is_variable(x) and not isinstance(x, ndarray):
+            key.append(kind)
+        else:
+            return None, []
+        leaves.append(x)
+    return tuple(key), leaves
 
 
-def _quick_key(args: Sequence[Any]) -> Hashable:
-    return tuple([(x.dtype, x.shape, x.strides) if type(x) is ndarray else type(x) for x in args])
-
-
-def _watching(survey: Survey, run: Callable[[Sequence[Any]], Any]) -> Callable[[Any], Any]:
-    """`run` on the arguments and captured leaves, for as long as the survey holds."""
+def _shortcut(survey: Survey, bound: Bound) -> Callable[[Sequence[Any]], Any]:
+    """From the arguments to the result, for as long as the survey holds."""
     bindings, hidden = survey.bindings, survey.leaves
     arrays = [(x, (x.dtype, x.shape, x.strides)) for x in hidden if isinstance(x, ndarray)]
-    if not bindings and not hidden:
-        return run
 
-    def checked(args: Sequence[Any]) -> Any:
+    def run(args: Sequence[Any]) -> Any:
         for read, value in bindings:
             if read() is not value:
                 raise Stale
-        for x, description in arrays:
-            if (x.dtype, x.shape, x.strides) != description:
+        for x, key in arrays:
+            if (x.dtype, x.shape, x.strides) != key:
                 raise Stale
-        return run([*args, *hidden])
+        return bound.run(bound.replay([*args, *hidden]))
 
-    return checked
+    return run
+
+
+def _guarded(bindings: Sequence[tuple[Any, Any]], entry: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        for read, value in bindings:
+            if read() is not value:
+                return None
+        return entry(*args)
+
+    return run if bindings else entry
 
 
 @overload

@@ -17,6 +17,7 @@ from tensorweld.ops import maps, views
 from tensorweld.ops.shapes import require_broadcasts_to
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
+TRACEABLE = frozenset(dtype.value for dtype in DType)
 
 
 def element_type(dtype: Any) -> DType:
@@ -73,7 +74,8 @@ def promoted(*values: Any) -> list[Tensor]:
     return [tensor_of(value, dtype) for value in values]
 
 
-def tracer_of(value: Any) -> Tracer:
+def tracer_of(value: Any) -> Any:
+    """A `Tracer`, typed loosely because it goes where NumPy's stubs want arrays."""
     if type(value) is Tracer:
         return value
     if isinstance(value, np.ndarray):
@@ -89,7 +91,7 @@ def layout_of(value: Any) -> Layout:
     return Layout.DENSE
 
 
-def fresh(tensor: Tensor, *operands: Any, is_scalar: bool = True) -> Tracer:
+def fresh(tensor: Tensor, *operands: Any, is_scalar: bool = True) -> Any:
     """A new array. NumPy lays it out like its operands, and makes most 0-d ones scalars."""
     unknown = tensor.rank > 1 and Layout.UNKNOWN in map(layout_of, operands)
     return Tracer(tensor, Layout.UNKNOWN if unknown else Layout.DENSE, is_scalar=is_scalar)

@@ -21,7 +21,7 @@ from tensorweld.frontends.numpy.operands import (
 )
 from tensorweld.frontends.numpy.scalars import to_axes
 from tensorweld.frontends.numpy.tracer import Layout, Tracer
-from tensorweld.frontends.numpy.ufuncs import product
+from tensorweld.frontends.numpy.ufunc_rules import product
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import einsum as contractions

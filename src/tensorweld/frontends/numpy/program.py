@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from tensorweld.engines.cpu import CpuExecutable
 from tensorweld.errors import InputError, ModelError
 from tensorweld.frontends.numpy import tree
 from tensorweld.frontends.numpy.call import Call
@@ -25,13 +26,18 @@ def sizes_for(recording: Recording, shapes: Shapes, labels: Sequence[str]) -> di
     sizes: dict[str, int] = {}
     for label, declared, shape in zip(labels, recording.shapes, shapes, strict=True):
         for size, actual in zip(declared, shape, strict=True):
-            wanted = size if isinstance(size, int) else sizes.setdefault(*symbols_of(size), actual)
-            if wanted != actual:
+            if not isinstance(size, int):
+                size = sizes.setdefault(symbols_of(size)[0], actual)
+            if size != actual:
                 raise Stale(f"{label!r} has shape {shape}, not {declared}")
     for check in (*recording.guards, *recording.graph.checks):
         if all(name in sizes for name in check.symbols) and not check.holds(sizes):
             raise Stale(f"{check.origin} relied on {check}")
     return sizes
+
+
+def declining(*arrays: Any) -> None:
+    """An entry that takes no call. A native one gives None for arrays unlike those it is for."""
 
 
 class Program:
@@ -45,6 +51,7 @@ class Bound:
 
     def __init__(self, program: Program, sizes: dict[str, int]) -> None:
         self.recording, self.executable, self.sizes = program.recording, program.executable, sizes
+        self._entry: Callable[..., Any] | None = None
 
     def replay(self, leaves: Sequence[Any]) -> list[Any]:
         """The tape's slots for these leaves. Raises `Stale` if a guard fails."""
@@ -60,7 +67,13 @@ class Bound:
         return [values[slot] for slot in self.recording.feeds]
 
     def run(self, values: list[Any]) -> Any:
-        arrays = self.executable.run(self.inputs(values))
+        inputs, executable = self.inputs(values), self.executable
+        if self._entry is None:
+            entry = executable.plan.entry(inputs) if isinstance(executable, CpuExecutable) else None
+            self._entry = entry or declining
+        arrays = self._entry(*inputs)
+        if arrays is None:
+            arrays = executable.run(inputs)
         leaves = []
         for source, where in self.recording.results:
             if source == "array":
@@ -71,14 +84,13 @@ class Bound:
                 leaves.append(values[where] if source == "slot" else where)
         return tree.unflatten(self.recording.structure, iter(leaves))
 
-    def shortcut(self) -> Callable[[Sequence[Any]], Any]:
-        """The quickest function from leaves to the result."""
-        recording, run = self.recording, self.executable.run
+    def direct_entry(self) -> Callable[..., Any] | None:
+        """The native entry, if the call's leaves are its inputs and its output is the result."""
+        recording = self.recording
         passes_leaves = list(recording.feeds) == list(range(len(recording.shapes)))
         one_array = recording.structure is None and recording.results[0].source == "array"
-        if passes_leaves and one_array and not recording.steps:
-            return lambda leaves: run(leaves)[0]
-        return lambda leaves: self.run(self.replay(leaves))
+        usable = passes_leaves and one_array and not recording.steps
+        return self._entry if usable and self._entry is not declining else None
 
 
 class Family:

@@ -7,29 +7,27 @@ from typing import Any
 import numpy as np
 
 from tensorweld.frontends.numpy import hints
-from tensorweld.frontends.numpy.dispatch import FUNCTIONS, implements
+from tensorweld.frontends.numpy.dispatch import implements
 from tensorweld.frontends.numpy.location import invalid, unsupported
 from tensorweld.frontends.numpy.operands import (
     dtype_of,
     element_type,
     fit,
     fresh,
-    promoted,
     tensor_of,
     tracer_of,
 )
-from tensorweld.frontends.numpy.scalars import from_size, plain, to_axes
+from tensorweld.frontends.numpy.scalars import plain, to_axes
 from tensorweld.frontends.numpy.trace import active_trace
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import product
-from tensorweld.ops import indexing, maps, reductions, views
+from tensorweld.ops import maps, reductions, views
 from tensorweld.ops import math as derived
 from tensorweld.ops.maps import cast
 from tensorweld.ops.shapes import normalize_axes
 
 
-def _axes(axis: Any, rank: int) -> tuple[int, ...]:
+def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
     return normalize_axes(None if axis is None else to_axes(axis), rank)
 
 
@@ -44,7 +42,7 @@ def _masked(x: Tensor, where: Any, neutral: float) -> Tensor:
     return maps.where(fit(tensor_of(where, DType.BOOL), x.shape), x, neutral)
 
 
-def _require_elements(x: Tensor, axes: tuple[int, ...], name: str) -> None:
+def require_elements(x: Tensor, axes: tuple[int, ...], name: str) -> None:
     if not all(active_trace().at_most(1, x.shape[axis]) for axis in axes):
         raise invalid(f"{name} over no elements has no value; the array's shape is {x.shape}.")
 
@@ -62,7 +60,7 @@ def _total(function: Any, reduce: Any, on_bools: Any, combine: np.ufunc) -> None
     ) -> Any:
         result = _result_type(function, a, dtype)
         x = _masked(cast(tensor_of(a, result), result.widened), where, combine.identity)
-        y = (on_bools if result is DType.BOOL else reduce)(x, _axes(axis, x.rank), bool(keepdims))
+        y = (on_bools if result is DType.BOOL else reduce)(x, axes_of(axis, x.rank), bool(keepdims))
         out = fresh(cast(y, result), a)
         return out if initial is None else combine(out, fresh(tensor_of(initial, result)))
 
@@ -73,11 +71,11 @@ def _extreme(functions: tuple[Any, ...], reduce: Any, combine: Any, neutral: str
         a: Any, axis: Any = None, *, keepdims: Any = False, initial: Any = None, where: Any = True
     ) -> Any:
         x = tensor_of(a)
-        axes = _axes(axis, x.rank)
+        axes = axes_of(axis, x.rank)
         if initial is None and where is not True:
             raise invalid(f"{functions[0].__name__} with where= needs initial= too.")
         if initial is None:
-            _require_elements(x, axes, functions[0].__name__)
+            require_elements(x, axes, functions[0].__name__)
         y = reduce(_masked(x, where, getattr(x.dtype, neutral)), axes, bool(keepdims))
         return fresh(y if initial is None else combine(y, tensor_of(initial, x.dtype)), a)
 
@@ -86,23 +84,23 @@ def _logical(function: Any, reduce: Any, neutral: bool) -> None:
     @implements(function)
     def logical(a: Any, axis: Any = None, *, keepdims: Any = False, where: Any = True) -> Any:
         x = _masked(tensor_of(a, DType.BOOL), where, neutral)
-        return fresh(reduce(x, _axes(axis, x.rank), bool(keepdims)), a)
+        return fresh(reduce(x, axes_of(axis, x.rank), bool(keepdims)), a)
 
 
-def _along(a: Any, axis: Any, dtype: DType | None = None) -> tuple[Tensor, int]:
+def flat_or_along(a: Any, axis: Any, dtype: DType | None = None) -> tuple[Tensor, int]:
     """A tensor and one axis of it. No axis means the flattened array."""
     x = tensor_of(a, dtype)
     if axis is None or not x.rank:
         return views.reshape(x, (x.size,)), 0
-    [position] = _axes(axis, x.rank)
+    [position] = axes_of(axis, x.rank)
     return x, position
 
 
 def _position(function: Any, find: Any) -> None:
     @implements(function)
     def position(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-        x, along = _along(a, axis)
-        _require_elements(x, (along,), function.__name__)
+        x, along = flat_or_along(a, axis)
+        require_elements(x, (along,), function.__name__)
         y = find(x, along, bool(keepdims))
         return fresh(views.reshape(y, (1,) * np.ndim(a)) if axis is None and keepdims else y)
 
@@ -111,7 +109,7 @@ def _scan(function: Any, scan: Any) -> None:
     @implements(function)
     def running(a: Any, axis: Any = None, dtype: Any = None) -> Any:
         result = _result_type(function, a, dtype)
-        x, along = _along(a, axis, result)
+        x, along = flat_or_along(a, axis, result)
         return fresh(
             cast(scan(cast(x, DType.INT64) if result is DType.BOOL else x, along), result), a
         )
@@ -147,7 +145,7 @@ def mean(
     a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False, where: Any = True
 ) -> Any:
     x, result = _floats(a, np.mean, dtype)
-    axes = _axes(axis, x.rank)
+    axes = axes_of(axis, x.rank)
     if where is True:
         return fresh(cast(reductions.mean(x, axes, bool(keepdims)), result), a)
     return fresh(cast(_masked_mean(x, axes, bool(keepdims), where), result), a)
@@ -165,7 +163,7 @@ def var(
     correction: Any = None,
 ) -> Any:
     x, result = _floats(a, np.var, dtype)
-    axes, ddof = _axes(axis, x.rank), plain(ddof if correction is None else correction)
+    axes, ddof = axes_of(axis, x.rank), plain(ddof if correction is None else correction)
     if where is True:
         return fresh(cast(derived.variance(x, axes, bool(keepdims), float(ddof)), result), a)
     centred = _masked(x - _masked_mean(x, axes, True, where), where, 0)
@@ -263,58 +261,3 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
 @implements(np.linalg.matrix_norm)
 def matrix_norm(x: Any, *, keepdims: Any = False, ord: Any = "fro") -> Any:
     return norm(x, ord, (-2, -1), keepdims)
-
-
-@implements(np.sort)
-def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return fresh(indexing.sort(*_along(a, axis)), a)
-
-
-@implements(np.argsort)
-def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return fresh(reductions.argsort(*_along(a, axis)))
-
-
-@implements(np.partition)
-def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
-    """A sorted array is partitioned at every position."""
-    return FUNCTIONS[np.sort](a, axis)
-
-
-@implements(np.argpartition)
-def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
-    return FUNCTIONS[np.argsort](a, axis)
-
-
-@implements(np.median)
-def median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    x = tensor_of(a)
-    axes = _axes(axis, x.rank)
-    _require_elements(x, axes, "median")
-    kept = [other for other in range(x.rank) if other not in axes]
-    count = product(x.shape[other] for other in axes)
-    rows = views.reshape(views.transpose(x, [*kept, *axes]), [*(x.shape[k] for k in kept), count])
-    ordered, size = fresh(indexing.sort(rows, -1)), from_size(count)
-    middle = np.mean(ordered[..., (size - 1) // 2 : size // 2 + 1], axis=-1)
-    if x.dtype.is_float:
-        middle = np.where(np.isnan(ordered[..., -1]), np.nan, middle)[()]
-    return np.expand_dims(middle, axes) if keepdims else middle
-
-
-@implements(np.searchsorted)
-def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
-    """A binary search, unrolled for the length of `a`."""
-    table, x = promoted(tracer_of(a), tracer_of(v))
-    if table.rank != 1 or side not in ("left", "right"):
-        raise invalid("searchsorted takes a one-dimensional array, and 'left' or 'right'.")
-    size = active_trace().pin_size(table.shape[0])
-    found = views.full(x.shape, 0, DType.INT64)
-    for bit in reversed(range(size.bit_length())):
-        further = found + (1 << bit)
-        probe = indexing.take(table, further - 1, 0, clamp=True)
-        if side == "left":
-            passed = (probe < x) | (derived.isnan(x) & ~derived.isnan(probe))
-        else:
-            passed = (probe <= x) | derived.isnan(x)
-        found = maps.where(passed & (further <= size), further, found)
-    return fresh(found)

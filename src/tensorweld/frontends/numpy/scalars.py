@@ -35,9 +35,9 @@ def _binary(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
         if not issubclass(type(other), Number | int | float | np.number | np.bool_):
             return NotImplemented
         operands = (other, self) if swapped else (self, other)
-        left, right = (x.symbolic if type(x) is Number else x for x in operands)
-        if function in _ON_SIZES and {type(left), type(right)} <= {int, Poly}:
-            size = _ON_SIZES[function](self.require_active(), left, right)
+        sizes: list[Any] = [x.symbolic if type(x) is Number else x for x in operands]
+        if function in _ON_SIZES and set(map(type, sizes)) <= {int, Poly}:
+            size = _ON_SIZES[function](self.require_active(), *sizes)
             if size is not None:
                 return from_size(size)
         result = compute(function, *operands)

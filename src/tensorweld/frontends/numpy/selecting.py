@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.frontends.numpy import hints
 from tensorweld.frontends.numpy.dispatch import implements
-from tensorweld.frontends.numpy.location import invalid
+from tensorweld.frontends.numpy.location import invalid, unsupported
 from tensorweld.frontends.numpy.operands import (
     call_on_known,
     fresh,
@@ -15,6 +16,7 @@ from tensorweld.frontends.numpy.operands import (
     tensor_of,
     tracer_of,
 )
+from tensorweld.frontends.numpy.scalars import to_axes
 from tensorweld.frontends.numpy.shaping import along
 from tensorweld.ir.dtype import DType
 from tensorweld.ops import maps
@@ -151,3 +153,18 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
     if x is not None:
         dx = diff(x) if np.ndim(x) == 1 else diff(np.moveaxis(x, axis, -1))
     return np.sum(dx * (heights[..., 1:] + heights[..., :-1]) / 2.0, axis=-1)
+
+
+@implements(np.gradient)
+def gradient(f: Any, spacing: Any = 1.0, *, axis: Any = None) -> Any:
+    """For evenly spaced samples: central differences, and one-sided ones at the ends."""
+    x = f.astype(np.float64) if f.dtype.kind in "iu" else f
+    if np.ndim(spacing):
+        raise unsupported(hints.missing("np.gradient with uneven spacing"))
+    slopes = []
+    for given in range(x.ndim) if axis is None else to_axes(axis):
+        y = np.moveaxis(x, given, 0)
+        ends = (y[[1, -1]] - y[[0, -2]]) / spacing
+        parts = [ends[:1], (y[2:] - y[:-2]) / (2.0 * spacing), ends[1:]]
+        slopes.append(np.moveaxis(np.concatenate(parts, dtype=x.dtype), 0, given))
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)

@@ -12,13 +12,12 @@ import numpy as np
 from tensorweld.frontends.numpy import hints
 from tensorweld.frontends.numpy.dispatch import FUNCTIONS, Traced, at_user_line
 from tensorweld.frontends.numpy.location import unsupported
-from tensorweld.frontends.numpy.operands import element_type, holds_traced, tensor_of
+from tensorweld.frontends.numpy.operands import TRACEABLE, holds_traced, layout_of, tensor_of
 from tensorweld.frontends.numpy.scalars import Number
 from tensorweld.frontends.numpy.trace import ACTIVE
 from tensorweld.frontends.numpy.tracer import Tracer
-from tensorweld.ir.dtype import DType
+from tensorweld.ops import views
 
-_TRACEABLE = {dtype.value for dtype in DType}
 _SEEDED = {"default_rng", "RandomState", "Random", "PCG64", "MT19937", "Philox", "SeedSequence"}
 
 
@@ -33,19 +32,16 @@ def _maker(function: Callable[..., Any]) -> Callable[..., Any]:
                 return FUNCTIONS[Traced](function, args, kwargs)
         array = function(*args, **kwargs)
         is_new = array.base is None and not any(array is given for given in args)
-        if trace and is_new and array.dtype.name in _TRACEABLE:
+        if trace and is_new and array.dtype.name in TRACEABLE:
             trace.made_buffers = True
             if trace.traces_buffers:
                 with at_user_line():
-                    blank = not any(array.tobytes()) or function is np.empty
-                    return _blank(array) if blank else Tracer(tensor_of(array))
+                    blank = function in (np.zeros, np.zeros_like, np.empty, np.empty_like)
+                    x = tensor_of(array.dtype.type(0) if blank else array)
+                    return Tracer(views.broadcast_to(x, array.shape), layout_of(array))
         return array
 
     return make
-
-
-def _blank(array: Any) -> Any:
-    return FUNCTIONS[np.zeros](array.shape, element_type(array.dtype).numpy)
 
 
 def _length(value: Any) -> Any:

@@ -48,11 +48,11 @@ def escaped() -> Exception:
     )
 
 
-def same_value(left: Any, right: Any) -> bool:
-    """Equal, and with no difference in a zero's sign. NaN is the same as itself."""
-    if not isinstance(left, np.ndarray):
-        return type(left) is type(right) and repr(left) == repr(right)
-    return left.shape == right.shape and left.tobytes() == right.tobytes()
+def _fingerprint(value: Any) -> Any:
+    """Unlike `==`, it tells the zeros apart, and finds NaN the same as itself."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    return type(value), repr(value)
 
 
 class Trace:
@@ -95,11 +95,11 @@ class Trace:
         value = self.values[slot]
         if slot not in self._pinned:
             self._pinned.add(slot)
-            kept = value.copy() if isinstance(value, np.ndarray) else value
+            kept = _fingerprint(value)
             reason = f"{what} changed, and {origin or user_line()} needs its value"
 
             def guard(found: Any) -> None:
-                if not same_value(kept, found):
+                if _fingerprint(found) != kept:
                     raise Stale(reason)
 
             self.record(guard, slot)

@@ -183,10 +183,22 @@ class Tracer(Traced):
     def __deepcopy__(self, memo: Any = None) -> Any:
         return self if self.is_scalar else np.copy(self)
 
+    def __pow__(self, exponent: Any) -> Any:
+        """NumPy turns `** 2` into `square`, whose dtype for bools is not that of `power`."""
+        squares = (
+            self.dtype == np.bool_
+            and not self.is_scalar
+            and exponent.__class__ is int
+            and exponent == 2
+        )
+        return np.square(self) if squares else self._power(exponent)
+
     def __round__(self, digits: Any = None) -> Any:
         return np.round(self).astype(np.int64) if digits is None else np.round(self, digits)
 
-    def astype(self, dtype: Any, order: Any = "K", casting: Any = "unsafe", **options: Any) -> Any:
+    def astype(
+        self: Any, dtype: Any, order: Any = "K", casting: Any = "unsafe", **options: Any
+    ) -> Any:
         np.empty(0, self.dtype).astype(dtype, order, casting, **options)
         return np.astype(self, dtype, copy=options.get("copy", True))
 
@@ -228,7 +240,7 @@ class Tracer(Traced):
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
-    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    _power, __rpow__, __ipow__ = _operators(np.power)
     __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)

@@ -11,9 +11,10 @@ import numpy as np
 from tensorweld.errors import TensorweldError, UnsupportedError
 from tensorweld.frontends.numpy import hints, tree
 from tensorweld.frontends.numpy.call import Call, memory_order
+from tensorweld.frontends.numpy.captures import Restless
 from tensorweld.frontends.numpy.copies import Copies, out_of_reach
 from tensorweld.frontends.numpy.location import unsupported
-from tensorweld.frontends.numpy.operands import PLAIN_ARRAYS, tensor_of
+from tensorweld.frontends.numpy.operands import PLAIN_ARRAYS, TRACEABLE, tensor_of
 from tensorweld.frontends.numpy.scalars import Number
 from tensorweld.frontends.numpy.stand_ins import random_states, stand_in_for
 from tensorweld.frontends.numpy.trace import ACTIVE, Step, Trace
@@ -28,7 +29,6 @@ from tensorweld.ops import views
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, type, Enum)
-_TRACEABLE = {dtype.value for dtype in DType}
 
 
 class Result(NamedTuple):
@@ -99,11 +99,11 @@ class Recorder:
         values = [*survey.others, *(holder.value for holder in survey.holders.values())]
         stand_ins = {id(value): found for value in values if (found := stand_in_for(value))}
         arguments = [self._stand_in(slot) for slot in range(count)]
-        for slot, leaf in enumerate(survey.leaves, count):
-            is_array = type(leaf) in PLAIN_ARRAYS and leaf.dtype.name in _TRACEABLE
-            if is_array or not isinstance(leaf, np.ndarray):
-                stand_ins[id(leaf)] = self._stand_in(slot)
-            if id(leaf) in unreachable or id(leaf) not in stand_ins:
+        for slot, found in enumerate(survey.found, count):
+            is_array = type(found) in PLAIN_ARRAYS and found.dtype.name in TRACEABLE
+            if is_array or type(found) is Restless:
+                stand_ins[id(found)] = self._stand_in(slot)
+            if id(found) in unreachable or id(found) not in stand_ins:
                 self.trace.pin(slot, call.labels[slot], origin)
         copies = Copies(survey.holders, stand_ins)
         given = call.rebuilt(iter(arguments), copies.of)
@@ -126,7 +126,7 @@ class Recorder:
     def _stand_in(self, slot: int) -> Any:
         trace, leaf, label = self.trace, self.call.leaves[slot], self.call.labels[slot]
         is_argument = slot < self.call.argument_count
-        if hasattr(leaf, "dtype") and leaf.dtype.name not in _TRACEABLE:
+        if hasattr(leaf, "dtype") and leaf.dtype.name not in TRACEABLE:
             where = f" It is the dtype of {label!r}, for the function at {self.call.callee.origin}."
             raise unsupported(hints.dtype(leaf.dtype) + where)
         if not isinstance(leaf, np.ndarray):

@@ -1,20 +1,19 @@
 """Nested tuples, lists and dicts, taken apart into leaves and put together again."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 Structure: TypeAlias = tuple[type, tuple[Hashable, ...] | None, tuple["Structure", ...]] | None
 """A container's type, its keys if it has any, and its items' structures. None is a leaf."""
 
+_CONTAINERS = frozenset({tuple, list, dict, OrderedDict})
+
 
 def is_container(value: Any) -> bool:
     kind = type(value)
-    return (
-        kind in (tuple, list, dict)
-        or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
-        or (issubclass(kind, dict) and kind.__name__ == "OrderedDict")
-    )
+    return kind in _CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
 
 
 def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
