@@ -15,7 +15,9 @@ def test_a_graph_of_blocks_and_primitives_compiles_for_any_batch(policy):
         hidden = build.tanh(build.nn.linear(x, build.constant(w))) * 2
         return {"chances": build.nn.softmax(hidden), "best": build.argmax(hidden, -1)}
 
-    graph = build.graph(network, build.input("x", np.float64, ["batch", np.int64(5)]), policy=policy)
+    graph = build.graph(
+        network, build.input("x", np.float64, ["batch", np.int64(5)]), policy=policy
+    )
     assert sum(node.op.name == "region" for node in graph.nodes) == 2 * policy.is_direct
     assert {node.origin for node in graph.nodes} == {"network"}
     model = tw.compile(graph)

@@ -12,7 +12,7 @@ from tensorweld.engines.cpu import CpuExecutable
 from tensorweld.engines.executable import Executable
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.fusion.cost import CPU
-from tensorweld.fusion.inline import inline_fragments
+from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
 from tensorweld.fusion.winograd import winograd
 from tensorweld.ir.graph import Graph

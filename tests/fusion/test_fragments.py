@@ -7,7 +7,7 @@ import pytest
 import tensorweld as tw
 from tensorweld import build
 from tensorweld.fusion import fragments
-from tensorweld.fusion.inline import inline_fragments
+from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ops.custom import CustomOp

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorweld.errors import InputError
 from tensorweld.fusion.cost import CPU
-from tensorweld.fusion.inline import inline_fragments
+from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
 from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.graph import Graph

@@ -31,7 +31,8 @@ class Machine:
     """Work up to this many points is not worth sharing out."""
     row_chunk: int
     column_chunk: int
-    """The points of a long reduction in one partial result, along rows and down columns."""
+    product_chunk: int
+    """The terms in one part of a long sum: along rows, down columns, in a product."""
 
     def traffic_seconds(self, moved: float) -> float:
         cached = moved <= self.cache_bytes
@@ -48,6 +49,7 @@ CPU = Machine(
     serial_points=1 << 16,
     row_chunk=1 << 13,
     column_chunk=32,
+    product_chunk=768,
 )
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 
 from tensorweld.fusion.cost import CostModel
-from tensorweld.fusion.groups import Group, Match, match_rows, match_siblings
+from tensorweld.fusion.groups import Group, Match, Selection, match_rows, match_siblings
 from tensorweld.ir.element import Contract, Scatter
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import product
@@ -20,6 +20,14 @@ from tensorweld.kernel.traverse import loads_in
 
 SMALLER = 4
 """A loop this many times smaller than its reader is better run ahead of it than inside it."""
+_STRIP = 64
+
+
+def _rows_at_once(group: Group, kept: Selection) -> int:
+    """Rows that lie side by side in memory must be walked a strip at a time."""
+    return (
+        _STRIP if any(len(group.dims) - 1 in merged for merged in kept) and not group.product else 1
+    )
 
 
 class Grouper:
@@ -143,7 +151,11 @@ class Grouper:
         rows = self.typical(product(first.selected_dims(match.first)))
         if rows < self.machine.parallel_rows:
             return f"the reader needs so much of it at once that only {rows} tile(s) would be left"
-        elements = max(group.elements for group in narrowed)
+        elements = max(
+            group.elements * _rows_at_once(group, kept)
+            for group, kept in sides
+            if group in narrowed
+        )
         if 4 * elements // rows > self.machine.cache_bytes:
             return "the part that the reader needs at once would not stay in cache"
         return None

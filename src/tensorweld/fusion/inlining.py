@@ -88,11 +88,13 @@ class _Inliner:
             nodes, cost, follows = int(node.op.kind is not Kind.VIEW), node.op.cost, False
             elements, bytes_read = self.typical(node.output.size), 0
             for x in dict.fromkeys(node.inputs):
-                chain = chains.get(x)
-                if self.typical(x.size) >= elements and node.op.kind is not Kind.GATHER:
+                chain, as_large = chains.get(x), self.typical(x.size) >= elements
+                if as_large and node.op.kind is not Kind.GATHER:
                     is_product = x.op is not None and x.op.kind is Kind.CONTRACT
                     follows |= chain.follows_product if chain else is_product
-                if chain and (len(graph.readers[x]) == 1 or chain.nodes < 3):
+                # What a map stretches is judged on its own, and stored if it is worth it.
+                stretched = node.op.kind is Kind.MAP and not as_large
+                if chain and not stretched and (len(graph.readers[x]) == 1 or chain.nodes < 3):
                     nodes, cost = nodes + chain.nodes, cost + chain.cost
                     bytes_read += chain.bytes_read
                 else:

@@ -4,19 +4,33 @@ That shares out a reduction with few results, and lets one down columns read mem
 cut depends on sizes alone, so the sum has the same bits at any thread count.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorweld.fusion.cost import CostModel
-from tensorweld.ir.element import Axis, Load, Reduce, axes_over, extents, positions
+from tensorweld.ir.element import (
+    Axis,
+    Contract,
+    Literal,
+    Load,
+    Reduce,
+    axes_over,
+    extents,
+    guard,
+    positions,
+)
 from tensorweld.ir.node import Tensor, TensorType
 from tensorweld.ir.size import Atom, Size, ceil_div, minimum, product
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Stage
-from tensorweld.kernel.traverse import Rebuilder
+from tensorweld.kernel.traverse import Rebuilder, loads_in
+from tensorweld.ops import maps
 
 
 def cut_reduction(stage: Stage, layouts: Layouts, model: CostModel) -> tuple[Stage, Stage] | None:
     body, typical, machine = stage.body, model.typical, model.machine
+    if isinstance(body, Contract):
+        return _cut_contraction(stage, body, model)
     if not isinstance(body, Reduce) or not stage.loads:
         return None
     if typical(stage.points) <= machine.serial_points:
@@ -34,26 +48,61 @@ def cut_reduction(stage: Stage, layouts: Layouts, model: CostModel) -> tuple[Sta
     else:
         return None
 
-    # Whole axes go into a chunk from the innermost out, and the one that does not fit is cut.
-    *outer, cut = layouts.in_reading_order(stage.loads, body.over)
-    inner: list[Axis] = []
-    while outer and (size := max(typical(cut.extent), 1)) <= chunk:
-        inner.insert(0, cut)
-        chunk, cut = chunk // size, outer.pop()
-    chunks = (*extents(outer), ceil_div(cut.extent, chunk))
-    partials = Tensor(TensorType(stage.tensor.dtype.widened, (*chunks, *stage.tensor.shape)))
-    axes = axes_over(partials.shape, "i")
-    start = axes[len(outer)].position * chunk
-    within = Axis(
-        "within", chunk if cut.extent % chunk == 0 else minimum(chunk, cut.extent - start)
-    )
-    values: dict[Atom, Size] = dict(zip(outer, positions(axes), strict=False))
-    values[cut] = start + within.position
-    values.update(zip(stage.axes, positions(axes[len(chunks) :]), strict=True))
-    first = replace(body, over=(within, *inner), value=Rebuilder(values).expr(body.value))
+    cut = _Cut(stage, layouts.in_reading_order(stage.loads, body.over), chunk, model, ragged=True)
+    return cut.stages(replace(body, over=cut.over, value=cut.rebuilder.expr(body.value)), body)
 
-    over = axes_over(chunks, "r")
-    total = replace(body, over=over, value=Load(partials, positions((*over, *stage.axes))))
-    return Stage(partials, axes, first, stage.nodes), replace(
-        stage, body=total, nodes=stage.nodes[-1:]
+
+def _cut_contraction(stage: Stage, body: Contract, model: CostModel) -> tuple[Stage, Stage] | None:
+    """A deep product of two variables is cut so that its packed sides stay in cache."""
+    typical = model.typical
+    columns = max(typical(stage.tensor.shape[body.column]), 1)
+    rows = typical(product(a.extent for a in stage.independent_axes if a not in stage.batch_axes))
+    chunk = max(model.machine.product_chunk, 4 * min(rows, columns))
+    if typical(stage.depth) < 4 * chunk or all(
+        x.tensor.value is not None for x in loads_in(body.right)
+    ):
+        return None
+    cut = _Cut(stage, body.over, chunk, model, ragged=False)
+    left, right = (
+        guard([cut.margin], cut.rebuilder.expr(side), Literal(0, side.dtype))
+        for side in (body.left, body.right)
     )
+    first = Contract(cut.over, left, right, body.column + len(cut.chunks))
+    return cut.stages(first, Reduce(maps.add, 0, (), left))
+
+
+class _Cut:
+    """Whole axes go into a chunk from the innermost out, and the one that does not fit is cut.
+
+    The last chunk is shorter if `ragged`, and otherwise runs on to where `margin` is negative.
+    """
+
+    def __init__(
+        self, stage: Stage, over: Sequence[Axis], chunk: int, model: CostModel, ragged: bool
+    ) -> None:
+        *outer, cut = over
+        inner: list[Axis] = []
+        while outer and (size := max(model.typical(cut.extent), 1)) <= chunk:
+            inner.insert(0, cut)
+            chunk, cut = chunk // size, outer.pop()
+        if isinstance(cut.extent, int) and cut.extent:  # Even chunks leave the least over.
+            chunk = chunk if ragged else -(-cut.extent // -(-cut.extent // chunk))
+        self.stage, self.chunks = stage, (*extents(outer), ceil_div(cut.extent, chunk))
+        self.axes = axes_over((*self.chunks, *stage.tensor.shape), "i")
+        start = self.axes[len(outer)].position * chunk
+        short = ragged and cut.extent % chunk != 0
+        within = Axis("within", minimum(chunk, cut.extent - start) if short else chunk)
+        self.over, self.margin = (within, *inner), cut.extent - 1 - start - within.position
+        values: dict[Atom, Size] = dict(zip(outer, positions(self.axes), strict=False))
+        values[cut] = start + within.position
+        values.update(zip(stage.axes, positions(self.axes[len(self.chunks) :]), strict=True))
+        self.rebuilder = Rebuilder(values)
+
+    def stages(self, first: Reduce | Contract, like: Reduce) -> tuple[Stage, Stage]:
+        stage, over = self.stage, axes_over(self.chunks, "r")
+        partials = Tensor(TensorType(stage.tensor.dtype.widened, extents(self.axes)))
+        total = replace(like, over=over, value=Load(partials, positions((*over, *stage.axes))))
+        return (
+            Stage(partials, self.axes, first, stage.nodes),
+            replace(stage, body=total, nodes=stage.nodes[-1:]),
+        )

@@ -208,6 +208,11 @@ def flatten(index: Iterable[Size], shape: Iterable[Size]) -> Size:
     return offset
 
 
+def spread_over(axes: Sequence[Axis], offset: Size) -> dict[Atom, Size]:
+    """Each axis's position at a row-major offset."""
+    return dict(zip(axes, unflatten(offset, extents(axes)), strict=True))
+
+
 def unflatten(offset: Size, shape: Sequence[Size]) -> Index:
     """The index at a row-major offset that is in range."""
     index: list[Size] = [0] * len(shape)

@@ -20,7 +20,7 @@ from tensorweld.ir.element import (
     Sort,
     extents,
     flatten,
-    unflatten,
+    spread_over,
 )
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, product, split_linear, substitute
@@ -148,7 +148,7 @@ class Kernel:
         """A stage's row axes, in terms of an index into the dims."""
         binding: dict[Atom, Size] = {}
         for dim, position in zip(self.rows[stage], row, strict=True):
-            binding.update(zip(dim, unflatten(position, extents(dim)), strict=True))
+            binding.update(spread_over(dim, position))
         return binding
 
     def inner_axes(self, stage: Stage) -> tuple[Axis, ...]:

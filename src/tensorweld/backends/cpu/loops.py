@@ -11,7 +11,7 @@ from tensorweld.backends.cpu.code import Code
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.values import Type, Value
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.element import Axis, extents, unflatten
+from tensorweld.ir.element import Axis, extents, spread_over
 from tensorweld.ir.size import product, provably_at_most
 
 _BLOCK = 256
@@ -186,10 +186,10 @@ class Loops:
             segment(point, start, stop)
             return
         line = Axis(f"{last.name}line", product(extents(outer)))
-        binding = dict(zip(outer, unflatten(line.size, extents(outer)), strict=True))
+        binding = spread_over(outer, line.size)
         length = point.index(last.extent)
         divisor = length if length.constant else code.maximum(length, 1)
         with code.loop(start // divisor, (stop + length - 1) // divisor) as number:
-            at = replace(point.at(line, number), bindings=(*point.bindings, binding))  # type: ignore[arg-type]
+            at = replace(point.at(line, number), bindings=(*point.bindings, binding))
             passed = number * length
             segment(at, code.maximum(start - passed, 0), code.minimum(stop - passed, length))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu.point import LONGEST_SHUFFLED_STRIDE
 from tensorweld.backends.cpu.storage import Storage
-from tensorweld.ir.element import Axis, Expr, Guard, Load, extents, unflatten
+from tensorweld.ir.element import Axis, Expr, Guard, Load, extents, spread_over
 from tensorweld.ir.size import (
     Atom,
     FloorDiv,
@@ -111,9 +111,7 @@ def shape_nest(axes: Sequence[Axis], probes: Iterable[Probe]) -> Nest:
     for position in reversed(range(len(loops) - 1)):
         pair = loops[position : position + 2]
         merged = Axis(f"{pair[0].name}m", product(extents(pair)))
-        binding: dict[Atom, Size] = dict(
-            zip(pair, unflatten(merged.size, extents(pair)), strict=True)
-        )
+        binding = spread_over(pair, merged.size)
         trial = [substitute(size, binding) for size in sizes]
         if not any(merged in atoms_of(x.operands[0]) for x in _quotients(trial)):
             loops[position : position + 2], sizes = [merged], trial

@@ -1,244 +1,164 @@
-"""Laying out the two sides of a contraction as the microkernel reads them."""
+"""Evaluating the sides of a contraction into the layouts that the microkernel reads."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
 
 from tensorweld.backends.cpu.code import Code
-from tensorweld.backends.cpu.constants import Constants
 from tensorweld.backends.cpu.loops import Loops, Vectors, vectors_for
-from tensorweld.backends.cpu.microkernel import Tile
-from tensorweld.backends.cpu.nests import Opaque, Probe, bound, probes_of, shape_nest, vector_cost
+from tensorweld.backends.cpu.nests import Nest, Probe, bound, probes_of, shape_nest, vector_cost
 from tensorweld.backends.cpu.point import Point
-from tensorweld.backends.cpu.storage import LANE, Register, Storage, round_up, row_pitch
+from tensorweld.backends.cpu.product import Product
+from tensorweld.backends.cpu.storage import LANE, Register
 from tensorweld.backends.cpu.values import Value
-from tensorweld.ir.dtype import Array, DType
-from tensorweld.ir.element import Axis, Contract, Expr, Load, extents, flatten, positions, unflatten
-from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import (
-    Atom,
-    Size,
-    as_atom,
-    atoms_of,
-    ceil_div,
-    product,
-    split_linear,
-    substitute,
-)
-from tensorweld.kernel.stage import Stage
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.element import Axis, Expr, Load
+from tensorweld.ir.size import Atom, Size, substitute
 from tensorweld.kernel.traverse import lookups_in
 
-_ROWS_AHEAD = 8
-FIRST_ROW, FIRST_COLUMN, PANEL = Register("first_row"), Register("first_column"), Register("panel")
+FIRST_ROW, _PANEL = Register("first_row"), Register("panel")
+_TERMS_AHEAD = 8
+
+Range: TypeAlias = tuple[Value, Value]
 
 
-@dataclass(frozen=True)
-class Product:
-    """A contraction stage within a sweep, whose loops are `row` and `column`."""
+def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
+    """As rows of terms, `left_pitch` apart."""
+    code, left, lanes = point.code, x.body.left, x.tile.lanes
+    offset = (x.row.position - FIRST_ROW.size) * x.left_pitch * x.group + x.term
+    point, nest, probes = _enter_depth(x, point, left)
 
-    stage: Stage
-    body: Contract
-    binding: Mapping[Atom, Size]
-    tile: Tile
-    row: Axis
-    column: Axis
-    storage: Storage
+    if _is_transposed(x, nest, probes, x.row, nest.axes[-1:]):
+        terms = code.constant(0), point.index(x.terms)
+        with code.loop(*terms, lanes) as first:
 
-    @cached_property
-    def over(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.body.over if axis.extent != 1)
+            def store(row: Value, line: Value) -> None:
+                position = (row - rows[0]) * point.index(x.left_pitch) + first
+                code.store(code.offset(scratch, position, x.dtype), line)
 
-    @property
-    def dtype(self) -> DType:
-        """Of the packed operands."""
-        return DType.INT16 if self.tile.pairs else self.tile.dtype
+            _turn_strip(x, point, left, (x.row, rows), (nest.axes[0], (first, terms[1])), store)
+        return
 
-    @property
-    def group(self) -> int:
-        return 2 if self.tile.pairs else 1
+    probes += bound([Probe(offset)], *nest.bindings)
+    typical = x.storage.layouts.typical
+    axis = min(
+        nest.axes[::-1], key=lambda a: vector_cost(a, probes, 2, lanes, typical), default=None
+    )
 
-    @cached_property
-    def depth(self) -> Size:
-        """In the microkernel's elements."""
-        return ceil_div(product(extents(self.over)), self.group)
+    def copy(at: Point) -> list[Value]:
+        at.write(scratch, offset, x.dtype, at.value(left))
+        return []
 
-    @cached_property
-    def along_depth(self) -> Size:
-        return flatten(positions(self.over), extents(self.over))
-
-    @property
-    def left_pitch(self) -> Size:
-        return row_pitch(self.depth, self.tile.dtype)
-
-    @property
-    def right_bytes(self) -> Size:
-        """Of a packed block of columns."""
-        return (self.depth + 1) * self.tile.block_columns * self.tile.dtype.itemsize
-
-    def left_in_place(self, outer: Mapping[Atom, Size]) -> tuple[Load, Size, Size] | None:
-        """The load, its first offset and its pitch, if its rows already lie in memory as rows."""
-        left, count = self.body.left, product(extents(self.over))
-        if not isinstance(left, Load) or left.dtype is not self.dtype or count % self.group != 0:
-            return None
-        depth = Axis("depth", count)
-        flat: dict[Atom, Size] = dict(
-            zip(self.over, unflatten(depth.position, extents(self.over)), strict=True)
+    with code.loop(*rows) as row:
+        Loops(vectors_for(axis, lanes, 4) if axis else None).run(
+            point.at(x.row, row), nest.axes, copy
         )
-        probe, *_ = bound(probes_of(self.storage, [left]), flat, self.binding, outer)
-        step, rest = split_linear(probe.size, depth)
-        pitch, start = split_linear(rest, self.row)
-        tangled = {depth, self.row} & {*atoms_of(start), *atoms_of(pitch)}
-        if tangled or (step != 1 and count != 1) or pitch % self.group != 0:
-            return None
-        if any(isinstance(atom, Opaque) for atom in atoms_of(start)):
-            return None
-        return left, start, pitch // self.group
 
-    def pack_left(self, point: Point, scratch: Value, rows: tuple[Value, Value]) -> None:
-        offset = (
-            self.row.position - FIRST_ROW.size
-        ) * self.left_pitch * self.group + self.along_depth
-        probes = self._probes(point, self.body.left, offset)
-        nest = shape_nest(self.over, probes)
-        probes, lanes = bound(probes, *nest.bindings), point.code.target.lanes(self.dtype)
-        typical = self.storage.layouts.typical
-        axis = min(
-            reversed(nest.axes),
-            key=lambda a: vector_cost(a, probes, 2, lanes, typical),
-            default=None,
-        )
-        loops = Loops(vectors_for(axis, lanes, 4) if axis else None)
 
-        def copy(at: Point) -> list[Value]:
-            at.write(scratch, offset, self.dtype, at.value(self.body.left))
-            return []
+def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None:
+    """As panels. Columns past the end of the last one are zeros or repeats."""
+    code, tile, (first, end) = point.code, x.tile, columns
+    point, nest, probes = _enter_depth(x, point, x.body.right)
+    panels = (end - first + tile.columns - 1) // tile.columns
+    if not nest.axes or not _is_transposed(x, nest, probes, nest.axes[0], [x.column]):
+        _pack_lines(x, point, nest.axes, scratch, columns, panels)
+        return
+    terms = code.constant(0), point.index(x.terms)
+    with code.loop(0, panels * tile.vectors) as strip:
+        start = strip // tile.vectors * terms[1] * tile.columns + strip % tile.vectors * tile.lanes
 
-        with point.code.loop(*rows) as row:
-            loops.run(point.at(self.row, row).bind(*nest.bindings, self.binding), nest.axes, copy)
+        def store(term: Value, line: Value) -> None:
+            code.store(code.offset(scratch, start + term * tile.columns, x.dtype), line)
 
-    def _probes(self, point: Point, expr: Expr, offset: Size) -> list[Probe]:
-        probes = [*probes_of(self.storage, [expr]), Probe(offset)]
-        return bound(probes, self.binding, *point.bindings)
+        across = x.column, (first + strip * tile.lanes, end)
+        _turn_strip(x, point, x.body.right, (nest.axes[0], terms), across, store)
 
-    def packed_constant(self, constants: Constants) -> tuple[Tensor, Size] | None:
-        """The right side packed once, if it is a constant, and the offset of the batch's panels."""
-        right = self.body.right
-        if not isinstance(right, Load) or right.tensor.value is None:
-            return None
-        value, column = right.tensor.value, self.stage.axes[self.body.column]
-        kept = [
-            (as_atom(i), size)
-            for i, size in zip(right.index, value.shape, strict=True)
-            if size != 1
-        ]
-        axes = [axis for axis, size in kept if isinstance(axis, Axis) and axis.extent == size]
-        if len(set(axes)) != len(kept) or not {*self.over, column} <= set(axes):
-            return None
-        batch = [axis for axis in axes if axis != column and axis not in self.over]
-        order = tuple(axes.index(axis) for axis in (*batch, *self.over, column))
-        shape = (product(extents(batch)), product(extents(self.over)), column.extent)
 
-        def pack() -> Array:
-            return _panels(value.squeeze().transpose(order).reshape(shape), self, constants)  # type: ignore[arg-type]
+def _enter_depth(x: Product, point: Point, side: Expr) -> tuple[Point, Nest, list[Probe]]:
+    probes = bound(probes_of(x.storage, [side]), x.binding, *point.bindings)
+    nest = shape_nest(x.over, probes)
+    return point.bind(x.binding, *nest.bindings), nest, bound(probes, *nest.bindings)
 
-        packed = constants.derived(right.tensor, (order, len(batch), self.tile), pack)
-        each = self.depth * round_up(column.extent, self.tile.columns)
-        return packed, flatten(positions(batch), extents(batch)) * each
 
-    def pack_right(self, point: Point, scratch: Value, columns: tuple[Value, Value]) -> None:
-        """Pack a block of columns. Those past the end of the last panel are zeros or repeats."""
-        probes = self._probes(point, self.body.right, self.along_depth)
-        nest, typical = shape_nest(self.over, probes), self.storage.layouts.typical
-        probes = bound(probes[:-1], *nest.bindings)
-        point = point.bind(*nest.bindings, self.binding)
-        if len(nest.axes) == 1 and not self.tile.pairs and self.dtype.is_float:
-            down, across = (
-                vector_cost(a, probes, 1, 1, typical) for a in (nest.axes[0], self.column)
-            )
-            if down < across:
-                return self._pack_transposed(point, nest.axes[0], scratch, columns)
-        return self._pack_rows(point, nest.axes, scratch, columns)
+def _is_transposed(
+    x: Product, nest: Nest, probes: list[Probe], read: Axis, written: Sequence[Axis]
+) -> bool:
+    """Does a side lie in memory along `read`, when it is wanted along `written`?"""
+    if len(nest.axes) != 1 or x.tile.pairs or read.extent == 1:
+        return False
+    costs = [vector_cost(a, probes, 1, 1, x.storage.layouts.typical) for a in (read, *written)]
+    return costs[0] < costs[1]
 
-    def _pack_rows(
-        self, point: Point, axes: Sequence[Axis], scratch: Value, columns: tuple[Value, Value]
-    ) -> None:
-        code, width, (first, end) = point.code, self.tile.columns, columns
-        line = self.along_depth // self.group * width * self.group + self.along_depth % self.group
-        offset = PANEL.size * (self.depth * width * self.group) + line
-        if self.group == 2 and product(extents(self.over)) % 2 != 0:
-            self._clear_last_line(point, scratch)
 
-        streamed = [self.body.right] if isinstance(self.body.right, Load) else []
-        streamed = [load for load in streamed if not lookups_in(load.index)]
+def _pack_lines(
+    x: Product, point: Point, axes: Sequence[Axis], scratch: Value, columns: Range, panels: Value
+) -> None:
+    code, right, width, (first, end) = point.code, x.body.right, x.tile.columns, columns
+    line = (_PANEL.size * x.depth + x.term // x.group) * width
+    offset = (line + LANE.size) * x.group + x.term % x.group
+    if x.terms % x.group != 0:  # An odd count of terms would leave half of the last pair unwritten.
+        with code.loop(0, panels) as panel:
+            last = code.maximum(point.index(x.depth) * (panel + 1) - 1, 0)
+            zeros = code.vector([0] * width, x.tile.dtype)
+            code.store(code.offset(scratch, last * width, x.tile.dtype), zeros)
 
-        def copy(at: Point) -> list[Value]:
-            with code.loop(0, (end - first + width - 1) // width) as panel:
-                start = first + panel * width
-                whole = replace(
-                    at.at(self.column, start).at(PANEL, panel), vector=self.column, lanes=width
+    def copy(at: Point) -> list[Value]:
+        with code.loop(0, panels) as panel:
+            start = first + panel * width
+            whole = replace(at.at(x.column, start).at(_PANEL, panel), vector=x.column, lanes=width)
+            if isinstance(right, Load) and not lookups_in(right.index):
+                ahead: dict[Atom, Size] = {axis: axis.size + _TERMS_AHEAD for axis in x.over[-1:]}
+                whole.prefetch(
+                    right.tensor, substitute(x.storage.offset(right.tensor, right.index), ahead)
                 )
-                for load in streamed:
-                    ahead: dict[Atom, Size] = {x: x.size + _ROWS_AHEAD for x in self.over[-1:]}
-                    whole.prefetch(
-                        load.tensor, substitute(self.storage.offset(load.tensor, load.index), ahead)
-                    )
-                part = whole
-                if self.column.extent % width != 0:
-                    part = replace(
-                        whole, mask=whole.lane_numbers(DType.INT32) < (end - start).to(DType.INT32)
-                    )
-                value = code.splat(part.value(self.body.right), width)
-                if part.mask is not None:
-                    value = code.select(part.mask, value, 0)
-                whole.write(scratch, offset + LANE.size * self.group, self.dtype, value)
-            return []
+            if x.column.extent % width == 0:
+                value = whole.value(right)
+            else:
+                mask = whole.lane_numbers(DType.INT32) < (end - start).to(DType.INT32)
+                value = code.select(mask, replace(whole, mask=mask).value(right), 0)
+            whole.write(scratch, offset, x.dtype, value)
+        return []
 
-        Loops().run(point, axes, copy)
+    Loops().run(point, axes, copy)
 
-    def _clear_last_line(self, point: Point, scratch: Value) -> None:
-        """An odd depth leaves half of the last pair unwritten."""
-        code, width, depth = point.code, self.tile.columns, point.index(self.depth)
-        zeros = code.vector([0] * width, self.tile.dtype)
-        for panel in range(self.tile.block_columns // width):
-            line = code.maximum(depth * (panel + 1) - 1, 0)
-            code.store(code.offset(scratch, line * width, self.tile.dtype), zeros)
 
-    def _pack_transposed(
-        self, point: Point, axis: Axis, scratch: Value, columns: tuple[Value, Value]
-    ) -> None:
-        """Read vectors along the depth of several columns, and turn each square of them."""
-        code, tile, (first, end) = point.code, self.tile, columns
-        lanes, depth = tile.lanes, point.index(self.depth)
-        with code.loop(0, (end - first + tile.columns - 1) // tile.columns * tile.vectors) as strip:
-            start = strip // tile.vectors * depth * tile.columns + strip % tile.vectors * lanes
+def _turn_strip(
+    x: Product,
+    point: Point,
+    side: Expr,
+    along: tuple[Axis, Range],
+    across: tuple[Axis, Range],
+    store: Callable[[Value, Value], None],
+) -> None:
+    """Read vectors `along`, at a vector's worth of places `across`, and transpose each square.
 
-            def square(at: Point) -> list[Value]:
-                places = (code.minimum(first + strip * lanes + n, end - 1) for n in range(lanes))
-                rows = [
-                    code.splat(at.at(self.column, x).value(self.body.right), lanes) for x in places
-                ]
-                for n, line in enumerate(_transposed(code, rows)):
-                    k = at.loops[axis] + n
-                    address = code.offset(scratch, start + k * tile.columns, tile.dtype)
-                    if at.mask is None:
-                        code.store(address, line)
-                        continue
-                    with code.when(k < depth):
-                        code.store(address, line)
-                return []
+    `store(position along, line)` gets the results. Places past the end repeat the last one.
+    """
+    code, lanes = point.code, x.tile.lanes
+    (axis, (start, stop)), (other, (first, end)) = along, across
 
-            Loops(Vectors(axis, lanes, lanes)).run(point, [axis], square)
+    def square(at: Point) -> list[Value]:
+        places = (code.minimum(first + n, end - 1) for n in range(lanes))
+        rows = [code.splat(at.at(other, place).value(side), lanes) for place in places]
+        for n, line in enumerate(_transposed(code, rows)):
+            position = at.loops[axis] + n
+            if at.mask is None:
+                store(position, line)
+                continue
+            with code.when(position < stop):
+                store(position, line)
+        return []
+
+    Loops(Vectors(axis, lanes, lanes)).vector_loop(point, start, stop, square, axis != x.row)
 
 
 def _transposed(code: Code, rows: list[Value]) -> list[Value]:
     """Each round swaps the off-diagonal blocks of squares twice the size of the last round's."""
     count, block = len(rows), 1
     while block < count:
-        low = [lane if not lane & block else count + lane - block for lane in range(count)]
+        low = [count + lane - block if lane & block else lane for lane in range(count)]
         high = [pick + block for pick in low]
         rows = [
             code.shuffle(rows[n & ~block], rows[n | block], high if n & block else low)
@@ -246,20 +166,3 @@ def _transposed(code: Code, rows: list[Value]) -> list[Value]:
         ]
         block *= 2
     return rows
-
-
-def _panels(matrices: Array, product: Product, constants: Constants) -> Array:
-    """[batch, depth, column] as [batch, panel, depth, column, pair], padded with zeros."""
-    batch, depth, columns = matrices.shape
-    width, group = product.tile.columns, product.group
-    if depth % group:
-        matrices = np.pad(matrices, ((0, 0), (0, 1), (0, 0)))
-    lines, (whole, left) = -(-depth // group), divmod(columns, width)
-    packed = constants.empty((batch, whole + bool(left), lines, width, group), product.dtype)
-    grouped = matrices.reshape(batch, lines, group, columns)
-    full = grouped[..., : whole * width].reshape(batch, lines, group, whole, width)
-    packed[:, :whole] = full.transpose(0, 3, 1, 4, 2)
-    if left:
-        packed[:, whole] = 0
-        packed[:, whole, :, :left] = grouped[..., whole * width :].transpose(0, 1, 3, 2)
-    return packed

@@ -224,6 +224,10 @@ class Point:
             span = code.load(lowest, Type(kept, abs(reach) + 1), None, frozen)
             picks = [int(step) * lane - min(reach, 0) for lane in range(self.lanes)]
             value = code.shuffle(span, None, picks)
+        elif strided and self.mask is None:
+            value = code.constant(0, type)
+            for lane, address in enumerate(self._lane_addresses(base, strided, kept)):
+                value = code.insert(value, lane, code.load(address, Type(kept), None, frozen))
         else:
             value = code.load(self._addresses(base, offset, kept, small), type, self.mask, frozen)
         return arithmetic.from_storage(value, dtype)
@@ -232,7 +236,12 @@ class Point:
         code, offset = self.code, self.resolve(offset)
         value = code.splat(arithmetic.to_storage(value, dtype), self.lanes)
         strided = self._strided(offset)
-        if not strided or (self.lanes > 1 and strided.step.constant != 1):
+        apart = strided is not None and self.lanes > 1 and strided.step.constant != 1
+        if strided and apart and self.mask is None:
+            for lane, address in enumerate(self._lane_addresses(base, strided, dtype)):
+                code.store(address, code.shuffle(value, None, [lane]))
+            return None
+        if not strided or apart:
             return code.store(self._addresses(base, offset, dtype, False), value, self.mask)
         address = code.offset(base, strided.first, dtype)
         if self.is_full is None:
@@ -241,6 +250,10 @@ class Point:
             code.store(address, value)
         with code.when(~self.is_full):
             return code.store(address, value, self.mask)
+
+    def _lane_addresses(self, base: Value, offset: Strided, dtype: DType) -> list[Value]:
+        first = self.code.offset(base, offset.first, dtype)
+        return [self.code.offset(first, offset.step * lane, dtype) for lane in range(self.lanes)]
 
     def _addresses(self, base: Value, offset: Size, dtype: DType, small: bool) -> Value:
         if strided := self._strided(offset):

@@ -15,16 +15,37 @@ from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loops import Loops, unroll_for, vectors_for
 from tensorweld.backends.cpu.microkernel import block_product, choose_tile
 from tensorweld.backends.cpu.nests import Probe, bound, probes_of, shape_nest
-from tensorweld.backends.cpu.packing import FIRST_COLUMN, FIRST_ROW, Product
+from tensorweld.backends.cpu.packing import FIRST_ROW, pack_left, pack_right
 from tensorweld.backends.cpu.point import Point
+from tensorweld.backends.cpu.product import Product
 from tensorweld.backends.cpu.program import SweepCall
 from tensorweld.backends.cpu.row_loops import finish_stage, lanes_for, stage_probes
-from tensorweld.backends.cpu.storage import ORIGIN, ROW, Scratch, Storage, SweepCode, round_up
+from tensorweld.backends.cpu.storage import (
+    CACHE_LINE,
+    ORIGIN,
+    ROW,
+    Register,
+    Scratch,
+    Storage,
+    SweepCode,
+    round_up,
+)
 from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import Value
-from tensorweld.ir.element import Axis, Contract, Expr, Load, extents, positions, unflatten
+from tensorweld.ir.element import (
+    Axis,
+    Contract,
+    Expr,
+    Load,
+    extents,
+    positions,
+    spread_over,
+    unflatten,
+)
 from tensorweld.ir.size import Atom, Size, product
 from tensorweld.kernel.stage import Dim, Stage
+
+FIRST_COLUMN = Register("first_column")
 
 
 @dataclass
@@ -58,7 +79,7 @@ class ProductSweep:
         self.products: list[Product] = []
         for stage, dim in plan.columns.items():
             binding = self.bindings[stage] = kernel.bind_rows(stage, index)
-            binding.update(zip(dim, unflatten(self.column.size, extents(dim)), strict=True))
+            binding.update(spread_over(dim, self.column.size))
             if isinstance(body := stage.body, Contract):
                 tile = choose_tile(target, body.left.dtype, stage.tensor.dtype, plan.width)
                 self.products.append(
@@ -89,9 +110,7 @@ class ProductSweep:
         loops: dict[Atom, Value] = {ORIGIN: sweep.origin, self.group: group, FIRST_ROW: first_row}
         repeats = product(extents(self.free_axes))
         repeat, span = Axis("repeat", repeats), round_up(self.plan.width, self.tile.columns)
-        free: dict[Atom, Size] = dict(
-            zip(self.free_axes, unflatten(repeat.position, extents(self.free_axes)), strict=True)
-        )
+        free = spread_over(self.free_axes, repeat.position)
         point = Point(sweep, (self.tile_row, free), loops)
         # To a task, the repeats of a product over its other inner axes are just more columns.
         length, width = code.maximum(sweep.size(span), 1), sweep.size(self.plan.width)
@@ -142,23 +161,24 @@ class ProductSweep:
     ) -> tuple[Value, Value]:
         """The address of its first row, and its pitch."""
         if in_place := x.left_in_place(self.tile_row):
-            load, start, pitch = in_place
+            tensor, start, pitch = in_place
             step = point.index(pitch)
             offset = point.index(start) + rows[0] * step * x.group
-            return self.code.offset(self.sweep.base(load.tensor), offset, x.dtype), step
-        scratch = self.reserve(per_row=x.left_pitch * x.tile.dtype.itemsize)
-        x.pack_left(point, scratch, rows)
+            return self.code.offset(self.sweep.base(tensor), offset, x.dtype), step
+        scratch = self.reserve(per_row=round_up(x.left_pitch * x.tile.dtype.itemsize, CACHE_LINE))
+        pack_left(x, point, scratch, rows)
         return scratch, self.sweep.size(x.left_pitch)
 
     def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
         """A function that gives the panels for a block of columns."""
         constant = x.packed_constant(self.constants)
         self.packs_right |= constant is None
-        scratch = self.sweep.private if constant else self.reserve(fixed=x.right_bytes)
+        block_bytes = (x.depth + 1) * x.tile.block_columns * x.tile.dtype.itemsize
+        scratch = self.sweep.private if constant else self.reserve(fixed=block_bytes)
 
         def panels(point: Point, columns: tuple[Value, Value]) -> Value:
             if constant is None:
-                x.pack_right(point, scratch, columns)
+                pack_right(x, point, scratch, columns)
                 return scratch
             start = point.bind(x.binding).index(constant[1]) + columns[0] * self.sweep.size(x.depth)
             return self.code.offset(self.sweep.operand(constant[0]), start, x.tile.dtype)

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 from tensorweld.errors import InputError
-from tensorweld.fusion.inline import op_mark
+from tensorweld.fusion.custom_ops import op_mark
 from tensorweld.fusion.patterns.elements import Scope
 from tensorweld.fusion.patterns.formulas import built_in_formulas
 from tensorweld.fusion.patterns.matcher import Pattern, Variable

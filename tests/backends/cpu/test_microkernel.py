@@ -1,0 +1,39 @@
+"""The product's inner loop, as instructions, on every family of processors."""
+
+import re
+
+import pytest
+
+from tensorweld.backends.cpu import llvm
+from tensorweld.backends.cpu.microkernel import choose_tile, register_tile
+from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
+from tensorweld.ir.dtype import DType
+
+TARGETS = {"avx2": (AVX2, "ymm"), "avx512": (AVX512, "zmm"), "neon": (NEON, "v")}
+
+
+def busiest_loop(assembly, instruction):
+    """The lines of the one-block loop that has the most of an instruction."""
+    blocks = re.findall(r"^(\.LBB\w+):\n(.*?)(?=^\.LBB|\Z)", assembly, re.M | re.S)
+    loops = [body[: body.rindex(label)] for label, body in blocks if re.search(rf"{label}\b", body)]
+    return max(loops, key=lambda body: len(re.findall(instruction, body)))
+
+
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64], ids=str)
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype):
+    target, register = TARGETS[name]
+    tile = choose_tile(target, dtype, dtype, 1000)
+    fma = rf"(?:vfmadd\w+\s.*%|fmla\s+){register}\d"
+    loop = busiest_loop(llvm.assembly(register_tile(target, tile), target), fma)
+
+    assert len(re.findall(fma, loop)) == 4 * tile.rows * tile.vectors
+    assert tile.rows * tile.vectors >= 3 * target.vector_registers // 4
+    assert not re.search(r"vmulp|vaddp|fmul|fadd", loop)
+    assert not re.search(r"%rsp|\[sp\b", loop)
+
+
+def test_int16_products_use_the_pairwise_multiply_add():
+    tile = choose_tile(AVX2, DType.INT16, DType.INT32, 1000)
+    loop = busiest_loop(llvm.assembly(register_tile(AVX2, tile), AVX2), "vpmaddwd")
+    assert loop.count("vpmaddwd") == 4 * tile.rows * tile.vectors

@@ -1,0 +1,51 @@
+"""Products and long sums at sizes that cross tiles, blocks and threads."""
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def assert_close(found, wanted, tolerance=2e-6):
+    assert found.shape == wanted.shape
+    assert np.abs(found - wanted).max() <= tolerance * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("spelling", [lambda a, b: a @ b, lambda a, b: a.T.copy().T @ b.T.copy().T])
+@pytest.mark.parametrize(
+    "rows, depth, columns", [(1, 801, 131), (7, 1, 70), (205, 771, 83), (13, 9001, 21)]
+)
+def test_a_product_matches_float64(rows, depth, columns, spelling):
+    a, b = normal(rows, depth), normal(depth, columns)
+    wanted = a.astype(np.float64) @ b
+    assert_close(tw.jit(spelling)(a, b), wanted)
+    assert_close(tw.jit(spelling)(np.asfortranarray(a), np.asfortranarray(b)), wanted)
+
+
+def block(x, w1, w2):
+    h = np.tanh(x @ w1) @ w2 + x
+    return h / np.sqrt((h * h).mean(-1, keepdims=True)), h.sum(0), h.sum()
+
+
+@pytest.mark.parametrize("rows", [3, 67, 1201])
+def test_the_bits_do_not_depend_on_the_thread_count(rows):
+    arguments = normal(rows, 149), normal(149, 419) / 12, normal(419, 149)
+    alone = tw.jit(block, threads=1)(*arguments)
+    for threads in (2, 5):
+        for found, wanted in zip(tw.jit(block, threads=threads)(*arguments), alone, strict=True):
+            np.testing.assert_array_equal(found, wanted)
+    assert_close(alone[0], block(*(x.astype(np.float64) for x in arguments))[0], 1e-5)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_a_long_sum_does_not_drift(axis):
+    x = np.full((3_000_001, 3) if axis == 0 else (3, 3_000_001), 0.1, np.float32)
+    assert_close(
+        np.asarray(tw.jit(lambda x: x.sum(axis))(x)), np.asarray(x.sum(axis, np.float64)), 1e-5
+    )

@@ -1,0 +1,62 @@
+"""The size algebra against Python's integers."""
+
+import operator
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorweld.ir.element import Axis, flatten, unflatten
+from tensorweld.ir.size import (
+    evaluate,
+    floor_div,
+    maximum,
+    minimum,
+    provably_nonnegative,
+    substitute,
+    symbol,
+)
+
+A, B = symbol("a"), symbol("b")
+ROW, COLUMN = Axis("row", A), Axis("column", 12)
+LEAVES = {"a": A, "b": B, "row": ROW.size, "column": COLUMN.size}
+SYMBOLIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "min": minimum, "max": maximum}
+SYMBOLIC |= {"//": floor_div, "%": operator.mod}
+PLAIN = SYMBOLIC | {"min": min, "max": max, "//": operator.floordiv}
+
+divisors = st.sampled_from([2, 3, 4, 12, 24, "a", ("*", "a", 12), ("+", "a", "b"), ("+", "b", 1)])
+trees = st.recursive(
+    st.sampled_from(list(LEAVES)) | st.integers(-13, 25),
+    lambda inner: (
+        st.tuples(st.sampled_from(["+", "-", "*", "min", "max"]), inner, inner)
+        | st.tuples(st.sampled_from(["//", "%"]), inner, divisors)
+    ),
+    max_leaves=7,
+)
+
+
+def compute(tree, leaves, operations):
+    if isinstance(tree, tuple):
+        return operations[tree[0]](*(compute(x, leaves, operations) for x in tree[1:]))
+    return leaves.get(tree, tree)
+
+
+@settings(max_examples=1000)
+@given(trees, st.integers(1, 30), st.integers(0, 30), st.integers(0, 29), st.integers(0, 11))
+def test_simplifying_keeps_the_value_and_proofs_are_sound(tree, a, b, row, column):
+    size = compute(tree, LEAVES, SYMBOLIC)
+    wanted = compute(tree, {"a": a, "b": b, "row": row % a, "column": column}, PLAIN)
+    assert evaluate(substitute(size, {ROW: row % a, COLUMN: column}), {"a": a, "b": b}) == wanted
+    assert wanted >= 0 or not provably_nonnegative(size)
+
+
+@pytest.mark.parametrize("shape", [(A, B, 6), (3, A + B, 1, 4), (A * B, 12, 32)])
+def test_an_index_survives_a_trip_through_its_offset(shape):
+    index = tuple(Axis(f"i{n}", size).position for n, size in enumerate(shape))
+    assert unflatten(flatten(index, shape), shape) == index
+
+
+def test_a_remainder_is_known_to_be_in_range():
+    assert provably_nonnegative(A % 8)
+    assert provably_nonnegative(7 - A % 8)
+    assert not provably_nonnegative(6 - A % 8)
