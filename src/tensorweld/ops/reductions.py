@@ -59,22 +59,17 @@ def _extreme_vjp(grad: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) ->
 
 
 def _prod_vjp(grad: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """The product of the other elements, without dividing by a zero."""
-    zero = equal(x, 0)
-    first_zero = zero & equal(_running_count(zero, axes), 1)
-    rest = where(first_zero, 1, x)
-    without_first = prod(rest, axes, keepdims=True)
-    return grad * where(first_zero, without_first, where(zero, 0, out / where(zero, 1, x)))
+    """The product of the other elements. Dividing `out` would fail at zeros and on underflow."""
 
+    def product_before(x: Tensor, axis: int) -> Tensor:
+        widths = [(1, -1) if other == axis else (0, 0) for other in range(x.rank)]
+        return cumprod(views.pad(x, widths, 1), axis)
 
-def _running_count(flags: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """How many flags are set up to each element, counting through `axes` in row-major order."""
-    counts = cast(flags, DType.INT64)
-    total = counts
-    for axis in reversed(axes):
-        total = total + cumsum(counts, axis) - counts
-        counts = sum(counts, axis, keepdims=True)
-    return total
+    for axis in axes:
+        after = views.flip(product_before(views.flip(x, axis), axis), axis)
+        grad = grad * product_before(x, axis) * after
+        x = prod(x, axis, keepdims=True)
+    return grad
 
 
 _sum = _reduction(
@@ -159,7 +154,7 @@ def _sum_from_end(x: Tensor, axis: int) -> Tensor:
 
 def _cumprod_vjp(grad: Tensor, out: Tensor, x: Tensor, axis: int) -> tuple[Tensor]:
     zero = equal(x, 0)
-    first_zero = zero & equal(_running_count(zero, (axis,)), 1)
+    first_zero = zero & equal(cumsum(cast(zero, DType.INT64), axis), 1)
     at_zero = _sum_from_end(grad * cumprod(where(first_zero, 1, x), axis), axis)
     elsewhere = _sum_from_end(grad * out, axis) / where(zero, 1, x)
     return (where(first_zero, at_zero, elsewhere),)

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
+from tensorweld.fusion.custom_ops import role_mark
 from tensorweld.fusion.fragments import FusionRole
-from tensorweld.fusion.inline import role_mark
 from tensorweld.fusion.patterns.elements import COPIES, Scope
 from tensorweld.ir.node import Kind, Node, Tensor
 
