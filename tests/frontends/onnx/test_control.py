@@ -140,5 +140,15 @@ def test_a_function_that_calls_itself_is_refused():
         <domain: "my", opset_import: ["my": 1]> Again (a) => (b) { b = my.Again(a) }""",
         others=', "my": 1',
     )
-    with pytest.raises(tw.ModelError, match="nest more than"):
+    with pytest.raises(tw.UnsupportedError, match="calls itself"):
+        tw.compile(proto)
+
+
+def test_functions_that_expand_without_bound_are_refused_before_they_do():
+    header = '<domain: "my", opset_import: ["": 21, "my": 1]>'
+    functions = f"{header} F0 (a) => (b) {{ b = Neg(a) }}" + "".join(
+        f"{header} F{n + 1} (a) => (b) {{ t = my.F{n}(a)  b = my.F{n}(t) }}" for n in range(28)
+    )
+    proto = parse(f"(float[3] x) => (y) {{ y = my.F28(x) }} {functions}", others=', "my": 1')
+    with pytest.raises(tw.UnsupportedError, match="nodes, over the limit"):
         tw.compile(proto)

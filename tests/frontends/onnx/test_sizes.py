@@ -208,3 +208,22 @@ def test_a_sequence_longer_than_the_position_table_is_named():
     with pytest.raises(tw.InputError, match=r"length is 19, .* needs length <= 16"):
         model(normal(2, 19, 3))
     np.testing.assert_array_equal(model(np.zeros((1, 16, 3), np.float32))[0], normal(16, 3))
+
+
+def test_a_size_from_data_broadcasts_when_it_is_1():
+    proto = parse(
+        "(float[4] x, bool[n] keep) => (y) { kept = Compress(x, keep)  y = Sub(kept, x) }"
+    )
+    calls = (
+        {"x": normal(4), "keep": np.array(keep, bool)} for keep in ([1, 1, 1, 1], [0, 0, 1, 0])
+    )
+    model = assert_like_peer(proto, *calls)
+    with pytest.raises(tw.InputError, match="broadcast"):
+        model(normal(4), np.array([1, 0, 1, 0], bool))
+
+
+def test_a_named_size_may_broadcast_against_several_others():
+    proto = parse(
+        "(float[n] x) => (a, b) { a = Add(x, u)  b = Mul(x, v) }", u=normal(3), v=normal(5)
+    )
+    assert_like_peer(proto, {"x": normal(1)})

@@ -22,9 +22,8 @@ from tensorweld.ir.checks import collecting_checks
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor, placeholder
 from tensorweld.ir.provenance import stamping
+from tensorweld.limits import MOST_NESTING, MOST_NODES
 
-MOST_NESTING = 32
-MOST_NODES = 1_000_000
 # What a converter raises when a node's inputs or attributes make no sense for its operator.
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 
@@ -59,14 +58,11 @@ class Scope:
     """The attributes of the call, inside a function."""
     origin: str = ""
     """The node to credit, inside the body of one of ONNX's own operators."""
-    depth: int = 0
 
     def run(self, graph: SourceGraph, operands: Mapping[str, Value]) -> list[Value]:
         """Import a graph that is nested in this scope."""
-        if self.depth > MOST_NESTING:
-            raise ModelError(f"functions and subgraphs nest more than {MOST_NESTING} deep")
         local = {name: as_value(array, name) for name, array in graph.initializers.items()}
-        inner = replace(self, values=self.values.new_child(local), depth=self.depth + 1)
+        inner = replace(self, values=self.values.new_child(local))
         local.update(operands)
         for node in graph.nodes:
             try:
@@ -109,7 +105,7 @@ class Scope:
     def _convert(self, source: SourceNode) -> list[Value]:
         self.tally.nodes += 1
         if self.tally.nodes > MOST_NODES:
-            raise _NodeError(f"The model expands to more than {MOST_NODES:,} nodes.")
+            raise UnsupportedError(f"loops that unroll to over {MOST_NODES:,} nodes")
         attributes = {
             name: self.arguments[attribute.refers_to] if attribute.refers_to else attribute
             for name, attribute in source.attributes.items()
@@ -163,6 +159,29 @@ def require_supported(model: SourceModel) -> None:
                 called.add(function)
                 pending.append((function.body, {**opsets, **function.opsets}))
     _refuse(missing)
+    count, _ = _expansion(model, model.graph, 0, {})
+    if count > MOST_NODES:
+        raise UnsupportedError(f"The model has {count:,} nodes, over the limit of {MOST_NODES:,}.")
+
+
+def _expansion(
+    model: SourceModel, graph: SourceGraph, depth: int, seen: dict[SourceGraph, tuple[int, int]]
+) -> tuple[int, int]:
+    """How many nodes a graph comes to with its functions inlined, and how deep they nest."""
+    if graph not in seen and depth <= MOST_NESTING:
+        count, height = len(graph.nodes), 0
+        for node in graph.nodes:
+            function = model.functions.get((node.domain, node.op_type, node.overload))
+            for inner in [*node.subgraphs, *([function.body] if function else [])]:
+                nodes, levels = _expansion(model, inner, depth + 1, seen)
+                count, height = count + nodes, max(height, levels + 1)
+        seen[graph] = count, height
+    if graph not in seen or depth + seen[graph][1] > MOST_NESTING:
+        raise UnsupportedError(
+            f"Functions and subgraphs nest more than the limit of {MOST_NESTING} deep, or a "
+            "function calls itself."
+        )
+    return seen[graph]
 
 
 def _lack(node: SourceNode, opsets: Mapping[str, int]) -> str | None:

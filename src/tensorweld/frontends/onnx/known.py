@@ -233,7 +233,7 @@ def _less(left: Size, right: Size) -> Size:
     return algebra.minimum(algebra.maximum(right - left, 0), 1)
 
 
-def _not_equal(left: Size, right: Size) -> Size:
+def not_equal(left: Size, right: Size) -> Size:
     return _less(left, right) + _less(right, left)
 
 
@@ -277,8 +277,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "pow": lambda size, power: algebra.product([size] * power) if power in range(5) else None,
     "minimum": algebra.minimum,
     "maximum": algebra.maximum,
-    "equal": lambda left, right: 1 - _not_equal(left, right),
-    "not_equal": _not_equal,
+    "equal": lambda left, right: 1 - not_equal(left, right),
+    "not_equal": not_equal,
     "less": _less,
     "less_equal": lambda left, right: 1 - _less(right, left),
     "and": operator.mul,

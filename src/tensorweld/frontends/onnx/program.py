@@ -124,7 +124,7 @@ class OnnxProgram:
     def _make_plan(self, feeds: Feeds, actual: Shapes, concrete: bool) -> _Plan:
         mismatch = ""
         attempts = [] if concrete else list(self._relaxations(actual))
-        for assumptions in [*attempts, Assumptions(actual, actual)]:
+        for assumptions in [*attempts, Assumptions(actual, actual, hopeful=False)]:
             is_last = assumptions.shapes is actual
             try:
                 graph, values = self._import_for(assumptions, feeds)

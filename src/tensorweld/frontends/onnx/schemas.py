@@ -36,7 +36,7 @@ def is_outdated(op_type: str, opset: int) -> bool:
 
 @lru_cache(maxsize=4096)
 def _signature(schema: OpSchema) -> tuple[Mapping[str, int], range, range]:
-    kinds = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+    kinds = {name: int(a.type) for name, a in schema.attributes.items()}  # type: ignore[call-overload]
     inputs = range(schema.min_input, schema.max_input + 1)
     return kinds, inputs, range(schema.min_output, schema.max_output + 1)
 
@@ -53,6 +53,8 @@ def check_signature(node: OnnxNode) -> None:
             f"in opset {node.opset}"
         )
     for name, attribute in node.attributes.items():
+        if name.startswith("__"):  # ONNX leaves such names to tools.
+            continue
         if name not in kinds:
             raise ModelError(f"it has no attribute {name!r} in opset {node.opset}")
         if attribute.kind != kinds[name]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.demands import Assumptions
 from tensorweld.frontends.onnx.importer import import_graph
 from tensorweld.frontends.onnx.source import SourceModel
@@ -35,7 +36,10 @@ def import_related(model: SourceModel, assumptions: Assumptions) -> Graph:
         if not (solutions := _solve(graph.checks, names)):
             break
         assumptions = replace(assumptions, shapes=substitute_in(assumptions.shapes, solutions))
-        graph = import_graph(model, assumptions)
+        try:
+            graph = import_graph(model, assumptions)
+        except ModelError:  # The equations contradict each other, so some size must be a 1.
+            break
     return graph
 
 

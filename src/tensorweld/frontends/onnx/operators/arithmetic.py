@@ -8,10 +8,12 @@ import numpy as np
 
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.known import not_equal
 from tensorweld.frontends.onnx.registry import operator
+from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, constant
-from tensorweld.ops import host, maps, math, views
+from tensorweld.ops import host, indexing, maps, math, views
 from tensorweld.ops.einsum import einsum
 from tensorweld.ops.matmul import matmul
 
@@ -100,12 +102,35 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 
 @operator(*_PLAIN)
 def without_attributes(node: OnnxNode) -> Tensor:
-    return _PLAIN[node.op_type](*node.inputs)
+    broadcasts = node.op_type != "MatMul"
+    return _PLAIN[node.op_type](*(_stretched(node) if broadcasts else node.inputs))
+
+
+def _stretched(node: OnnxNode) -> list[Tensor]:
+    """The operands. In a plan of last resort, a size that data decides stretches if it is 1."""
+    demands, operands = node.scope.demands, node.inputs
+    if demands.assumptions.hopeful:
+        return operands
+    for axis in range(-max(x.rank for x in operands), 0):
+        sizes = {x.shape[axis]: None for x in operands if x.rank >= -axis and x.shape[axis] != 1}
+        if len(sizes) < 2 or all(map(demands.is_given, sizes)):
+            continue
+        whole = reduce(lambda a, b: b + not_equal(a, 1) * (a - b), sizes)
+        for size in sizes:
+            clash = not_equal(size, 1) * not_equal(size, whole)
+            require_at_most(clash, 0, "operands must broadcast")
+        operands = [
+            indexing.take(x, views.iota(whole), axis, clamp=True)
+            if x.rank >= -axis and x.shape[axis] in sizes
+            else x
+            for x in operands
+        ]
+    return operands
 
 
 @operator("Mod")
 def mod(node: OnnxNode) -> Tensor:
-    x, y = node.inputs
+    x, y = _stretched(node)
     return maps.fmod(x, y) if node.attr("fmod", 0) else math.mod(x, y)
 
 

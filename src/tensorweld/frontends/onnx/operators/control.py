@@ -18,6 +18,7 @@ from tensorweld.ops.shapes import normalize_axis
 
 # Unrolling fuses across iterations, but each copy of the body costs compile time.
 _MOST_UNROLLED_NODES = 256
+_MOST_UNROLLED_TRIPS = 4096
 
 Step = Callable[[Tensor, Sequence[Value]], list[Value]]
 """From the iteration's number and the state, to whether to go on, the state and what to stack."""
@@ -156,6 +157,8 @@ def _unroll(
             return None
         if not known.item():
             break
+        if number == _MOST_UNROLLED_TRIPS:
+            raise UnsupportedError(f"a sequence that is carried for over {number} iterations")
         flag, *results = step(constant(number, DType.INT64), state)
         [going], state = tensors([flag]), results[: len(state)]
         rows.append(tensors(results[len(state) :]))

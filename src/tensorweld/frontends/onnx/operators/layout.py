@@ -111,7 +111,12 @@ def tile(node: OnnxNode) -> Tensor:
 
 @operator("Concat")
 def concat(node: OnnxNode) -> Tensor:
-    return views.concat(node.inputs, node.attr("axis"))
+    """As in ONNX Runtime and torch, a part that adds nothing need not line up with the others."""
+    axis = node.attr("axis")
+    parts = [
+        x for x in node.inputs if x.shape != (0,) and x.shape[normalize_axis(axis, x.rank)] != 0
+    ]
+    return views.concat(parts or node.inputs, axis)
 
 
 def _block_size(node: OnnxNode) -> int:
