@@ -15,6 +15,7 @@ CASES = {
         x.argmax(keepdims=True); (x > 1).any(1); np.all(x); x.sum(1, where=m > 0, initial=2)
         x.max(0, where=x < 0, initial=-3); np.ptp(x, 1); np.count_nonzero(x > 0, 2)
         np.add.reduce(x); np.maximum.reduce(x, 1); x.sum() / x.size; x.sum(0) / len(x)
+        np.mean([m, m * m], axis=0); np.max([v[0], v[1]]); x / np.prod(x.shape)
     """,
     "statistics": """
         np.linalg.norm(x); np.linalg.norm(x, axis=-1, keepdims=True); np.linalg.norm(v, 1)

@@ -82,7 +82,7 @@ def _compiled(transform: Function, function: Function, *settings: object) -> Jit
     if not callable(function):
         raise InputError(f"Only a function can be differentiated, not {type(function).__name__}.")
     options, static = getattr(function, "_options", _DEFAULTS), getattr(function, "_static", ())
-    code = getattr(inspect.unwrap(function), "__code__", type(function))
+    code: Any = getattr(inspect.unwrap(function), "__code__", type(function))
     compiler = _shared_compiler(Identity(options), code, transform, settings)
     transformed = update_wrapper(partial(transform, function, *settings), function, updated=())
     return JitFunction(transformed, options, static, compiler)

@@ -110,7 +110,7 @@ def view_of(
         raise unsupported("this view is read-only under tw.jit. Write to a copy: x.copy().")
 
     if source.is_scalar:
-        return fresh(read(source.tensor))
+        return Tracer(read(source.tensor), is_scalar=True)
     window = Window(source, read, write or refuse, key)
     return Tracer(read(source.tensor), layout, window=window)
 

@@ -21,16 +21,24 @@ from tensorweld.ops import views
 _SEEDED = {"default_rng", "RandomState", "Random", "PCG64", "MT19937", "Philox", "SeedSequence"}
 
 
+def _looking_inside(function: Any, otherwise: Any = None) -> Callable[..., Any]:
+    """NumPy dispatches on an argument, but not on the items of a list, nor when making arrays."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not (ACTIVE.get() and holds_traced((args, kwargs))):
+            return (otherwise or function)(*args, **kwargs)
+        kwargs.pop("like", None)
+        with at_user_line():
+            return FUNCTIONS[Traced](function, args, kwargs)
+
+    return call
+
+
 def _maker(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that makes arrays. Its result is traced if an argument is, or if it must be."""
+    """A function that makes arrays. They are traced once the trace has had to write to one."""
 
     def make(*args: Any, **kwargs: Any) -> Any:
-        trace = ACTIVE.get()
-        if trace and holds_traced((args, kwargs)):
-            kwargs.pop("like", None)
-            with at_user_line():
-                return FUNCTIONS[Traced](function, args, kwargs)
-        array = function(*args, **kwargs)
+        trace, array = ACTIVE.get(), function(*args, **kwargs)
         is_new = array.base is None and not any(array is given for given in args)
         if trace and is_new and array.dtype.name in TRACEABLE:
             trace.made_buffers = True
@@ -41,7 +49,7 @@ def _maker(function: Callable[..., Any]) -> Callable[..., Any]:
                     return Tracer(views.broadcast_to(x, array.shape), layout_of(array))
         return array
 
-    return make
+    return _looking_inside(function, make)
 
 
 def _length(value: Any) -> Any:
@@ -88,6 +96,7 @@ _MAKERS = (
     *(np.full_like, np.tri, np.linspace),
 )
 _BY_IDENTITY = {id(np): _NumPy("numpy"), id(len): _length} | {id(f): _maker(f) for f in _MAKERS}
+_BY_IDENTITY |= {id(f): _looking_inside(f) for f in (np.sum, np.prod, np.mean, np.max, np.min)}
 
 
 def _generator_behind(value: Any) -> Any:

@@ -136,6 +136,10 @@ class Tracer(Traced):
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(from_size, self._tensor.shape))
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        raise unsupported("an array's shape cannot be set under tw.jit. Write x = x.reshape(...).")
+
     ndim = property(lambda self: self._tensor.rank)
     size = property(lambda self: from_size(self._tensor.size))
     itemsize = property(lambda self: self.dtype.itemsize)
