@@ -51,10 +51,12 @@ def saturate(x: Tensor, dtype: DType) -> Tensor:
         low, high = max(dtype.lowest, x.dtype.lowest), min(dtype.highest, x.dtype.highest)
         return cast(maps.minimum(maps.maximum(x, low), high), dtype)
     x = maps.round(cast(x, x.dtype.widened))
+    floor = where(x < 0, as_tensor(float(dtype.lowest), x.dtype), 0) if dtype.is_signed else 0
+    x = where(x > float(dtype.lowest), x, floor)
+    if dtype.bits <= 16:
+        return cast(where(x < dtype.highest, x, dtype.highest), dtype)
     # The highest integer may not be a float, but the power of two above it is.
-    beyond = x >= float(dtype.highest + 1)
-    within = where(x > dtype.lowest, x, where(x < 0, as_tensor(float(dtype.lowest), x.dtype), 0))
-    return where(beyond, dtype.highest, cast(where(beyond, 0, within), dtype))
+    return where(x < float(dtype.highest + 1), cast(x, dtype), dtype.highest)
 
 
 def clamped_index(position: Tensor, size: Size) -> Tensor:

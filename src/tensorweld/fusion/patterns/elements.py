@@ -57,6 +57,7 @@ class Scope:
             total = product + node.inputs[2]
             for x in (product, total):
                 assert x.node
+                x.node.provenance = node.provenance
                 self._add(x.node)
             self.canonical[node.output] = self.canonical[total]
         else:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tensorweld.errors import InputError
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, constant
-from tensorweld.ops import maps, resample, sampling, views
+from tensorweld.ops import maps, math, resample, views
 from tensorweld.ops.image.arguments import (
     for_each_channel,
     require_choice,
@@ -18,7 +18,7 @@ from tensorweld.ops.image.arguments import (
     require_size,
 )
 from tensorweld.ops.maps import cast
-from tensorweld.ops.sampling import working_dtype
+from tensorweld.ops.sampling import saturate, working_dtype
 
 _CHANNELS = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1, "yuv": 3}
 
@@ -45,9 +45,9 @@ def convert_color(image: Tensor, source: str, target: str) -> Tensor:
         return image
     rgb = _to_rgb(image, source)
     if target == "gray":
-        return _mix(_split(rgb), _LUMA[None], 0, image.dtype)
+        return saturate(_mix(_split(rgb), _LUMA[None], 0), image.dtype)
     if target == "yuv":
-        return _mix(_split(rgb), _YUV, [0, 128, 128], image.dtype)
+        return saturate(_mix(_split(rgb), _YUV, [0, 128, 128]), image.dtype)
     return rgb if target == "rgb" else views.flip(rgb, -1)
 
 
@@ -57,11 +57,12 @@ def _to_rgb(image: Tensor, source: str) -> Tensor:
     if source == "nv12":
         matrix = np.linalg.inv(_VIDEO)
         luma, *chroma = _nv12_planes(image)
-        rgb = _mix([maps.maximum(luma, 16), *chroma], matrix, -matrix @ [16, 128, 128], image.dtype)
-        return maps.minimum(maps.maximum(rgb, 0), 255) if image.dtype.is_float else rgb
+        grey = maps.maximum(_mix([luma], matrix[:, :1], -16 * matrix[:, 0]), 0)
+        rgb = grey + _mix(chroma, matrix[:, 1:], -128 * matrix[:, 1:].sum(axis=1))
+        return saturate(math.clip(rgb, 0, 255) if image.dtype.is_float else rgb, image.dtype)
     if source == "yuv":
         matrix = np.linalg.inv(_YUV)
-        return _mix(_split(image), matrix, -matrix @ [0, 128, 128], image.dtype)
+        return saturate(_mix(_split(image), matrix, -matrix @ [0, 128, 128]), image.dtype)
     colors = views.narrow(image, -1, 0, 3)
     return colors if source.startswith("rgb") else views.flip(colors, -1)
 
@@ -87,19 +88,19 @@ def _nv12_planes(frame: Tensor) -> list[Tensor]:
     return [views.expand_dims(plane, -1) for plane in planes]
 
 
-def _mix(channels: Sequence[Tensor], matrix: Any, offset: Any, dtype: DType) -> Tensor:
+def _mix(channels: Sequence[Tensor], matrix: Any, offset: Any) -> Tensor:
     """`matrix @ pixel + offset`, as maps, so that it fuses with whatever reads it."""
     wide = working_dtype(channels[0])
     total = constant(offset, wide)
     for channel, column in zip(channels, matrix.T, strict=True):
         total = maps.fma(cast(channel, wide), constant(column, wide), total)
-    return sampling.saturate(total, dtype)
+    return total
 
 
 def saturate_cast(image: Tensor, dtype: DTypeLike) -> Tensor:
     """Convert to the nearest value of `dtype`. Ties go to even, and NaN becomes the integer 0."""
     try:
-        return sampling.saturate(image, DType.of(dtype))
+        return saturate(image, DType.of(dtype))
     except TypeError:
         raise InputError(f"{dtype!r} is not a dtype.") from None
 

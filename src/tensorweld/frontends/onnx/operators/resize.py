@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.registry import operator
@@ -57,7 +55,8 @@ def _scaled(node: OnnxNode, size: Size, scale: float) -> Size:
     numerator, denominator = scale.as_integer_ratio()
     if numerator < 256:  # The product is exact, so the size can stay symbolic.
         return size * numerator // denominator
-    return int(np.float32(node.literal(size)) * np.float32(scale))
+    [count] = node.scope.demands.sizes(cast(as_tensor(size, DType.FLOAT32) * scale, DType.INT64))
+    return count
 
 
 def _axes(node: OnnxNode, x: Tensor) -> list[_Axis]:
