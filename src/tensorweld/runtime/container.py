@@ -12,7 +12,7 @@ import os
 import struct
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +20,7 @@ import numpy as np
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.ir.dtype import Array
+from tensorweld.pages import pieces
 from tensorweld.runtime import system
 
 MAGIC = b"\x89TWELD\r\n"
@@ -32,8 +33,9 @@ _CHUNK_BYTES = 256 << 10
 _ALIGNMENT = 64
 
 
-def _bytes_of(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+def _pieces_of(array: Array) -> Iterator[memoryview]:
+    for _, piece in pieces(np.ascontiguousarray(array).reshape(-1).view(np.uint8)):
+        yield piece.data
 
 
 class Writer:
@@ -50,17 +52,18 @@ class Writer:
     def add_array(self, array: Array) -> int:
         if id(array) not in self._numbers:
             self._numbers[id(array)] = self._add(array), array
-            system.release_mapped_pages(array)
         return self._numbers[id(array)][0]
 
     def _add(self, array: Array) -> int:
-        data = _bytes_of(array).data
-        summary = len(data), zlib.crc32(data)
+        checksum = 0
+        for piece in _pieces_of(array):
+            checksum = zlib.crc32(piece, checksum)
+        summary = array.nbytes, checksum
         if (twin := self._written.get(summary)) and _same_bytes(twin[1], array):
             return twin[0]
         self._written[summary] = len(self._blobs), array
         self._blobs.append(summary)
-        self._file.write(data)
+        self._file.writelines(_pieces_of(array))
         return len(self._blobs) - 1
 
     def add_bytes(self, data: bytes) -> int:
@@ -76,11 +79,8 @@ class Writer:
 
 
 def _same_bytes(first: Array, second: Array) -> bool:
-    a, b = _bytes_of(first), _bytes_of(second)
-    starts = range(0, a.size, _CHUNK_BYTES)
-    same = all(np.array_equal(a[n : n + _CHUNK_BYTES], b[n : n + _CHUNK_BYTES]) for n in starts)
-    system.release_mapped_pages(first)
-    return same
+    pairs = zip(_pieces_of(first), _pieces_of(second), strict=True)
+    return all(np.array_equal(a, b) for a, b in pairs)
 
 
 def _as_json(document: Any) -> bytes:

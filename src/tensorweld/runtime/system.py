@@ -82,19 +82,6 @@ def aligned_bytes(count: int, alignment: int) -> Array:
     )
 
 
-def release_mapped_pages(array: Array) -> None:
-    """If the array is a view of a mapped file, stop counting its pages as this process's."""
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and array.nbytes >= mmap.PAGESIZE:
-        whole = np.frombuffer(owner, np.uint8)
-        if not whole.flags.writeable:
-            start, end = (x - address_of(whole) for x in np.lib.array_utils.byte_bounds(array))
-            start -= start % mmap.PAGESIZE
-            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
-
-
 def nanoseconds(code: Code, coarse: bool = False) -> Value:
     time = code.allocate(INT64, 2)
     clock = code.constant(_COARSE_CLOCK if coarse else _FINE_CLOCK, INT32)

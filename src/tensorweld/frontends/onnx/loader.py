@@ -1,5 +1,6 @@
 """From a file, bytes or a ModelProto to a `SourceModel`, refusing what is not well formed."""
 
+import contextlib
 import heapq
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.onnx import spilling
 from tensorweld.frontends.onnx.source import (
     Attribute,
     Declared,
@@ -19,18 +21,18 @@ from tensorweld.frontends.onnx.source import (
     SourceModel,
     SourceNode,
 )
-from tensorweld.frontends.onnx.weights import Fetch, WeightReader, own_dtype, type_name
+from tensorweld.frontends.onnx.weights import Fetch, Mapped, WeightReader, own_dtype, type_name
 
 
 def load_model(source: Path | bytes | ModelProto, fetch: Fetch | None = None) -> SourceModel:
-    proto = source if isinstance(source, ModelProto) else _parse(source)
+    proto, spilled = (source, b"") if isinstance(source, ModelProto) else _parse(source)
     opsets = _opsets(proto.opset_import)
     if not proto.HasField("graph") or not opsets:
         lacking = "opset" if proto.HasField("graph") else "graph"
         raise ModelError(
             f"{_describe(source)} is not an ONNX model, or is truncated: it has no {lacking}."
         )
-    weights = WeightReader(source.parent if isinstance(source, Path) else None, fetch)
+    weights = WeightReader(source.parent if isinstance(source, Path) else None, fetch, spilled)
     graph = _graph(proto.graph, weights)
     if graph.captures:
         raise ModelError(
@@ -92,9 +94,15 @@ def _describe(source: Path | bytes | ModelProto) -> str:
     return repr(str(source)) if isinstance(source, Path) else "The data"
 
 
-def _parse(source: Path | bytes) -> ModelProto:
+def _parse(source: Path | bytes) -> tuple[ModelProto, Mapped]:
+    # Whatever is wrong with the file, or with the temporary folder, the plain way will tell.
+    with contextlib.suppress(OSError, ValueError, DecodeError):
+        if isinstance(source, Path) and source.stat().st_size >= spilling.LARGE_FILE_BYTES:
+            model, spilled = spilling.spill_weights(source)
+            return onnx.load_from_string(model), spilled
     try:
-        return onnx.load_from_string(source.read_bytes() if isinstance(source, Path) else source)
+        data = source.read_bytes() if isinstance(source, Path) else source
+        return onnx.load_from_string(data), b""
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ModelError(f"{_describe(source)} cannot be read: {reason}.") from None

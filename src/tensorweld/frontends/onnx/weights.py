@@ -12,11 +12,13 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.frontends.onnx.spilling import SPILLED
 from tensorweld.ir.dtype import Array, DType
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
 _MOST_SPARSE_ELEMENTS = 1 << 30
 
+Mapped = mmap.mmap | bytes
 Fetch = Callable[[str], object]
 """Downloads a file of external data into the model's folder."""
 
@@ -45,9 +47,11 @@ def code_of(dtype: DType) -> int:
 class WeightReader:
     """Reads the tensors of one model, whose external data must lie under `folder`."""
 
-    def __init__(self, folder: Path | None, fetch: Fetch | None = None) -> None:
-        self.folder, self._fetch = folder, fetch
-        self.files: dict[Path, mmap.mmap | bytes] = {}
+    def __init__(
+        self, folder: Path | None, fetch: Fetch | None = None, spilled: Mapped = b""
+    ) -> None:
+        self.folder, self._fetch, self._spilled = folder, fetch, spilled
+        self.files: dict[Path, Mapped] = {}
         self._locate = cache(self._find)
 
     def read(self, tensor: TensorProto) -> Array:
@@ -95,7 +99,7 @@ class WeightReader:
     def _external_bytes(self, tensor: TensorProto, needed: int | None) -> Any:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location = fields.get("location", "")
-        data = self.files[self._locate(location)]
+        data = self._spilled if location == SPILLED else self.files[self._locate(location)]
         start = int(fields.get("offset", 0))
         length = int(fields.get("length", len(data) - start if needed is None else needed))
         if not 0 <= start <= start + length <= len(data):

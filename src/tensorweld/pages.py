@@ -1,0 +1,33 @@
+"""Weights that are mapped from a file count as the process's memory only while they are read."""
+
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorweld.ir.dtype import Array
+
+_PIECE_BYTES = 4 << 20
+
+
+def release_mapped_pages(array: Array) -> None:
+    """If the array is a view of a file that is mapped for reading, hand its pages back."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and array.nbytes >= mmap.PAGESIZE:
+        whole = np.frombuffer(owner, np.uint8)
+        if not whole.flags.writeable:
+            start, end = (x - whole.ctypes.data for x in np.lib.array_utils.byte_bounds(array))
+            start -= start % mmap.PAGESIZE
+            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def pieces(array: Array, axis: int = 0) -> Iterator[tuple[slice, Array]]:
+    """Slices of a few megabytes along an axis, each released once the next is asked for."""
+    count = array.shape[axis]
+    step = max(count * _PIECE_BYTES // max(array.nbytes, 1), 1)
+    for start in range(0, count, step):
+        span = slice(start, start + step)
+        yield span, (piece := array[(*[slice(None)] * axis, span)])
+        release_mapped_pages(piece)

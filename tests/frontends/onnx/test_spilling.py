@@ -1,0 +1,41 @@
+import numpy as np
+import onnx
+import pytest
+
+import tensorweld as tw
+from tensorweld.frontends.onnx import spilling
+from tensorweld.frontends.onnx.loader import load_model
+from tensorweld.pages import pieces
+from tests.serving.models import dense_in_numpy, proto, rows, weights
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(spilling, "LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(spilling, "_LARGE_TENSOR_BYTES", 100)
+    model = proto()
+    for name, array in (("odd", np.arange(201, dtype=np.uint8)), ("wide", np.arange(33.0))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    onnx.save(model, tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def test_spilled_weights_are_aligned_and_survive_being_released(path):
+    found = load_model(path).graph.initializers
+    assert [x.ctypes.data % 64 for x in found.values()] == [0, 0, 0]
+    list(pieces(found["weights"]))
+    np.testing.assert_array_equal(found["weights"], weights())
+    assert (found["odd"].tolist(), found["wide"].tolist()) == ([*range(201)], [*range(33)])
+
+
+def test_writing_over_the_file_does_not_change_the_model(path):
+    model = tw.compile(path)
+    path.write_bytes(b"")
+    np.testing.assert_allclose(model(rows(3)), dense_in_numpy(rows(3)), rtol=1e-5)
+    assert model.verify({"x": rows(3)}).ok
+
+
+def test_a_truncated_file_is_still_refused(path):
+    path.write_bytes(path.read_bytes()[:-50])
+    with pytest.raises(tw.ModelError, match="truncated"):
+        tw.compile(path)
