@@ -31,3 +31,10 @@ def pieces(array: Array, axis: int = 0) -> Iterator[tuple[slice, Array]]:
         span = slice(start, start + step)
         yield span, (piece := array[(*[slice(None)] * axis, span)])
         release_mapped_pages(piece)
+
+
+def copy_in_pieces(target: Array, source: Array) -> None:
+    """`target[...] = source`, walking the source in the order in which it lies in memory."""
+    axis = max(range(source.ndim), key=lambda n: abs(source.strides[n]) * (source.shape[n] > 1))
+    for span, piece in pieces(source, axis):
+        target[(*[slice(None)] * axis, span)] = piece

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.loader import link_graph
 from tensorweld.frontends.onnx.source import (
     Attribute,
@@ -55,6 +56,8 @@ class SourceDecoder(Decoder):
             for key, body, opsets, defaults in data["functions"]
         }
         graph, metadata = self._graph(data["graph"]), Metadata(**data["metadata"])
+        if graph.captures:
+            raise ModelError(f"its ONNX graph uses {min(graph.captures)!r}, which is not defined")
         return SourceModel(graph, _opsets(data["opsets"]), functions, metadata, ())
 
     def tagged(self, tag: str, content: Any) -> Any:
