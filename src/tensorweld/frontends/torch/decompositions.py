@@ -28,7 +28,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 def export_decompositions() -> Any:
     """The same, and the composite operators, which export keeps whole unless it is told not to."""
-    table = torch.export.default_decompositions()
+    table: Any = torch.export.default_decompositions()
     for op in _core_aten_decompositions_post_autograd():
         if rule_for(op) and op in table:
             del table[op]

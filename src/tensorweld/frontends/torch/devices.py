@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.dtype import Array, DType
@@ -37,7 +36,7 @@ class _Exported:
         self.tensor = tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return to_dlpack(self.tensor)
+        return torch._C._to_dlpack(self.tensor)
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -125,7 +125,8 @@ def _named_outputs(program: ExportedProgram, converter: Converter) -> Iterator[t
     results = program.graph.output_node().args[0]
     assert isinstance(results, tuple | list)
     numbered = tree_unflatten(range(len(results)), program.call_spec.out_spec)
-    for path, position in tree_flatten_with_path(numbered)[0]:
+    leaves: list[Any] = tree_flatten_with_path(numbered)[0]
+    for path, position in leaves:
         keys = [astuple(entry)[0] for entry in path]
         named = keys and isinstance(keys[0], str)
         value = fx.map_arg(results[position], converter.value)

@@ -68,10 +68,15 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     refuse_unless(dropout == 0, "dropout")
     parts = _Attention.of(query, key, value, causal, attn_mask, scale)
-    weights = nn.softmax(parts.scores, zero_masked_rows=attn_mask is not None)
-    # A row that sees no key has the logarithm 0, so that its weights come back as zeros.
-    logarithm = functions.logsumexp(parts.scores, -1)
-    return weights @ parts.value, maps.where(maps.equal(logarithm, -math.inf), 0, logarithm)
+    # Softmax is spelled out, because the backward pass needs the logarithm of its divisor.
+    peak = reductions.max(parts.scores, -1, keepdims=True)
+    if attn_mask is not None:  # A row that sees no key gets zeros.
+        peak = maps.where(maps.equal(peak, -math.inf), 0, peak)
+    powers = maps.exp(parts.scores - peak)
+    total = reductions.sum(powers, -1, keepdims=True)
+    if attn_mask is not None:
+        total = maps.where(maps.equal(total, 0), 1, total)
+    return (powers / total) @ parts.value, peak + maps.log(total)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")

@@ -54,7 +54,7 @@ def _convolution_backward(
 
 
 def _pooling_rules(rank: int) -> None:
-    def max_window(
+    def window_of(
         kernel: Ints, strides: Ints = (), pads: Any = 0, dilations: Any = 1, ceil: bool = False
     ) -> tuple[Any, ...]:
         return per_axis(kernel, rank, "the kernel"), strides or None, pads, dilations, ceil
@@ -69,17 +69,18 @@ def _pooling_rules(rank: int) -> None:
         divisor: int | None = None,
     ) -> Tensor:
         refuse_unless(x.dtype.is_float, "an average of integers")
-        sizes, steps = per_axis(kernel, rank, "the kernel"), strides or None
-        return pooling.average_pool(x, sizes, steps, pads, 1, ceil, count_padding, divisor)
+        return pooling.average_pool(
+            x, *window_of(kernel, strides, pads, 1, ceil), count_padding, divisor
+        )
 
     @lowers(f"max_pool{rank}d_with_indices")
     def maximum(call: Call, x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
-        return pooling.max_pool_with_indices(x, *max_window(*window))
+        return pooling.max_pool_with_indices(x, *window_of(*window))
 
     @lowers(f"max_pool{rank}d_with_indices_backward")
     def maximum_backward(call: Call, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
         *window, indices = rest
-        return pooling.max_pool_gradient(grad, indices, x.shape[-rank:], *max_window(*window))
+        return pooling.max_pool_gradient(grad, indices, x.shape[-rank:], *window_of(*window))
 
     @lowers(f"avg_pool{rank}d_backward")
     def average_backward(call: Call, grad: Tensor, x: Tensor, *window: Any) -> Tensor:
