@@ -32,6 +32,7 @@ from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.size import product
 from tensorweld.kernel.stage import HostCall, Stage
 from tensorweld.kernel.traverse import Rebuilder, expressions_of, loads_in
+from tensorweld.ops.mixing import mix
 
 # A stage stays small enough for recursion, and for LLVM, whose time is not linear.
 _DEEPEST, _MOST_NODES = 48, 400
@@ -42,10 +43,15 @@ _INLINABLE = (Kind.MAP, Kind.VIEW, Kind.GATHER)
 
 class _Use(Enum):
     MAP = auto()
+    COPY = auto()
+    """By a stage that only moves it."""
     LOOP = auto()
     """Inside a reduction, scan, sort or scatter."""
     LEFT = auto()
     RIGHT = auto()
+
+
+_USES = {Kind.MAP: _Use.MAP, Kind.VIEW: _Use.COPY, Kind.GATHER: _Use.COPY}
 
 
 @dataclass
@@ -90,7 +96,7 @@ class _Inliner:
             for x in dict.fromkeys(node.inputs):
                 chain, as_large = chains.get(x), self.typical(x.size) >= elements
                 if as_large and node.op.kind is not Kind.GATHER:
-                    is_product = x.op is not None and x.op.kind is Kind.CONTRACT
+                    is_product = x.op is not None and (x.op.kind is Kind.CONTRACT or x.op is mix)
                     follows |= chain.follows_product if chain else is_product
                 # What a map stretches is judged on its own, and stored if it is worth it.
                 stretched = node.op.kind is Kind.MAP and not as_large
@@ -174,7 +180,7 @@ class _Inliner:
             case _:
                 if isinstance(body, Reduce):
                     elements *= self.typical(product(extents(body.over)))
-                use = _Use.MAP if isinstance(body, Expr) else _Use.LOOP
+                use = _USES.get(node.op.kind, _Use.LOOP)
                 self.want(node, node, expressions_of(body)[0], _Demand(use, elements, 0))
         return body
 

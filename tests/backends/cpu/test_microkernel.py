@@ -28,7 +28,7 @@ def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype):
     loop = busiest_loop(llvm.assembly(register_tile(target, tile), target), fma)
 
     assert len(re.findall(fma, loop)) == 4 * tile.rows * tile.vectors
-    assert tile.rows * tile.vectors >= 3 * target.vector_registers // 4
+    assert tile.rows * tile.vectors > target.vector_registers // 2
     assert not re.search(r"vmulp|vaddp|fmul|fadd", loop)
     assert not re.search(r"%rsp|\[sp\b", loop)
 

@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
-from tensorweld.backends.cpu.constants import Constants
+from tensorweld.backends.cpu.constants import Constants, Panels
+from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.program import HostStep, NativeKernel, NativeStep, Program, SweepCall
 from tensorweld.backends.cpu.schedule import schedule
+from tensorweld.backends.cpu.storage import Operand, Sweep
 from tensorweld.backends.cpu.target import Target
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size
 from tensorweld.kernel.faults import describe_lookups
+from tensorweld.kernel.signature import signature
 from tensorweld.kernel.stage import HostCall, Kernel, Step
 
 
 def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], Program]) -> Program:
-    constants, buffers = Constants(fused.layouts), buffers_of(fused)
-
-    def buffer(x: Tensor | Size) -> Tensor | Size:
-        if not isinstance(x, Tensor):
-            return x
-        return buffers.get(x, x) if x.value is None else constants.laid_out(x)
+    constants, buffers = Constants(), buffers_of(fused)
+    scheduled: dict[Hashable, tuple[list[Sweep], Grid, list[Tensor]]] = {}
 
     def native(kernel: Kernel) -> NativeKernel:
-        sweeps, grid = schedule(kernel, fused.layouts, target, constants)
+        key, tensors = signature(kernel, fused.layouts)
+        if key not in scheduled:
+            scheduled[key] = (*schedule(kernel, fused.layouts, target), tensors)
+        sweeps, grid, first_tensors = scheduled[key]
+        own = dict(zip(first_tensors, tensors, strict=True))
+
+        def buffer(x: Operand) -> Tensor | Size:
+            if isinstance(x, Panels):
+                return constants.packed(x._replace(source=own[x.source]))
+            if not isinstance(x, Tensor):
+                return x
+            x = own[x]
+            return (
+                buffers.get(x, x)
+                if x.value is None
+                else constants.laid_out(x, fused.layouts.order(x))
+            )
+
         calls = (SweepCall(x.function, tuple(map(buffer, x.operands))) for x in sweeps)
         return NativeKernel(tuple(calls), grid)
 

@@ -13,6 +13,8 @@ _CACHE_LINE = 64
 _TILE_BYTES = 384 * 1024
 _WORK_PER_THREAD = 12_000
 """Vector instructions that repay waking one more thread."""
+_MOST_TASK_WORK = 1 << 25
+"""Ctrl-C is noticed only between tasks."""
 _TASKS_PER_THREAD = 8
 _TILES_PER_THREAD = 3
 _PRODUCT_ROWS = 60, 192
@@ -134,6 +136,8 @@ class _Cutter(NamedTuple):
         threads = self.useful_threads(sweeps)
         tasks = _TASKS_PER_THREAD * threads if threads > 1 else 1
         rows = _ceil_div(self.period, _ceil_div(tasks, self.groups))
+        work_per_row = sum(self.sweeps[n].work_per_row for n in sweeps)
+        rows = min(rows, max(8 * _MOST_TASK_WORK // max(work_per_row, 1), 1))
         if self.row_bytes and not shared:
             rows = min(rows, max(_TILE_BYTES // 4 // self.row_bytes, 1))
         step = max(self.sweeps[n].row_step for n in sweeps)

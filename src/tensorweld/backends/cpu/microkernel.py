@@ -32,6 +32,15 @@ class Tile(NamedTuple):
     """Each element holds two int16 that are neighbours in depth."""
 
     @property
+    def operands(self) -> DType:
+        return DType.INT16 if self.pairs else self.dtype
+
+    @property
+    def group(self) -> int:
+        """Terms in each element."""
+        return 2 if self.pairs else 1
+
+    @property
     def columns(self) -> int:
         """The width of a panel: the right side is packed as [panel, depth, column]."""
         return self.vectors * self.lanes
@@ -46,8 +55,10 @@ def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -
     lanes, vectors = target.vector_bytes // dtype.itemsize, target.vector_registers // 8
     while vectors > 1 and isinstance(columns, int) and columns <= vectors // 2 * lanes:
         vectors //= 2
-    # The registers left over hold a row of the panel, a broadcast and one temporary.
-    rows = min((target.vector_registers - vectors - 2) // vectors, 8)
+    # Left over: a row of the panel, and a broadcast with a temporary. Arm multiplies by a lane
+    # instead of broadcasting, which takes a register for each row.
+    spare = target.vector_registers - vectors - 2
+    rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
     return Tile(dtype, rows, vectors, lanes, pairs=(operands, result) == (DType.INT16, DType.INT32))
 
 

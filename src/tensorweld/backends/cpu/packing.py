@@ -27,7 +27,7 @@ Range: TypeAlias = tuple[Value, Value]
 def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
     """As rows of terms, `left_pitch` apart."""
     code, left, lanes = point.code, x.body.left, x.tile.lanes
-    offset = (x.row.position - FIRST_ROW.size) * x.left_pitch * x.group + x.term
+    offset = (x.row.position - FIRST_ROW.size) * x.left_pitch * x.tile.group + x.term
     point, nest, probes = _enter_depth(x, point, left)
 
     if _is_transposed(x, nest, probes, x.row, nest.axes[-1:]):
@@ -36,7 +36,7 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
 
             def store(row: Value, line: Value) -> None:
                 position = (row - rows[0]) * point.index(x.left_pitch) + first
-                code.store(code.offset(scratch, position, x.dtype), line)
+                code.store(code.offset(scratch, position, x.tile.operands), line)
 
             _turn_strip(x, point, left, (x.row, rows), (nest.axes[0], (first, terms[1])), store)
         return
@@ -48,7 +48,7 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
     )
 
     def copy(at: Point) -> list[Value]:
-        at.write(scratch, offset, x.dtype, at.value(left))
+        at.write(scratch, offset, x.tile.operands, at.value(left))
         return []
 
     with code.loop(*rows) as row:
@@ -70,7 +70,7 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None
         start = strip // tile.vectors * terms[1] * tile.columns + strip % tile.vectors * tile.lanes
 
         def store(term: Value, line: Value) -> None:
-            code.store(code.offset(scratch, start + term * tile.columns, x.dtype), line)
+            code.store(code.offset(scratch, start + term * tile.columns, x.tile.operands), line)
 
         across = x.column, (first + strip * tile.lanes, end)
         _turn_strip(x, point, x.body.right, (nest.axes[0], terms), across, store)
@@ -96,9 +96,11 @@ def _pack_lines(
     x: Product, point: Point, axes: Sequence[Axis], scratch: Value, columns: Range, panels: Value
 ) -> None:
     code, right, width, (first, end) = point.code, x.body.right, x.tile.columns, columns
-    line = (_PANEL.size * x.depth + x.term // x.group) * width
-    offset = (line + LANE.size) * x.group + x.term % x.group
-    if x.terms % x.group != 0:  # An odd count of terms would leave half of the last pair unwritten.
+    line = (_PANEL.size * x.depth + x.term // x.tile.group) * width
+    offset = (line + LANE.size) * x.tile.group + x.term % x.tile.group
+    if (
+        x.terms % x.tile.group != 0
+    ):  # An odd count of terms would leave half of the last pair unwritten.
         with code.loop(0, panels) as panel:
             last = code.maximum(point.index(x.depth) * (panel + 1) - 1, 0)
             zeros = code.vector([0] * width, x.tile.dtype)
@@ -118,7 +120,7 @@ def _pack_lines(
             else:
                 mask = whole.lane_numbers(DType.INT32) < (end - start).to(DType.INT32)
                 value = code.select(mask, replace(whole, mask=mask).value(right), 0)
-            whole.write(scratch, offset, x.dtype, value)
+            whole.write(scratch, offset, x.tile.operands, value)
         return []
 
     Loops().run(point, axes, copy)

@@ -6,13 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
-from tensorweld.backends.cpu.constants import Constants
+from tensorweld.backends.cpu.constants import Panels
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.storage import Storage, round_up, row_pitch
-from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.element import Axis, Contract, Load, extents, flatten, positions, spread_over
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, ceil_div, product, split_linear
@@ -35,16 +32,6 @@ class Product:
     def over(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.body.over if axis.extent != 1)
 
-    @property
-    def dtype(self) -> DType:
-        """Of the packed operands."""
-        return DType.INT16 if self.tile.pairs else self.tile.dtype
-
-    @property
-    def group(self) -> int:
-        """Terms in each of the microkernel's elements."""
-        return 2 if self.tile.pairs else 1
-
     @cached_property
     def terms(self) -> Size:
         return product(extents(self.over))
@@ -56,7 +43,7 @@ class Product:
 
     @property
     def depth(self) -> Size:
-        return ceil_div(self.terms, self.group)
+        return ceil_div(self.terms, self.tile.group)
 
     @property
     def left_pitch(self) -> Size:
@@ -65,7 +52,7 @@ class Product:
     def left_in_place(self, outer: Mapping[Atom, Size]) -> tuple[Tensor, Size, Size] | None:
         """The tensor, its first offset and its pitch, if its rows already lie in memory as rows."""
         left, term = self.body.left, Axis("term", self.terms)
-        if not isinstance(left, Load) or left.dtype is not self.dtype:
+        if not isinstance(left, Load) or left.dtype is not self.tile.operands:
             return None
         flat = spread_over(self.over, term.position)
         offset = bound(probes_of(self.storage, [left]), flat, self.binding, outer)[0].size
@@ -74,11 +61,11 @@ class Product:
         others = (*atoms_of(start), *atoms_of(pitch))
         if any(atom in (term, self.row) or isinstance(atom, Opaque) for atom in others):
             return None
-        if self.terms % self.group != 0 or pitch % self.group != 0:
+        if self.terms % self.tile.group != 0 or pitch % self.tile.group != 0:
             return None
-        return (left.tensor, start, pitch // self.group) if 1 in (step, self.terms) else None
+        return (left.tensor, start, pitch // self.tile.group) if 1 in (step, self.terms) else None
 
-    def packed_constant(self, constants: Constants) -> tuple[Tensor, Size] | None:
+    def packed_constant(self) -> tuple[Panels, Size] | None:
         """The right side packed once, if it is a constant, and the offset of the batch's panels."""
         right = self.body.right
         if not isinstance(right, Load) or (value := right.tensor.value) is None:
@@ -90,30 +77,8 @@ class Product:
             return None
         batch = [axis for axis in axes if axis != column and axis not in self.over]
         order = tuple(axes.index(axis) for axis in (*batch, *self.over, column))
-        shape = [
-            self.storage.layouts.typical(x)
-            for x in (product(extents(batch)), self.terms, column.extent)
-        ]
-
-        def pack() -> Array:
-            return self._panels(value.squeeze().transpose(order).reshape(shape), constants)
-
-        packed = constants.derived(right.tensor, (order, len(batch), self.tile), pack)
-        each = self.depth * round_up(column.extent, self.tile.columns)
-        return packed, flatten(positions(batch), extents(batch)) * each
-
-    def _panels(self, matrices: Array, constants: Constants) -> Array:
-        """[batch, term, column] as [batch, panel, depth, column, group], padded with zeros."""
-        batch, terms, columns = matrices.shape
-        width, group = self.tile.columns, self.group
-        if terms % group:
-            matrices = np.pad(matrices, ((0, 0), (0, 1), (0, 0)))
-        depth, (whole, left) = -(-terms // group), divmod(columns, width)
-        packed = constants.empty((batch, whole + bool(left), depth, width, group), self.dtype)
-        grouped = matrices.reshape(batch, depth, group, columns)
-        full = grouped[..., : whole * width].reshape(batch, depth, group, whole, width)
-        packed[:, :whole] = full.transpose(0, 3, 1, 4, 2)
-        if left:
-            packed[:, whole] = 0
-            packed[:, whole, :, :left] = grouped[..., whole * width :].transpose(0, 1, 3, 2)
-        return packed
+        sizes = product(extents(batch)), self.terms, column.extent
+        batches, terms, columns = map(self.storage.layouts.typical, sizes)
+        each = self.depth * round_up(columns, self.tile.columns)
+        panels = Panels(right.tensor, order, (batches, terms, columns), self.tile)
+        return panels, flatten(positions(batch), extents(batch)) * each

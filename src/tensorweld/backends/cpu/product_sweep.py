@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorweld.backends.cpu import arithmetic
-from tensorweld.backends.cpu.constants import Constants
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loops import Loops, unroll_for, vectors_for
 from tensorweld.backends.cpu.microkernel import block_product, choose_tile
@@ -18,7 +17,6 @@ from tensorweld.backends.cpu.nests import Probe, bound, probes_of, shape_nest
 from tensorweld.backends.cpu.packing import FIRST_ROW, pack_left, pack_right
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.product import Product
-from tensorweld.backends.cpu.program import SweepCall
 from tensorweld.backends.cpu.row_loops import finish_stage, lanes_for, stage_probes
 from tensorweld.backends.cpu.storage import (
     CACHE_LINE,
@@ -27,6 +25,7 @@ from tensorweld.backends.cpu.storage import (
     Register,
     Scratch,
     Storage,
+    Sweep,
     SweepCode,
     round_up,
 )
@@ -64,10 +63,8 @@ class ProductStages:
 
 
 class ProductSweep:
-    def __init__(
-        self, plan: ProductStages, storage: Storage, target: Target, constants: Constants
-    ) -> None:
-        self.plan, self.storage, self.target, self.constants = plan, storage, target, constants
+    def __init__(self, plan: ProductStages, storage: Storage, target: Target) -> None:
+        self.plan, self.storage, self.target = plan, storage, target
         kernel = storage.kernel
         batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
         self.group, self.row = Axis("g", product(batch)), Axis("m", product(rows))
@@ -102,7 +99,7 @@ class ProductSweep:
         self.private_bytes_per_row += per_row
         return self.code.offset(sweep.private, start)
 
-    def emit(self) -> tuple[SweepCall, SweepShape]:
+    def emit(self) -> Sweep:
         sweep, code = self.sweep, self.code
         period = sweep.size(self.row.extent)
         group = code.constant(0) if self.group.extent == 1 else sweep.row // code.maximum(period, 1)
@@ -133,7 +130,7 @@ class ProductSweep:
             column_step=self.tile.columns,
             packs_right=self.packs_right,
         )
-        return SweepCall(code.finish("product"), tuple(sweep.operands)), shape
+        return sweep.finish("product", shape)
 
     def _tile(self, point: Point, start: Value, last: Value) -> None:
         sweep, code, tile = self.sweep, self.code, self.tile
@@ -163,15 +160,15 @@ class ProductSweep:
         if in_place := x.left_in_place(self.tile_row):
             tensor, start, pitch = in_place
             step = point.index(pitch)
-            offset = point.index(start) + rows[0] * step * x.group
-            return self.code.offset(self.sweep.base(tensor), offset, x.dtype), step
+            offset = point.index(start) + rows[0] * step * x.tile.group
+            return self.code.offset(self.sweep.base(tensor), offset, x.tile.operands), step
         scratch = self.reserve(per_row=round_up(x.left_pitch * x.tile.dtype.itemsize, CACHE_LINE))
         pack_left(x, point, scratch, rows)
         return scratch, self.sweep.size(x.left_pitch)
 
     def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
         """A function that gives the panels for a block of columns."""
-        constant = x.packed_constant(self.constants)
+        constant = x.packed_constant()
         self.packs_right |= constant is None
         block_bytes = (x.depth + 1) * x.tile.block_columns * x.tile.dtype.itemsize
         scratch = self.sweep.private if constant else self.reserve(fixed=block_bytes)

@@ -12,7 +12,6 @@ from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loops import Loops, Vectors, unroll_for, vectors_for
 from tensorweld.backends.cpu.nests import bound, shape_nest
 from tensorweld.backends.cpu.point import Point
-from tensorweld.backends.cpu.program import SweepCall
 from tensorweld.backends.cpu.row_loops import ShapedLoop, form_loops, lanes_for, stage_probes
 from tensorweld.backends.cpu.sorting import PAIR_BYTES
 from tensorweld.backends.cpu.storage import (
@@ -21,6 +20,7 @@ from tensorweld.backends.cpu.storage import (
     ROW,
     Scratch,
     Storage,
+    Sweep,
     SweepCode,
     round_up,
 )
@@ -122,7 +122,7 @@ class RowSweep:
                 used += round_up(scratch[x].elements * x.dtype.itemsize, CACHE_LINE)
         return scratch, used
 
-    def emit(self) -> tuple[SweepCall, SweepShape]:
+    def emit(self) -> Sweep:
         scratch, used = self._private_scratch()
         sweep = SweepCode(self.target, self.storage.with_scratch(scratch))
 
@@ -144,5 +144,4 @@ class RowSweep:
         private = used + 2 * PAIR_BYTES * sum(sorted_lengths)
         work = sum(self.storage.kernel.points_per_row(x) * x.cost for x in self.stages)
         step = max(self.across.wide, 64) if self.across else 1
-        call = SweepCall(sweep.code.finish("rows"), tuple(sweep.operands))
-        return call, SweepShape(work, step, private)
+        return sweep.finish("rows", SweepShape(work, step, private))

@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeAlias
 
-from tensorweld.backends.cpu.constants import Constants
 from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.product_sweep import ProductStages, ProductSweep
-from tensorweld.backends.cpu.program import NativeKernel
 from tensorweld.backends.cpu.row_sweep import RowSweep
-from tensorweld.backends.cpu.storage import CACHE_LINE, Scratch, Storage, round_up, row_pitch
+from tensorweld.backends.cpu.storage import CACHE_LINE, Scratch, Storage, Sweep, round_up, row_pitch
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.element import Contract, Scatter
 from tensorweld.ir.node import Tensor
@@ -23,24 +21,21 @@ _MOST_EXPRESSIONS = 400
 _MOST_PRODUCTS = 3
 _SHORT = 4
 
-Sweep: TypeAlias = ProductStages | list[Stage]
+Stages: TypeAlias = ProductStages | list[Stage]
 
 
-def schedule(
-    kernel: Kernel, layouts: Layouts, target: Target, constants: Constants
-) -> NativeKernel:
+def schedule(kernel: Kernel, layouts: Layouts, target: Target) -> tuple[list[Sweep], Grid]:
     kernel = _with_long_rows(kernel, layouts, target)
-    sweeps = _form_sweeps(kernel)
-    storage, tile_bytes = _plan_tile(kernel, layouts, sweeps)
-    emitted = [
-        ProductSweep(sweep, storage, target, constants).emit()
-        if isinstance(sweep, ProductStages)
-        else RowSweep(sweep, storage, target).emit()
-        for sweep in sweeps
+    plans = _form_sweeps(kernel)
+    storage, tile_bytes = _plan_tile(kernel, layouts, plans)
+    sweeps = [
+        ProductSweep(plan, storage, target).emit()
+        if isinstance(plan, ProductStages)
+        else RowSweep(plan, storage, target).emit()
+        for plan in plans
     ]
     batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
-    grid = Grid(product(batch), product(rows), tile_bytes, tuple(shape for _, shape in emitted))
-    return NativeKernel(tuple(call for call, _ in emitted), grid)
+    return sweeps, Grid(product(batch), product(rows), tile_bytes, tuple(x.shape for x in sweeps))
 
 
 def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
@@ -56,8 +51,8 @@ def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
     return replace(kernel, dims=kernel.dims[:-1], rows=rows)
 
 
-def _form_sweeps(kernel: Kernel) -> list[Sweep]:
-    sweeps: list[Sweep] = []
+def _form_sweeps(kernel: Kernel) -> list[Stages]:
+    sweeps: list[Stages] = []
     lengths: list[int] = []
     home: dict[Tensor, int] = {}
     for stage in kernel.stages:
@@ -97,7 +92,7 @@ def _is_one_block(stage: Stage, kernel: Kernel) -> bool:
     return kernel.inner_axes(stage) == (stage.axes[stage.body.column],)
 
 
-def _shares_block(sweep: Sweep, stage: Stage, kernel: Kernel) -> bool:
+def _shares_block(sweep: Stages, stage: Stage, kernel: Kernel) -> bool:
     if not isinstance(sweep, ProductStages) or not isinstance(stage.body, Contract):
         return False
     products = [x for x in sweep.stages if not x.is_map]
@@ -125,7 +120,7 @@ def _epilogue_columns(sweep: ProductStages, stage: Stage, kernel: Kernel) -> Dim
     )
 
 
-def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Sweep]) -> tuple[Storage, Size]:
+def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[Storage, Size]:
     """Give each result that a later sweep reads a slot in the tile buffer, reusing free ones."""
     storage = Storage(kernel, layouts)
     members = [sweep.stages if isinstance(sweep, ProductStages) else sweep for sweep in sweeps]

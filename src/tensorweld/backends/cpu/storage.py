@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from tensorweld.backends.cpu.code import Code
+from tensorweld.backends.cpu.code import Code, Function
+from tensorweld.backends.cpu.constants import Panels
+from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.program import SWEEP_PARAMETERS
 from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import INT32, INT64, POINTER, Value
@@ -90,6 +92,15 @@ class Storage:
         return Storage(self.kernel, self.layouts, {**self.scratch, **more})
 
 
+Operand: TypeAlias = Tensor | Panels | Size
+
+
+class Sweep(NamedTuple):
+    function: Function
+    operands: tuple[Operand, ...]
+    shape: SweepShape
+
+
 class SweepCode:
     """A sweep being built. Operands are numbered by first use, so equal sweeps get equal text."""
 
@@ -98,12 +109,12 @@ class SweepCode:
         self.storage = storage
         self.frame, self._slots, self.private, self._tile, *numbers = self.code.parameters
         self.origin, self._capacity, self.row, self.row_end, self.column, self.column_end = numbers
-        self.operands: dict[Tensor | Size, Value] = {}
+        self.operands: dict[Operand, Value] = {}
         self._written = {stage.tensor for stage in storage.kernel.stages}
 
-    def operand(self, operand: Tensor | Size) -> Value:
+    def operand(self, operand: Operand) -> Value:
         if operand not in self.operands:
-            code, type = self.code, POINTER if isinstance(operand, Tensor) else INT64
+            code, type = self.code, INT64 if isinstance(operand, Size) else POINTER
             entry = code.offset(self._slots, len(self.operands), DType.INT32)
             word = code.offset(self.frame, code.load_once(entry, INT32), DType.INT64)
             self.operands[operand] = code.load_once(word, type)
@@ -120,6 +131,9 @@ class SweepCode:
         if scratch.pitch is None:
             return self.code.offset(self.private, self.size(scratch.start))
         return self.code.offset(self._tile, self._capacity * self.operand(scratch.start))
+
+    def finish(self, label: str, shape: SweepShape) -> Sweep:
+        return Sweep(self.code.finish(label), tuple(self.operands), shape)
 
     def is_frozen(self, x: Tensor) -> bool:
         return x not in self._written
