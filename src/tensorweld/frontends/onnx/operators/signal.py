@@ -27,6 +27,8 @@ def dft(node: OnnxNode) -> Tensor:
 @operator("STFT")
 def stft(node: OnnxNode) -> Tensor:
     signal, [step], window = node.input(0), node.ints(1), node.optional(2)
+    if signal.rank == 2:  # torch exports a real signal without its last axis.
+        signal = views.expand_dims(signal, -1)
     if signal.rank != 3 or step < 1:
         raise ModelError("it needs a signal of three axes and a positive step")
     node.literal(signal.shape[-1])
