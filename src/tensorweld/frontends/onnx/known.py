@@ -68,42 +68,45 @@ class Knowledge:
 
     def __init__(self, hope: Hope) -> None:
         self._hope = hope
-        self._elements: dict[Tensor, Array] = {}
+        self._elements: dict[Tensor, Array | None] = {}
+        """None where nothing is known of any element."""
 
     def elements(self, x: Tensor) -> Array:
-        pending = [x]
-        while pending:
-            top = pending[-1]
-            if top in self._elements:
-                pending.pop()
-            elif top.value is not None:
-                self._elements[top] = top.value
-            elif not top.node or not _is_foldable(top.node):
-                self._elements[top] = _computed(top)
-            elif waiting := [y for y in top.node.inputs if y not in self._elements]:
-                pending += waiting
-            else:
-                operands = [self._elements[y] for y in top.node.inputs]
-                self._elements[top] = _evaluate(top.node, operands, self._hope)
-        return self._elements[x]
+        elements = self._follow(x)
+        return _computed(x) if elements is None else elements
 
     def simplified(self, x: Tensor) -> Tensor:
         """A constant or a bare size in place of the nodes that compute one."""
-        if not x.node or not is_small(x) or (x.dtype.is_float and not self._is_seen(x.node)):
+        if not x.node or not is_small(x) or (elements := self._follow(x)) is None:
             return x
-        elements = self.elements(x)
         if elements.dtype != object:
             return constant(elements, x.dtype)
         if elements.size == 1 and isinstance(size := elements.item(), Poly):
             return views.reshape(as_tensor(size, x.dtype), x.shape)
         return x
 
-    def _is_seen(self, node: Node) -> bool:
-        """Whether a float might be known. Long chains of small data are not worth following."""
-        return not any(
-            y.dtype.is_float and y.value is None and y not in self._elements and y.shape
-            for y in node.inputs
-        )
+    def _follow(self, x: Tensor) -> Array | None:
+        pending = [x]
+        while pending:
+            top = pending[-1]
+            if top in self._elements:
+                pending.pop()
+            elif not top.node or not _is_foldable(top.node):
+                self._elements[top] = top.value
+            elif waiting := [y for y in top.node.inputs if y not in self._elements]:
+                pending += waiting
+            elif _is_lost(top.node, [self._elements[y] is None for y in top.node.inputs]):
+                self._elements[top] = None
+            else:
+                operands = [self.elements(y) for y in top.node.inputs]
+                self._elements[top] = _evaluate(top.node, operands, self._hope)
+        return self._elements[x]
+
+
+def _is_lost(node: Node, unknown: list[bool]) -> bool:
+    """Whether unknown operands leave nothing to know. Moving them keeps which element is which."""
+    selects = node.op.kind in (Kind.VIEW, Kind.GATHER) or node.op.name == "where"
+    return any(unknown) and not selects and _count(node.output) > 0
 
 
 def _is_foldable(node: Node) -> bool:
