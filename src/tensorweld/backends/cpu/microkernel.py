@@ -15,8 +15,8 @@ from tensorweld.backends.cpu.values import INT64, POINTER, Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size
 
-DEPTH_BLOCK = 384
-"""A panel of this depth stays in the first-level cache while the rows pass over it."""
+DEPTH_BLOCK = 768
+"""The rows and a panel of this depth stay in the second-level cache."""
 _UNROLL = 4
 _BLOCK_COLUMNS = 64
 
