@@ -125,6 +125,7 @@ class Scope:
         except (ModelError, InputError, *_NONSENSE) as error:
             given = ", ".join(str(x.type) for x in node.operands if isinstance(x, Tensor))
             cause = str(error).rstrip(".") or "its inputs or attributes do not fit"
+            cause = cause.split(f"({given}): ", 1)[-1]  # A primitive lists the same operands.
             raise _NodeError(f"At {origin!r}, {source.full_type}({given}): {cause}.") from error
 
     def _results(self, node: OnnxNode) -> list[Value]:
