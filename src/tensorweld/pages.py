@@ -8,6 +8,8 @@ import numpy as np
 from tensorweld.ir.dtype import Array
 
 _PIECE_BYTES = 4 << 20
+_FAULT_BYTES = 2 << 20
+"""Touching one page can map its neighbours too, up to an aligned block of this size."""
 
 
 def release_mapped_pages(array: Array) -> None:
@@ -15,11 +17,11 @@ def release_mapped_pages(array: Array) -> None:
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and array.nbytes >= mmap.PAGESIZE:
+    if isinstance(owner, mmap.mmap) and array.size:
         whole = np.frombuffer(owner, np.uint8)
         if not whole.flags.writeable:
             start, end = (x - whole.ctypes.data for x in np.lib.array_utils.byte_bounds(array))
-            start -= start % mmap.PAGESIZE
+            start, end = start - start % _FAULT_BYTES, end + -end % _FAULT_BYTES
             owner.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
