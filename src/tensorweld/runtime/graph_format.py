@@ -33,6 +33,7 @@ from tensorweld.ir.size import (
 )
 from tensorweld.ops.regions import enclose
 from tensorweld.runtime.container import Reader, Writer
+from tensorweld.runtime.format_rules import require_well_formed
 
 T = TypeVar("T")
 _SIZE_FUNCTIONS = {"floor_div": floor_div, "min": minimum}
@@ -222,6 +223,7 @@ class Decoder:
     def _apply(self, node: dict[str, Any], inputs: list[Tensor]) -> tuple[Tensor, ...]:
         op = primitive_named(node["op"])
         attrs = {name: self.value(value) for name, value in node.get("attributes", {}).items()}
+        require_well_formed(op, inputs, attrs)
         origin, made_by = (typed(node.get(name, ""), str) for name in ("origin", "made_by"))
         marks = frozenset(typed(mark, str) for mark in node.get("marks", ()))
         token = PROVENANCE.set(Provenance(origin, made_by, marks))
