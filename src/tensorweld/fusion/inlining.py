@@ -151,12 +151,14 @@ class _Inliner:
                 return True
             if chain.follows_product and (len(demands) > 1 or uses != {_Use.MAP}):
                 return True
-        if len(demands) > 1 and max(chain.nodes, len(demands) // 2) > _MOST_RECOMPUTED_NODES:
-            return True
         elements = self.typical(node.output.size)
+        evaluations = sum(demand.evaluations for demand in demands.values())
+        # Where gathers want only part of a value, a few copies of its code save computing the rest.
+        sampled = evaluations < elements and len(demands) * chain.nodes <= _MOST_NODES // 2
+        if len(demands) > 1 and max(chain.nodes, len(demands) // 2) > _MOST_RECOMPUTED_NODES:
+            return not sampled
         if node.output.size == 1:  # Back ends move it out of every loop.
             return False
-        evaluations = sum(demand.evaluations for demand in demands.values())
         return not self.model.recomputing_pays(
             elements, node.output.dtype.itemsize, evaluations, chain.cost, chain.bytes_read
         )

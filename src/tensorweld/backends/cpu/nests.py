@@ -24,6 +24,7 @@ from tensorweld.kernel.traverse import lookups_in, sizes_in, walk
 from tensorweld.kernel.typical import Typical
 
 _GATHER_COST = 12
+_MASKED_COST = 6
 
 
 class Role(Enum):
@@ -101,7 +102,8 @@ def shape_nest(axes: Sequence[Axis], probes: Iterable[Probe]) -> Nest:
     while position < len(loops):
         axis = loops[position]
         divisor = _divisor_of(axis, sizes)
-        if divisor is None:
+        # A short innermost loop would leave vectors nearly empty, which costs more than dividing.
+        if divisor is None or (axis is loops[-1] and divisor in range(LONGEST_SHUFFLED_STRIDE + 1)):
             position += 1
             continue
         outer, inner = Axis(f"{axis.name}o", axis.extent // divisor), Axis(f"{axis.name}i", divisor)
@@ -140,7 +142,10 @@ def vector_cost(
     if any(x.role is Role.EXTENT and axis in atoms_of(x.size) for x in probes):
         return float("inf")
     extent = max(typical(axis.extent), 1)
-    cost = operations + sum(_access_cost(x.size, axis) for x in probes if x.role is Role.ADDRESS)
+    addresses = [x.size for x in probes if x.role is Role.ADDRESS]
+    cost = operations + sum(_access_cost(offset, axis) for offset in addresses)
+    if isinstance(axis.extent, int) and 2 * extent <= lanes:  # Every access is under a mask.
+        cost += _MASKED_COST * sum(axis in atoms_of(offset) for offset in addresses)
     return cost * -(-extent // lanes) / extent
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple
 
-from tensorweld.backends.cpu import arithmetic
+from tensorweld.backends.cpu import arithmetic, pixels
 from tensorweld.backends.cpu.code import Code
 from tensorweld.backends.cpu.program import FAULT, FAULT_EXTENT, FAULT_INDEX
 from tensorweld.backends.cpu.storage import CACHE_LINE, LANE, SweepCode
@@ -22,11 +24,14 @@ from tensorweld.ir.size import (
     Size,
     Symbol,
     atoms_of,
+    from_terms,
     provably_at_most,
     split_linear,
     substitute,
+    terms_of,
 )
 from tensorweld.kernel.traverse import axes_in
+from tensorweld.ops.shapes import replace_at
 
 INT32, INT64 = DType.INT32, DType.INT64
 _SMALL = 2**30
@@ -38,6 +43,13 @@ class Strided(NamedTuple):
 
     first: Value
     step: Value
+
+
+class Store(NamedTuple):
+    base: Value
+    offset: Size
+    dtype: DType
+    value: Value
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,8 @@ class Point:
     memo: dict[Expr | tuple[Atom, DType], Value] = field(default_factory=dict)
     fetched: dict[tuple[Expr, frozenset[tuple[Axis, Size]]], Value] | None = None
     """What the copies of an unrolled body have read, by position, so that they can share it."""
+    deferred: list[Store] | None = None
+    """The stores of an unrolled body, which wait here in case they fill each other's gaps."""
 
     @property
     def code(self) -> Code:
@@ -187,13 +201,66 @@ class Point:
     # Memory
 
     def load(self, x: Tensor, index: Index) -> Value:
+        if (channel := self._channel(x, index)) is not None:
+            return channel
         offset = self.sweep.storage.offset(x, index)
         return self.read(
             self.sweep.base(x), offset, x.dtype, self.sweep.is_frozen(x), self._is_small(x)
         )
 
+    def _channel(self, x: Tensor, index: Index) -> Value | None:
+        """A gather from a pixel whose channels fit one word, if this load is one."""
+        storage = self.sweep.storage
+        if self.lanes == 1 or not x.rank or x in storage.scratch or x.dtype is DType.BOOL:
+            return None
+        axis = storage.layouts.order(x)[-1]
+        channels = x.shape[axis]
+        if not isinstance(channels, int) or not 1 < channels * x.dtype.itemsize <= 4:
+            return None
+        pixel = self.resolve(storage.offset(x, replace_at(index, axis, 0)))
+        if channels == 1 or self._strided(pixel) or (channel := self.index(index[axis])).lanes > 1:
+            return None
+        places = self._parted(pixel, self._is_small(x))
+        base, frozen = self.sweep.base(x), self.sweep.is_frozen(x)
+        words = pixels.gather_pixels(self, base, places, x.size, channels, x.dtype, frozen)
+        return pixels.channel_of(words, channel, x.dtype)
+
+    def _parted(self, offset: Size, small: bool) -> tuple[Value, Value]:
+        """An offset as a scalar that all lanes share, and a vector of the rest."""
+        terms = terms_of(offset)
+        own = from_terms(
+            {m: c for m, c in terms.items() if any(self._atom(a, INT64).lanes > 1 for a in m)}
+        )
+        rest = self._sum(own, INT32 if small else INT64)
+        return self._sum(offset - own, INT64), self.code.splat(rest, self.lanes)
+
     def store(self, x: Tensor, index: Index, value: Value) -> None:
-        self.write(self.sweep.base(x), self.sweep.storage.offset(x, index), x.dtype, value)
+        offset = self.resolve(self.sweep.storage.offset(x, index))
+        store = Store(self.sweep.base(x), offset, x.dtype, value)
+        if self.deferred is None:
+            return self.write(*store)
+        return self.deferred.append(store)
+
+    @contextmanager
+    def interleaving(self) -> Iterator[Point]:
+        """Strided stores made inside, such as one for each channel, become one dense store."""
+        stores: list[Store] = []
+        yield replace(self, deferred=stores) if self.lanes > 1 and self.mask is None else self
+        runs: dict[tuple[str, Size], list[Store]] = defaultdict(list)
+        for store in stores:
+            runs[store.base.text, store.offset - terms_of(store.offset).get((), 0)].append(store)
+        for run in runs.values():
+            base, first, dtype, _ = run[0]
+            strided = self._strided(first)
+            dense = [store.offset - first for store in run] == list(range(len(run)))
+            if not (strided and dense and strided.step.constant == len(run)):
+                for store in run:
+                    self.write(*store)
+                continue
+            parts = [
+                self.code.splat(arithmetic.to_storage(x.value, dtype), self.lanes) for x in run
+            ]
+            self.code.store(self.code.offset(base, strided.first, dtype), pixels.woven(parts))
 
     def prefetch(self, x: Tensor, offset: Size) -> None:
         """Ask for the cache lines of a vector that is read or written in order."""
@@ -260,7 +327,8 @@ class Point:
             base = self.code.offset(base, strided.first, dtype)
             steps = self.lane_numbers(INT64) * strided.step
         else:
-            steps = self._sum(offset, INT32 if small else INT64)
+            shared, steps = self._parted(offset, small)
+            base = self.code.offset(base, shared, dtype)
         return self.code.offset(base, self.code.splat(steps, self.lanes), dtype)
 
     # Expressions

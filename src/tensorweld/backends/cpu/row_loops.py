@@ -197,9 +197,6 @@ class ShapedLoop:
     def _fold(self, point: Point, vectors: Vectors | None, unrolled: list[Axis]) -> None:
         bindings: Mapping[Stage, dict[Atom, Size]] = self.loop.bindings
         axes = self.inner.axes
-        if not self.reductions and not isinstance(self.loop.first.body, Scatter):
-            rolled = [axis for axis in axes if axis not in unrolled]
-            axes = (*_vector_last(rolled, vectors and vectors.axis), *unrolled)
 
         def body(at: Point) -> list[Value]:
             for x, offset in self.prefetches:
@@ -215,6 +212,15 @@ class ShapedLoop:
                     finish_stage(here, stage, here.value(stage.body))
             return terms
 
+        def copies(at: Point) -> list[Value]:
+            with at.interleaving() as inner:
+                return Loops(None, unrolled).run(inner, unrolled, body)
+
+        if not self.reductions and not isinstance(self.loop.first.body, Scatter):
+            rolled = [axis for axis in axes if axis not in unrolled]
+            order = _vector_last(rolled, vectors and vectors.axis)
+            Loops(vectors).run(point, order, copies if unrolled else body)
+            return
         totals = Loops(vectors, unrolled, [_fold_of(x) for x in self.reductions]).run(
             point, axes, body
         )

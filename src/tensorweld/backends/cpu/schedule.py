@@ -12,9 +12,11 @@ from tensorweld.backends.cpu.storage import CACHE_LINE, Scratch, Storage, Sweep,
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.element import Contract, Scatter
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Size, maximum, product
+from tensorweld.ir.size import Size, maximum, product, split_linear
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Dim, Kernel, Stage
+from tensorweld.kernel.traverse import lookups_in
+from tensorweld.ops.shapes import replace_at
 
 _MOST_EXPRESSIONS = 400
 """For one function, since LLVM's time is not linear in a function's length."""
@@ -25,7 +27,7 @@ Stages: TypeAlias = ProductStages | list[Stage]
 
 
 def schedule(kernel: Kernel, layouts: Layouts, target: Target) -> tuple[list[Sweep], Grid]:
-    kernel = _with_long_rows(kernel, layouts, target)
+    kernel = _with_long_rows(_with_whole_pixels(kernel, layouts), layouts, target)
     plans = _form_sweeps(kernel)
     storage, tile_bytes = _plan_tile(kernel, layouts, plans)
     sweeps = [
@@ -38,6 +40,24 @@ def schedule(kernel: Kernel, layouts: Layouts, target: Target) -> tuple[list[Swe
     return sweeps, Grid(product(batch), product(rows), tile_bytes, tuple(x.shape for x in sweeps))
 
 
+def _with_whole_pixels(kernel: Kernel, layouts: Layouts) -> Kernel:
+    """Move the channels of gathered pixels inside the row, so that they share the gather."""
+    if kernel.has_products or len(kernel.dims) < 2 or isinstance(kernel.stages[0].body, Scatter):
+        return kernel
+    for stage in kernel.stages:
+        offsets = [layouts.offset(x.tensor, x.index) for x in stage.loads if lookups_in(x.index)]
+        for position, (dim, extent) in enumerate(zip(kernel.rows[stage], kernel.dims, strict=True)):
+            short = len(dim) == 1 and isinstance(extent, int) and extent <= _SHORT
+            if short and any(split_linear(offset, dim[0])[0] in (1, -1) for offset in offsets):
+                return _without_dim(kernel, position)
+    return kernel
+
+
+def _without_dim(kernel: Kernel, position: int) -> Kernel:
+    rows = {stage: (*dims[:position], *dims[position + 1 :]) for stage, dims in kernel.rows.items()}
+    return replace(kernel, dims=replace_at(kernel.dims, position), rows=rows)
+
+
 def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
     """Move a last dim that is too short for vectors, such as a pixel's channels, inside the row."""
     if kernel.has_products or len(kernel.dims) < 2 or isinstance(kernel.stages[0].body, Scatter):
@@ -47,8 +67,7 @@ def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
     innermost = RowSweep(kernel.stages, Storage(kernel, layouts), target).rows.axes[-1]
     if innermost.extent != kernel.dims[-1]:
         return kernel
-    rows = {stage: dims[:-1] for stage, dims in kernel.rows.items()}
-    return replace(kernel, dims=kernel.dims[:-1], rows=rows)
+    return _without_dim(kernel, len(kernel.dims) - 1)
 
 
 def _form_sweeps(kernel: Kernel) -> list[Stages]:

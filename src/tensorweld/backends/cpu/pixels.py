@@ -1,0 +1,69 @@
+"""Vectors of pixels: reading their channels with one gather, and writing them with one store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from tensorweld.backends.cpu import arithmetic
+from tensorweld.backends.cpu.values import Type, Value
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.size import Size, provably_at_most
+
+if TYPE_CHECKING:
+    from tensorweld.backends.cpu.point import Point
+
+_WORD = Type(DType.INT32)
+
+
+def gather_pixels(
+    point: Point,
+    base: Value,
+    places: tuple[Value, Value],
+    size: Size,
+    channels: int,
+    dtype: DType,
+    frozen: bool,
+) -> Value:
+    """Words whose low bytes are each lane's pixel. The pixel's other channels share the load.
+
+    `places` are the part of the offset that is the same in all lanes, and the part that is not.
+    """
+    code, (shared, own) = point.code, places
+    if channels * dtype.itemsize == 4:
+        addresses = code.offset(code.offset(base, shared, dtype), own, dtype)
+        return code.load(addresses, _WORD._replace(lanes=point.lanes), point.mask, frozen)
+    # A word reaches past its pixel, so the last ones start early and are shifted down.
+    length = point.index(size)
+    last = code.minimum(code.maximum(length, 4) - 4 - shared, own.dtype.highest).to(own.dtype)
+    start = code.minimum(own, last)
+    roomy = None if provably_at_most(4, size) else length >= 4
+    source = base if roomy is None else code.select(roomy, base, point.sweep.frame)
+    addresses = code.offset(code.offset(source, shared), start)
+    words = code.load(addresses, _WORD._replace(lanes=point.lanes), point.mask, frozen)
+    words = words >> ((own - start).to(DType.INT32) << 3)
+    if roomy is None:
+        return words
+    # A tensor of one pixel holds no whole word, so the gather was sent to readable memory.
+    parts = (
+        code.load(code.offset(base, n), Type(DType.UINT8), None, frozen).to(DType.INT32) << 8 * n
+        for n in range(channels)
+    )
+    return code.select(roomy, words, reduce(Value.__or__, parts))
+
+
+def channel_of(words: Value, channel: Value, dtype: DType) -> Value:
+    part = words >> (channel * dtype.bits).to(DType.INT32)
+    return arithmetic.from_storage(part.to(arithmetic.storage(dtype)), dtype)
+
+
+def woven(parts: Sequence[Value]) -> Value:
+    """The first lane of each part, then the second of each, and so on."""
+    code, lanes, joined = parts[0].code, parts[0].lanes, list(parts)
+    while len(joined) > 2:
+        joined += joined[: len(joined) % 2]
+        pairs = zip(joined[::2], joined[1::2], strict=True)
+        joined = [code.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+    picks = [part * lanes + lane for lane in range(lanes) for part in range(len(parts))]
+    return code.shuffle(joined[0], joined[-1], picks)
