@@ -96,7 +96,7 @@ def _best_tile(node: Node, machine: Machine, typical: Typical) -> int | None:
         work = rows * matrices * channels * outputs
         work += transformed * rows * matrices * (channels + outputs) * _TRANSFORM_OPERATIONS
         streaming = 4 * matrices * channels * outputs / machine.memory_bytes_per_second
-        return work / machine.operations_per_second + streaming / 2
+        return max(work / machine.operations_per_second, streaming)
 
     costs = {
         tile: seconds(batch * -(-height // tile) * -(-width // tile), (tile + 2) ** 2, True)
