@@ -9,7 +9,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -76,11 +76,8 @@ def places_in(data):
             yield from places_in(data[key])
 
 
-def damage_documents(rng, data):
-    """With new checksums, so that the damage gets past them."""
-    reader, writer = Reader(data), Writer(file := io.BytesIO())
-    documents = {x: reader.document(x) for x in ("model", "graph", "onnx") if reader.has(x)}
-    name = rng.choice([*documents, *["graph"] * 6 * reader.has("graph")])
+def damage_documents(rng, documents):
+    name = rng.choice([*documents, *["graph"] * 6 * ("graph" in documents)])
     holder, key = rng.choice(list(places_in(documents[name])))
     alike = {int: INTEGERS, bool: [True, False], str: PRIMITIVES if key == "op" else TEXTS}
     if type(holder[key]) in alike and rng.random() < 0.85:
@@ -89,6 +86,13 @@ def damage_documents(rng, data):
         del holder[key]
     else:
         holder[key] = rng.choice([None, [], {}, 1.5, True, 3, "n", {"size": [[-1, "batch"]]}])
+
+
+def rewritten(data, edit):
+    """A saved file with edited documents and new checksums, so that the edit gets past them."""
+    reader, writer = Reader(data), Writer(file := io.BytesIO())
+    documents = {x: reader.document(x) for x in ("model", "graph", "onnx") if reader.has(x)}
+    edit(documents)
     for number in range(len(reader._blobs)):
         writer.add_bytes(reader.blob(number).tobytes())
     for name, document in documents.items():
@@ -110,9 +114,10 @@ def run_case(seed, path):
         path.write_bytes(damage_bytes(rng, proto(text).SerializeToString()))
     elif kind == "proto":
         path.write_bytes(damage_proto(rng, proto(text)))
+    elif kind == "saved bytes":
+        path.write_bytes(damage_bytes(rng, saved_bytes(text)))
     else:
-        damage = damage_documents if kind == "documents" else damage_bytes
-        path.write_bytes(damage(rng, saved_bytes(text)))
+        path.write_bytes(rewritten(saved_bytes(text), partial(damage_documents, rng)))
     with guard_pages():
         (tw.compile if kind in ("bytes", "proto") else tw.load)(path).run(feeds)
 

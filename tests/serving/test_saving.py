@@ -15,12 +15,14 @@ from tensorweld.runtime import container, plan_format
 from tensorweld.runtime.graph_format import primitive_named
 from tests.serving.models import (
     CASES,
+    CONV,
     ROOT,
     dense_in_numpy,
     proto,
     rows,
     run_script,
 )
+from tests.serving.mutation import rewritten, saved_bytes
 
 
 @pytest.fixture
@@ -152,3 +154,15 @@ def test_a_session_pickles():
     session = pickle.loads(pickle.dumps(InferenceSession(proto().SerializeToString())))
     np.testing.assert_allclose(session.run(None, {"x": rows(2)})[0], dense_in_numpy(rows(2)), 1e-5)
     assert session.get_modelmeta().graph_name == "dense"
+
+
+@pytest.mark.parametrize(
+    "change", [{"kernel": [5, 99]}, {"groups": 2}, {"strides": [1, -2]}, {"before": [1]}]
+)
+def test_a_graph_that_would_leave_its_buffers_is_refused(change, tmp_path):
+    def edit(documents):
+        documents["graph"]["nodes"][0]["attributes"].update(change)
+
+    (path := tmp_path / "model.tw").write_bytes(rewritten(saved_bytes(CONV), edit))
+    with pytest.raises(tw.ModelError, match="does not hold a valid model"):
+        tw.load(path)

@@ -160,8 +160,9 @@ class SavedFile:
         with reading(self.reader.name):
             model = SourceDecoder(self.reader).model(self.reader.document("onnx"))
             program = OnnxProgram(model, self.options, self._hints, self._lenient)
-            if program.inputs != self._inputs:
-                raise ModelError("its ONNX graph does not take its inputs")
+            outputs = [[x.name for x in xs] for xs in (model.graph.outputs, self._outputs)]
+            if program.inputs != self._inputs or outputs[0] != outputs[1]:
+                raise ModelError("its ONNX graph has other inputs or outputs")
             return program
 
 

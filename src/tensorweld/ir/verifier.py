@@ -6,7 +6,7 @@ from tensorweld.errors import ModelError
 from tensorweld.ir.checks import collecting_checks, require_equal
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor, TensorType
-from tensorweld.ir.size import Symbol, as_atom, symbols_of
+from tensorweld.ir.size import Poly, Symbol, as_atom, symbols_of
 
 
 def verify(graph: Graph, known_sizes: Iterable[str] = ()) -> None:
@@ -21,11 +21,10 @@ def verify(graph: Graph, known_sizes: Iterable[str] = ()) -> None:
         try:
             _require_defined(node.inputs, defined)
             _verify_types(node)
+            _require_known(node.attrs.values(), sizes)
             if node.op.kind is Kind.HOST:
                 sizes.update(defined_symbols(node.outputs))
-            used = symbols_of(*(size for x in node.outputs for size in x.shape))
-            if unknown := [name for name in used if name not in sizes]:
-                raise ModelError(f"no input gives the size {unknown[0]!r}")
+            _require_known([x.shape for x in node.outputs], sizes)
             for value in node.attrs.values():
                 if isinstance(value, Graph):
                     verify(value, sizes)
@@ -61,6 +60,14 @@ def _require_defined(tensors: Iterable[Tensor], defined: set[Tensor]) -> None:
     for x in tensors:
         if x.value is None and x not in defined:
             raise ModelError(f"{x.name or x.type} is used, but is not an input or a result")
+
+
+def _require_known(values: Iterable[object], sizes: set[str]) -> None:
+    for value in values:
+        if isinstance(value, tuple):
+            _require_known(value, sizes)
+        elif isinstance(value, Poly) and (unknown := set(symbols_of(value)) - sizes):
+            raise ModelError(f"no input gives the size {min(unknown)!r}")
 
 
 def _verify_types(node: Node) -> None:

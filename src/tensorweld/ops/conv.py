@@ -48,6 +48,14 @@ def _conv_type(
         raise ModelError("the input and the weight need two axes before their spatial ones")
     wanted = weight.shape[lead - 1] * (groups if lead == 2 else 1)
     require_equal(x.shape[lead - 1], wanted, "the input must have the weight's channel count")
+    for size, taps in zip(weight.shape[lead:], sliding.kernel, strict=True):
+        require_equal(size, taps, "the weight must have the kernel's shape")
+    if lead == 3:
+        for size in (x.shape[1], weight.shape[0]):
+            require_equal(size, groups, "each group needs an input and a weight")
+    elif groups > 1:
+        require_equal(weight.shape[1], 1, "a depthwise weight has one input channel")
+        require_equal(weight.shape[0] % groups, 0, "the groups must divide the output channels")
     sliding.require_fits(x.shape[lead:])
     return TensorType(dtype or operands, (x.shape[0], *weight.shape[: lead - 1], *sliding.counts))
 

@@ -132,6 +132,7 @@ class Sliding:
     def require_fits(self, sizes: Shape) -> None:
         if len(sizes) != self.rank:
             raise ModelError(f"the kernel {self.kernel} needs {self.rank} spatial axes")
+        require_valid_shape(self.kernel)
         for count in self.counts:
             require_at_most(1, count, f"the kernel {self.kernel} must fit the padded input {sizes}")
 

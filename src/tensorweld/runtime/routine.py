@@ -56,7 +56,12 @@ class Routine:
         self._bind = lru_cache(_BINDINGS_KEPT)(binder.bind)
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
-        return self._bind(*[sizes[name] for name in self._symbols])
+        try:
+            return self._bind(*[sizes[name] for name in self._symbols])
+        except OverflowError:
+            raise InputError(
+                f"With the sizes {dict(sizes)}, an offset overflows 64 bits."
+            ) from None
 
     def run(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
         if self.guarded:

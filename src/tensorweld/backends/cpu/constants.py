@@ -10,6 +10,7 @@ import numpy as np
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, constant
+from tensorweld.pages import copy_in_pieces, release_mapped_pages
 
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -40,6 +41,7 @@ class Constants:
             assert x.value is not None
             array = np.require(x.value.transpose(order), requirements=("C", "A"))
             self._made[x, order] = constant(array, name=x.name)
+            release_mapped_pages(x.value)
         return self._made[x, order]
 
     def packed(self, panels: Panels) -> Tensor:
@@ -59,10 +61,11 @@ class Constants:
         grouped = matrices.reshape(batch, depth, group, columns)
         full = grouped[..., : whole * width].reshape(batch, depth, group, whole, width)
         for member in range(group):  # NumPy copies slowly when the innermost axis is a pair.
-            packed[:, :whole, ..., member] = full[:, :, member].swapaxes(1, 2)
+            copy_in_pieces(packed[:, :whole, ..., member], full[:, :, member].swapaxes(1, 2))
         if left:
             packed[:, whole] = 0
             packed[:, whole, :, :left] = grouped[..., whole * width :].swapaxes(2, 3)
+        release_mapped_pages(source.value)
         return packed
 
     def _empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
