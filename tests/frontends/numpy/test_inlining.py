@@ -34,6 +34,10 @@ def test_each_call_of_the_model_takes_the_callers_sizes(dense):
     assert len(jitted.compilations) == 2
 
 
+def test_the_steps_around_a_model_fuse_with_it(dense):
+    assert len(tw.jit(lambda x: dense(x * 2) + 1).report(sample(3, 5)).kernels) == 1
+
+
 def test_a_gradient_passes_through_a_model(dense):
     x = sample(3, 5)
     assert_same(tw.grad(lambda x: dense(x).sum())(x), (1 - np.tanh(x @ WEIGHT) ** 2) @ WEIGHT.T)

@@ -172,6 +172,28 @@ def test_the_graph_has_the_users_lines_and_compiles_on_its_own():
     assert_same(tw.compile(graph)(x=x), softmax(x))
 
 
+def test_it_reports_on_profiles_and_verifies_the_plan_of_a_call():
+    x = sample(5, 37)
+    [kernel] = softmax.report(x).kernels
+    assert "softmax" in kernel.patterns
+    assert softmax.report(sample(10, 37)).kernels[0].bytes_moved == 2 * kernel.bytes_moved
+    assert len(softmax.profile(x).kernels) == 1
+    assert softmax.verify(x).ok
+
+
+def test_a_transposed_argument_is_passed_as_it_lies():
+    class Spy:
+        name = "spy"
+
+        def run(self, graph):
+            self.shapes = [x.shape for x in graph.inputs]
+            return graph
+
+    spy = Spy()
+    assert_matches_numpy(np.exp, sample(3, 5).T, jitted=tw.jit(np.exp, passes=[spy]))
+    assert spy.shapes == [(3, 5)]
+
+
 def test_it_keeps_its_name_and_signature_and_pickles():
     assert (softmax.__name__, softmax.__doc__) == ("softmax", "Along the last axis.")
     assert list(inspect.signature(softmax).parameters) == ["x"]

@@ -128,7 +128,8 @@ def _nextafter(x: Tensor, toward: Tensor) -> Tensor:
     step = where(maps.equal(toward > x, x > 0), as_tensor(1, integer), -1)
     moved = maps.bitcast(maps.bitcast(x, integer) + step, x.dtype)
     smallest = maps.copysign(maps.bitcast(as_tensor(1, integer), x.dtype), toward)
-    moved = where(maps.equal(x, toward), toward, where(maps.equal(x, 0), smallest, moved))
+    if_equal = x if x.dtype is DType.FLOAT16 else toward  # NumPy's loops differ on -0 and 0.
+    moved = where(maps.equal(x, toward), if_equal, where(maps.equal(x, 0), smallest, moved))
     return where(derived.isnan(x) | derived.isnan(toward), math.nan, moved)
 
 
