@@ -14,7 +14,7 @@ import numpy as np
 from tensorweld.errors import InputError
 from tensorweld.frontends.numpy.operands import holds_traced, tracer_of
 from tensorweld.frontends.numpy.tensors import array_function
-from tensorweld.fusion.fragments import Fragment, FusionRole, register_fusion_fragment
+from tensorweld.frontends.numpy.trace import active_trace
 from tensorweld.ir.node import Tensor
 from tensorweld.ops.custom import CustomOp
 from tensorweld.ops.image import TRANSFORMS, color, geometry
@@ -29,11 +29,12 @@ def _as_op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return function(**dict(zip(names, tensors, strict=True)), **settings)
 
     op = CustomOp(function.__name__, by_name)
-    register_fusion_fragment(Fragment(op.name, FusionRole.TRANSFORM_STEP))
 
     @wraps(function)
     def apply(*args: Any) -> Any:
         given = dict(zip(inspect.signature(function).parameters, args, strict=True))
+        if "boxes" in given and given["boxes"].rank == 2:
+            active_trace().open_ended.append(given["boxes"])
         names = tuple(name for name, value in given.items() if isinstance(value, Tensor))
         return op(*[given.pop(name) for name in names], names=names, **given)
 

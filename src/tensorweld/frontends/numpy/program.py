@@ -1,6 +1,6 @@
 """A recording once compiled, and the family of them that serves calls of one form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 from tensorweld.engines.cpu import CpuExecutable
@@ -134,7 +134,13 @@ class Family:
         return bound, bound.replay(call.leaves)
 
     def _record(self, call: Call, policy: FusionPolicy) -> Recording:
-        shapes = self._generalised(call)
+        recording = self._record_with(call, policy, ())
+        if recording.open_ended:
+            return self._record_with(call, policy, recording.open_ended)
+        return recording
+
+    def _record_with(self, call: Call, policy: FusionPolicy, lists: Collection[int]) -> Recording:
+        shapes = self._generalised(call, lists)
         if shapes != list(call.shapes):
             try:
                 recording = Recorder(call, shapes, policy).record()
@@ -144,13 +150,14 @@ class Family:
                 pass  # Either a derived size of 1 broadcasts, or literal sizes will show the fault.
         return Recorder(call, call.shapes, policy).record()
 
-    def _generalised(self, call: Call) -> list[Shape]:
+    def _generalised(self, call: Call, lists: Collection[int]) -> list[Shape]:
         """Sizes that have changed become symbols, shared by those that have always been equal."""
         symbols: dict[tuple[int, ...], Size] = {}
 
         def size(leaf: int, axis: int, actual: int) -> Size:
             seen = (*(shapes[leaf][axis] for shapes in self._history), actual)
-            if actual < 2 or len(set(seen)) == 1:  # 1 broadcasts, and 0 has rules of its own.
+            settled = actual < 2 or len(set(seen)) == 1  # 1 broadcasts, and 0 has rules of its own.
+            if settled and not (axis == 0 and leaf in lists):
                 return actual
             label = call.labels[leaf]
             name = f"{label if label.isidentifier() else 'size'}_{len(symbols)}"

@@ -68,6 +68,8 @@ class Trace:
         """The inputs that the function may not specialise on: its array arguments."""
         self.watched: set[Tensor] = set()
         """What is being differentiated by. A float that left the graph would lose its gradient."""
+        self.open_ended: list[Tensor] = []
+        """Lists, such as of boxes, whose length can be expected to change from call to call."""
         self.guards: list[Check] = []
         self.size_sources: list[Tensor] = []
         self.traces_buffers = buffers

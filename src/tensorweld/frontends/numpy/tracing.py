@@ -1,6 +1,6 @@
 """One run of the user's function on stand-ins, which gives a graph and a tape."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from operator import methodcaller
@@ -21,7 +21,7 @@ from tensorweld.frontends.numpy.trace import ACTIVE, Step, Trace
 from tensorweld.frontends.numpy.tracer import Layout, Tracer
 from tensorweld.ir.checks import Check, collecting_checks
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.graph import Graph
+from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Shape, symbols_of
@@ -48,6 +48,8 @@ class Recording:
     feeds: Sequence[int]
     structure: tree.Structure
     results: Sequence[Result]
+    open_ended: Collection[int]
+    """The leaves whose first size is literal here, but can be expected to change."""
 
 
 class Recorder:
@@ -160,7 +162,18 @@ class Recorder:
             inputs, outputs, checks=checks, size_sources=trace.size_sources, typical=self.sizes
         )
         feeds = [trace.feeds[x] for x in inputs]
-        return Recording(graph, self.shapes, trace.guards, trace.steps, feeds, structure, results)
+        lists = self._open_ended()
+        return Recording(
+            graph, self.shapes, trace.guards, trace.steps, feeds, structure, results, lists
+        )
+
+    def _open_ended(self) -> set[int]:
+        slots = set()
+        for x in self.trace.open_ended:
+            sources = {x, *(y for node in nodes_behind([x]) for y in node.inputs)} & self.trace.data
+            if isinstance(x.shape[0], int):
+                slots |= {self.trace.feeds[y] for y in sources if y.shape[:1] == x.shape[:1]}
+        return slots
 
     def _result(self, leaf: Any, outputs: list[Tensor]) -> Result:
         if type(leaf) is Number:
