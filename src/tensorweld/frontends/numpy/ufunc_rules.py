@@ -135,7 +135,8 @@ def _nextafter(x: Tensor, toward: Tensor) -> Tensor:
 
 def _spacing(x: Tensor) -> Tensor:
     up = as_tensor(math.inf, x.dtype)
-    return _nextafter(x, up if x.dtype is DType.FLOAT16 else where(x < 0, -up, up)) - x
+    gap = _nextafter(x, up if x.dtype is DType.FLOAT16 else where(x < 0, -up, up)) - x
+    return where(derived.isinf(x), math.nan, gap)
 
 
 def product(x: Tensor, y: Tensor) -> Tensor:
