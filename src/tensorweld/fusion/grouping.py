@@ -79,6 +79,7 @@ class Grouper:
             elements=self.typical(stage.tensor.size),
             product=stage if isinstance(stage.body, Contract) else None,
             only_maps=stage.is_map,
+            is_partial=stage.tensor.node is None,
             sealed=isinstance(stage.body, Scatter),
         )
 
@@ -148,6 +149,8 @@ class Grouper:
             return None
         if second in narrowed and first.points * SMALLER <= second.elements and not first.product:
             return "it is far smaller than its reader, and is computed once ahead of it"
+        if second in narrowed and second.is_partial:
+            return "its reader is a long sum, which walks it in chunks of its own"
         rows = self.typical(product(first.selected_dims(match.first)))
         if rows < self.machine.parallel_rows:
             return f"the reader needs so much of it at once that only {rows} tile(s) would be left"

@@ -29,6 +29,8 @@ class Group:
     product: Stage | None
     """One of its contractions. They all change their right side along the same dims."""
     only_maps: bool
+    is_partial: bool
+    """It is the first half of a long reduction."""
     sealed: bool = False
     outside_readers: set[Stage] = field(default_factory=set)
 

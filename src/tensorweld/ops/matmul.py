@@ -13,6 +13,9 @@ from tensorweld.ir.size import product
 from tensorweld.ops import maps, views
 from tensorweld.ops.shapes import broadcast_shapes, common_dtype
 
+_FEW = 4
+"""A right side of up to this many rows and columns would leave the vectors nearly empty."""
+
 
 def _matmul_type(left: Tensor, right: Tensor, *, dtype: DType | None = None) -> TensorType:
     if left.rank < 2 or right.rank < 2:
@@ -40,7 +43,8 @@ def _matmul_element(
     b = load_broadcast(right, (*batch, depth.position, column))
     # One column has nothing to share between dot products, and one row does not repay packing.
     one_row = product(left.shape[:-1]) == 1 and right.value is None
-    if right.shape[-1] != 1 and not one_row:
+    tiny = right.shape[-1] in range(_FEW + 1) and left.shape[-1] in range(_FEW + 1)
+    if right.shape[-1] != 1 and not one_row and not tiny:
         return Contract((depth,), a, b, len(index) - 1)
     wide = dtype or left.dtype.widened
     factors: tuple[Expr, ...] = (a, b)

@@ -54,7 +54,7 @@ class Launch(NamedTuple):
 class SweepShape(NamedTuple):
     work_per_row: Size
     """In vector instructions, times 8."""
-    row_step: int
+    row_step: Size
     """Tiles should be a multiple of this."""
     private_bytes: Size
     private_bytes_per_row: Size = 0

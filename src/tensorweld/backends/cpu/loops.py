@@ -193,3 +193,32 @@ class Loops:
             at = replace(point.at(line, number), bindings=(*point.bindings, binding))
             passed = number * length
             segment(at, code.maximum(start - passed, 0), code.minimum(stop - passed, length))
+
+    def run_squares(
+        self, point: Point, axes: Sequence[Axis], lines: tuple[Value, Value], body: Body
+    ) -> None:
+        """Visit whole lines of the last axis, several at once, for a body that reads across."""
+        assert self.vectors
+        code, side, (*outer, turned, last) = point.code, self.vectors.wide, axes
+        plane = Axis(f"{last.name}plane", product(extents(outer)))
+        point = replace(point, bindings=(*point.bindings, spread_over(outer, plane.size)))
+        height, width = code.maximum(point.index(turned.extent), 1), point.index(last.extent)
+        whole, top = width & -side, Axis(f"{turned.name}top", turned.extent)
+
+        def square(at: Point) -> list[Value]:
+            for line in range(side):
+                body(replace(at.fix(turned, top.size + line), square=(top, line)))
+            return []
+
+        number = code.variable(lines[0])
+        with code.forever() as leave_if:
+            here = number.get()
+            leave_if(here >= lines[1])
+            at, first = point.at(plane, here // height), here % height
+            count = code.minimum(code.minimum(lines[1] - here, height - first), side)
+            done = code.select(count.equals(side), whole, 0)
+            with code.loop(0, done, side) as position:
+                square(replace(at.at(top, first).at(last, position), vector=last, lanes=side))
+            with code.loop(first, first + count) as line:
+                self.vector_loop(at.at(turned, line), done, width, body, aligned=True)
+            number.set(here + count)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tensorweld.backends.cpu.code import Code
 from tensorweld.backends.cpu.loops import Loops, Vectors, vectors_for
 from tensorweld.backends.cpu.nests import Nest, Probe, bound, probes_of, shape_nest, vector_cost
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.product import Product
+from tensorweld.backends.cpu.shuffles import transposed
 from tensorweld.backends.cpu.storage import LANE, Register
 from tensorweld.backends.cpu.values import Value
 from tensorweld.ir.dtype import DType
@@ -144,7 +144,7 @@ def _turn_strip(
     def square(at: Point) -> list[Value]:
         places = (code.minimum(first + n, end - 1) for n in range(lanes))
         rows = [code.splat(at.at(other, place).value(side), lanes) for place in places]
-        for n, line in enumerate(_transposed(code, rows)):
+        for n, line in enumerate(transposed(rows)):
             position = at.loops[axis] + n
             if at.mask is None:
                 store(position, line)
@@ -154,17 +154,3 @@ def _turn_strip(
         return []
 
     Loops(Vectors(axis, lanes, lanes)).vector_loop(point, start, stop, square, axis != x.row)
-
-
-def _transposed(code: Code, rows: list[Value]) -> list[Value]:
-    """Each round swaps the off-diagonal blocks of squares twice the size of the last round's."""
-    count, block = len(rows), 1
-    while block < count:
-        low = [count + lane - block if lane & block else lane for lane in range(count)]
-        high = [pick + block for pick in low]
-        rows = [
-            code.shuffle(rows[n & ~block], rows[n | block], high if n & block else low)
-            for n in range(count)
-        ]
-        block *= 2
-    return rows

@@ -1,8 +1,7 @@
-"""Vectors of pixels: reading their channels with one gather, and writing them with one store."""
+"""Reading all the channels of a vector of pixels with one gather."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -56,14 +55,3 @@ def gather_pixels(
 def channel_of(words: Value, channel: Value, dtype: DType) -> Value:
     part = words >> (channel * dtype.bits).to(DType.INT32)
     return arithmetic.from_storage(part.to(arithmetic.storage(dtype)), dtype)
-
-
-def woven(parts: Sequence[Value]) -> Value:
-    """The first lane of each part, then the second of each, and so on."""
-    code, lanes, joined = parts[0].code, parts[0].lanes, list(parts)
-    while len(joined) > 2:
-        joined += joined[: len(joined) % 2]
-        pairs = zip(joined[::2], joined[1::2], strict=True)
-        joined = [code.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
-    picks = [part * lanes + lane for lane in range(lanes) for part in range(len(parts))]
-    return code.shuffle(joined[0], joined[-1], picks)

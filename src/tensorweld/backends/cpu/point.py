@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tensorweld.backends.cpu import arithmetic, pixels
 from tensorweld.backends.cpu.code import Code
 from tensorweld.backends.cpu.program import FAULT, FAULT_EXTENT, FAULT_INDEX
+from tensorweld.backends.cpu.shuffles import transposed, woven
 from tensorweld.backends.cpu.storage import CACHE_LINE, LANE, SweepCode
 from tensorweld.backends.cpu.values import Type, Value
 from tensorweld.ir.dtype import DType
@@ -72,6 +73,8 @@ class Point:
     """What the copies of an unrolled body have read, by position, so that they can share it."""
     deferred: list[Store] | None = None
     """The stores of an unrolled body, which wait here in case they fill each other's gaps."""
+    square: tuple[Axis, int] | None = None
+    """The body runs once a lane for neighbours along this axis, and this is the n-th run."""
 
     @property
     def code(self) -> Code:
@@ -260,7 +263,7 @@ class Point:
             parts = [
                 self.code.splat(arithmetic.to_storage(x.value, dtype), self.lanes) for x in run
             ]
-            self.code.store(self.code.offset(base, strided.first, dtype), pixels.woven(parts))
+            self.code.store(self.code.offset(base, strided.first, dtype), woven(parts))
 
     def prefetch(self, x: Tensor, offset: Size) -> None:
         """Ask for the cache lines of a vector that is read or written in order."""
@@ -291,6 +294,11 @@ class Point:
             span = code.load(lowest, Type(kept, abs(reach) + 1), None, frozen)
             picks = [int(step) * lane - min(reach, 0) for lane in range(self.lanes)]
             value = code.shuffle(span, None, picks)
+        elif frozen and self.square and self.mask is None and (turned := self._turned(offset)):
+            lines = [
+                code.load(x, type, None, True) for x in self._lane_addresses(base, turned, kept)
+            ]
+            value = transposed(lines)[self.square[1]]
         elif strided and self.mask is None:
             value = code.constant(0, type)
             for lane, address in enumerate(self._lane_addresses(base, strided, kept)):
@@ -298,6 +306,15 @@ class Point:
         else:
             value = code.load(self._addresses(base, offset, kept, small), type, self.mask, frozen)
         return arithmetic.from_storage(value, dtype)
+
+    def _turned(self, offset: Size) -> Strided | None:
+        """Where the square starts, if memory runs along its other side. All its lines share it."""
+        assert self.square
+        axis, line = self.square
+        step, rest = split_linear(offset, axis)
+        if step != 1 or any(x == axis or isinstance(x, Lookup) for x in atoms_of(rest)):
+            return None
+        return self._strided(offset - line)
 
     def write(self, base: Value, offset: Size, dtype: DType, value: Value) -> None:
         code, offset = self.code, self.resolve(offset)
@@ -386,7 +403,7 @@ class Point:
             del arms[1]
         result = self.code.variable(default, Type(expr.dtype.widened, self.lanes))
         for arm, chosen in arms:
-            inner = replace(self, memo=dict(self.memo), fetched=None)
+            inner = replace(self, memo=dict(self.memo), fetched=None, square=None)
             if chosen.lanes > 1:
                 mask = chosen if self.mask is None else chosen & self.mask
                 with self.code.when(self.code.any(mask)):

@@ -18,7 +18,7 @@ from tensorweld.backends.cpu.nests import (
     vector_cost,
 )
 from tensorweld.backends.cpu.point import Point
-from tensorweld.backends.cpu.sorting import PAIR_BYTES, merge_sort, sort_key
+from tensorweld.backends.cpu.sorting import PAIR_BYTES, sort_key, sort_pairs
 from tensorweld.backends.cpu.storage import Storage
 from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import INT64, POINTER, Value
@@ -241,21 +241,19 @@ class ShapedLoop:
 
     def _sort(self, point: Point, sort: Sort, scratch: Size) -> None:
         code, stage, [axis] = point.code, self.loop.first, self.inner.axes
-        count, pairs = (
-            point.index(axis.extent),
-            code.offset(point.sweep.private, point.index(scratch)),
-        )
+        count = point.index(axis.extent)
+        pairs = code.offset(point.sweep.private, point.index(scratch))
         with code.loop(0, count) as position:
             here = point.at(axis, position).bind(self.loop.bindings[stage])
             pair = code.offset(pairs, position * PAIR_BYTES)
             code.store(pair, sort_key(here.value(sort.value)))
             code.store(code.offset(pair, 1, DType.INT64), position)
-        ordered = code.call_for(POINTER, merge_sort(self.target), pairs, count)
+        key_bytes = sort.value.dtype.widened.itemsize
+        ordered = code.call_for(POINTER, sort_pairs(self.target), pairs, count, key_bytes)
         with code.loop(0, count) as position:
             here = point.at(axis, position).bind(self.loop.bindings[stage])
-            finish_stage(
-                here, stage, code.load(code.offset(ordered, 2 * position + 1, DType.INT64), INT64)
-            )
+            source = code.load(code.offset(ordered, 2 * position + 1, DType.INT64), INT64)
+            finish_stage(here, stage, source)
 
 
 def _fold_of(stage: Stage) -> Fold:

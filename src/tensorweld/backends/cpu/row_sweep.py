@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loops import Loops, Vectors, unroll_for, vectors_for
-from tensorweld.backends.cpu.nests import bound, shape_nest
+from tensorweld.backends.cpu.nests import Role, bound, shape_nest
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.row_loops import ShapedLoop, form_loops, lanes_for, stage_probes
 from tensorweld.backends.cpu.sorting import PAIR_BYTES
@@ -28,11 +28,12 @@ from tensorweld.backends.cpu.target import Target
 from tensorweld.backends.cpu.values import Value
 from tensorweld.ir.element import Load, Sort, axes_over, extents, flatten, positions
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Size, product, substitute
+from tensorweld.ir.size import Atom, Size, atoms_of, product, split_linear, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import lookups_in
 
 _UNCACHED_BYTES = 1 << 20
+_LIGHT, _SHORTEST_SIDE = 40, 32
 
 
 class RowSweep:
@@ -64,8 +65,26 @@ class RowSweep:
             for loop, part in zip(self.loops, probes, strict=True)
         ]
         self.across = self._vectors_across_rows()
-        if not self.across:
+        self.in_squares = self._reads_across_lines()
+        if self.in_squares:
+            lanes = lanes_for(stages, target)
+            self.across = Vectors(self.rows.axes[-1], lanes, lanes)
+        elif not self.across:
             self._plan_prefetches()
+
+    def _reads_across_lines(self) -> bool:
+        """Is this a whole kernel of light maps, with an operand that is transposed in memory?"""
+        loop, typical = self.shaped[0], self.storage.layouts.typical
+        alone = len(loop.loop.bindings) == len(self.storage.kernel.stages)
+        if not alone or loop.loop.inner or loop.loop.outer or not loop.loop.first.is_map:
+            return False
+        if len(self.rows.axes) < 2 or loop.loop.operations > _LIGHT:
+            return False
+        turned, last = self.rows.axes[-2:]
+        if min(typical(turned.extent), typical(last.extent)) < _SHORTEST_SIDE:
+            return False
+        offsets = (x.size for x in loop.probes if x.role is Role.ADDRESS)
+        return any(split_linear(x, turned)[0] == 1 and last in atoms_of(x) for x in offsets)
 
     def _plan_prefetches(self) -> None:
         """Let the busiest loop of a row fetch for the others, which would only wait on memory."""
@@ -134,14 +153,17 @@ class RowSweep:
         start = Point(sweep, (self.row, *self.rows.bindings), {ORIGIN: sweep.origin})
         # Only a kernel without products cuts its tiles where this sweep asks.
         aligned = not self.storage.kernel.has_products
-        Loops(self.across).run_range(
-            start, self.rows.axes, sweep.row, sweep.row_end, one_row, aligned
-        )
+        loops, axes = Loops(self.across), self.rows.axes
+        step: Size = max(self.across.wide, 64) if self.across else 1
+        if self.in_squares:
+            length, step = sweep.code.maximum(sweep.size(axes[-1].extent), 1), 16 * axes[-1].extent
+            loops.run_squares(start, axes, (sweep.row // length, sweep.row_end // length), one_row)
+        else:
+            loops.run_range(start, axes, sweep.row, sweep.row_end, one_row, aligned)
 
         sorted_lengths = (
             x.axes[x.body.axis].extent for x in self.stages if isinstance(x.body, Sort)
         )
         private = used + 2 * PAIR_BYTES * sum(sorted_lengths)
         work = sum(self.storage.kernel.points_per_row(x) * x.cost for x in self.stages)
-        step = max(self.across.wide, 64) if self.across else 1
         return sweep.finish("rows", SweepShape(work, step, private))

@@ -1,9 +1,10 @@
-"""Products and long sums at sizes that cross tiles, blocks and threads."""
+"""Products, long sums, transposes and sorts, at sizes that cross tiles, blocks and threads."""
 
 import numpy as np
 import pytest
 
 import tensorweld as tw
+from tensorweld.runtime.guards import guard_pages
 
 rng = np.random.default_rng(0)
 
@@ -26,6 +27,27 @@ def test_a_product_matches_float64(rows, depth, columns, spelling):
     wanted = a.astype(np.float64) @ b
     assert_close(tw.jit(spelling)(a, b), wanted)
     assert_close(tw.jit(spelling)(np.asfortranarray(a), np.asfortranarray(b)), wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(67, 45), (3, 131, 203)])
+def test_a_transposed_operand_is_read_in_squares(shape, dtype):
+    x, y = (rng.integers(0, 99, s).astype(dtype) for s in (shape, (*shape[:-2], *shape[:-3:-1])))
+    with guard_pages():
+        found = tw.jit(lambda x, y: x.swapaxes(-1, -2) * 2 + y)(x, y)
+    np.testing.assert_array_equal(found, x.swapaxes(-1, -2) * 2 + y)
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.int8, np.uint64, np.int64, np.float16, np.float32, np.float64]
+)
+@pytest.mark.parametrize("length", [47, 1013])
+def test_a_sort_is_stable_with_nan_last(length, dtype):
+    x = (normal(3, length) * 40).astype(np.int64).astype(dtype)
+    if x.dtype.kind == "f":
+        x[:, ::7] = np.resize([np.nan, -0.0, np.inf, 0.25, -np.inf, -np.nan], x[:, ::7].shape)
+    found = tw.jit(lambda x: np.argsort(x, kind="stable"))(x)
+    np.testing.assert_array_equal(found, np.argsort(x, kind="stable"))
 
 
 def block(x, w1, w2):
