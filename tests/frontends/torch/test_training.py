@@ -9,7 +9,13 @@ from torch import distributed, multiprocessing, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from tests.frontends.torch.helpers import assert_matches_eager, assert_same, compiled, no_fallback
+from tests.frontends.torch.helpers import (
+    assert_matches_eager,
+    assert_same,
+    compiled,
+    no_fallback,
+    with_gradients,
+)
 
 pytestmark = [pytest.mark.slow, no_fallback]
 
@@ -67,6 +73,29 @@ def test_bfloat16_autocast():
         results.append((y, torch.autograd.grad(y.square().mean(), list(module.parameters()))))
     assert results[0][0].dtype == torch.bfloat16
     assert_same(*results, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_compiled_optimiser_step(foreach):
+    results = []
+    for wrap in (lambda step: compiled(step, dynamic=None, fullgraph=False), lambda step: step):
+        torch.manual_seed(0)
+        weights = [torch.randn(3, 5, requires_grad=True), torch.randn(7, requires_grad=True)]
+        step = wrap(torch.optim.AdamW(weights, lr=0.1, foreach=foreach).step)
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            step()
+        results.append(weights)
+    assert_same(*results)
+
+
+def test_gradients_at_changing_image_sizes():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.Upsample(scale_factor=1.5))
+    ours = compiled(model, dynamic=True)
+    for shape in [(2, 3, 17, 13), (5, 3, 22, 31)]:
+        x = torch.randn(shape)
+        assert_same(with_gradients(ours, [x]), with_gradients(model, [x]))
 
 
 def test_activation_checkpointing():

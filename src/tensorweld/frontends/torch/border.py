@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -146,6 +147,9 @@ class Exit:
             x = write(array)
             return x.new_empty_strided(shape, wanted).copy_(x)
 
+        is_plain = evaluate_shape(self.output.shape, symbols) == shape and 0 not in shape
+        if is_plain and wanted == _dense_strides(shape, range(len(shape))):
+            return partial(to_tensor, dtype=dtype)
         return write if strides == wanted or 0 in wanted else write_with_gaps
 
 

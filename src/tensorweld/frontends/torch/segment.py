@@ -20,8 +20,9 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant
 from tensorweld.pipeline import Executable, compile_graph
 
-# torch has to start its workers again after a rest, which a shorter call would not pay for.
-_SECONDS_WORTH_A_REST = 1e-3
+# For each of torch's workers. Starting one again takes about 0.1 ms, which a shorter call would
+# not win back.
+_SECONDS_WORTH_A_REST = 2.5e-4
 # Weights that have been replaced this often are not really frozen.
 _MOST_REFREEZES = 8
 
@@ -47,6 +48,7 @@ class Segment:
         self.lock = threading.Lock()
         self.refreezes = 0
         self.seconds = 0.0
+        self.seconds_worth_a_rest = _SECONDS_WORTH_A_REST * torch.get_num_threads()
         self.border = lru_cache(maxsize=256)(self._border)
 
     def define(
@@ -80,7 +82,7 @@ class Segment:
             arrays.append(np.array(value, dtype.numpy))
         if self.is_random:
             arrays.append(devices.draw_seed())
-        if self.seconds > _SECONDS_WORTH_A_REST:
+        if self.seconds > self.seconds_worth_a_rest:
             devices.rest_torch_threads()
         start = time.perf_counter()
         try:

@@ -127,6 +127,6 @@ class Sizes:
 def python_function(expression: Expression, symbols: Iterable[Expression]) -> Callable[..., Any]:
     """Compile an expression as torch compiles its guards. Only torch's own names occur in it."""
     text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
-    function: Callable[..., Any] = eval(text, {"math": math, "torch": torch})
-    function.__name__ = "number"  # FX cannot call a function that has no name.
+    function: Callable[..., Any] = eval(text, {"__name__": __name__, "math": math, "torch": torch})
+    function.__name__ = "number"  # FX calls a function by its name and module.
     return function

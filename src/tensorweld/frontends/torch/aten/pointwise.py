@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from tensorweld.frontends.torch.aten.registry import Call, R, lowers, scaled, to_dtype
+from tensorweld.frontends.torch.aten.registry import RULES, Call, R, lowers, scaled, to_dtype
 from tensorweld.frontends.torch.devices import DTYPES
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
@@ -23,6 +24,8 @@ _NAMESAKES = {
     "log2 logaddexp reciprocal rsqrt sinh tan",
     nn: "gelu leaky_relu relu silu",
 }
+_FOR_EACH = """abs add clamp_max clamp_min copy div exp lerp maximum minimum mul neg pow reciprocal
+    rsqrt sign sqrt sub"""
 
 
 def _arithmetic_dtype(call: Call) -> DType:
@@ -80,6 +83,9 @@ pointwise("hardtanh")(lambda x, low=-1, high=1: functions.clip(x, low, high))
 pointwise("add")(lambda x, y, alpha=1: x + scaled(y, alpha))
 pointwise("sub")(lambda x, y, alpha=1: x - scaled(y, alpha))
 pointwise("rsub")(lambda x, y, alpha=1: y - scaled(x, alpha))
+pointwise("addcmul")(lambda x, y, z, value=1: x + scaled(y, value) * z)
+pointwise("addcdiv")(lambda x, y, z, value=1: x + scaled(y, value) / z)
+pointwise("prims::fma")(nn.mul_add)
 
 pointwise("eq", _common_dtype)(maps.equal)
 pointwise("ne", _common_dtype)(maps.not_equal)
@@ -102,7 +108,7 @@ def _sign(x: Tensor) -> Tensor:
     return maps.cast(x > 0, x.dtype) - maps.cast(x < 0, x.dtype)
 
 
-@pointwise("div")
+@pointwise("div true_divide")
 def _divide(x: Tensor, y: Tensor, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
         return functions.floor_divide(x, y)
@@ -140,6 +146,13 @@ def _power(x: Tensor, y: Tensor) -> Tensor:
         case -2 if x.dtype.is_float:
             return 1 / (x * x)
     return x**y
+
+
+@pointwise("lerp")
+def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """From the nearer end, so that both ends are exact."""
+    gap = end - start
+    return where(maps.abs(weight) < 0.5, start + gap * weight, end - gap * (1 - weight))
 
 
 @pointwise("elu")
@@ -189,3 +202,24 @@ def _copy_of(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
 @lowers("copy fill")
 def _copy_into(call: Call, target: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
     return call.expand(to_dtype(source, call.dtype), call.shape)
+
+
+def _for_each(name: str, *overloads: str) -> None:
+    """The form over lists of tensors, which optimisers use."""
+
+    @lowers(" ".join(f"_foreach_{name}{overload}" for overload in overloads or [""]))
+    def rule(call: Call, *args: Any, **kwargs: Any) -> list[Tensor]:
+        return [
+            RULES[name](
+                replace(call, types=[type]),
+                *(arg[position] if isinstance(arg, list) else arg for arg in args),
+                **kwargs,
+            )
+            for position, type in enumerate(call.types)
+        ]
+
+
+for _name in _FOR_EACH.split():
+    _for_each(_name)
+for _name in ("addcmul", "addcdiv"):
+    _for_each(_name, ".Scalar", ".ScalarList")
