@@ -1,5 +1,6 @@
 """`tw.nn`, against each block's formula in plain NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -96,9 +97,9 @@ GROUPS = {
             lambda: nn.conv_transpose(x, y.swapaxes(0, 1)),
             lambda: convolved(x, y, signal.convolve, "full"),
         ),
-        (lambda: nn.max_pool(x, [2]), lambda: windows(x).max(-1)),
+        (lambda: nn.max_pool(x, 2), lambda: windows(x).max(-1)),
         (lambda: nn.average_pool(x, [2]), lambda: windows(x).mean(-1)),
-        (lambda: nn.adaptive_average_pool(x, [3]), lambda: windows(x).mean(-1)),
+        (lambda: nn.adaptive_average_pool(x, 3), lambda: windows(x).mean(-1)),
         (lambda: nn.global_average_pool(x), lambda: x.mean(-1, keepdims=True)),
     ],
 }
@@ -136,6 +137,11 @@ def test_blocks_run_directly_on_arrays_and_promote_as_numpy_does():
     assert_same(nn.relu(counts), relu(counts))
     assert_same(nn.softmax(counts), special.softmax(counts))
     assert_same(nn.tanh_scale(x, 1.5), np.tanh(x) * 1.5)
+
+
+def test_a_block_keeps_bfloat16():
+    x = sample(3, 5).astype(ml_dtypes.bfloat16)
+    assert nn.rms_norm(x, eps=1e-6).dtype == x.dtype
 
 
 def test_mul_add_rounds_once():

@@ -4,6 +4,10 @@ Operands promote as in NumPy. `FusionPolicy` says how a block lowers. The weight
 are [inputs, outputs], and convolutions and pools take [batch, channels, ...].
 """
 
+from collections.abc import Callable as _Callable
+from functools import wraps as _wraps
+from typing import Any as _Any
+
 from tensorweld.frontends.numpy.tensors import promoting_function as _public
 from tensorweld.ir.node import Tensor as _Tensor
 from tensorweld.ops import conv as _convolutions
@@ -11,6 +15,19 @@ from tensorweld.ops import maps as _maps
 from tensorweld.ops import math as _math
 from tensorweld.ops import nn as _blocks
 from tensorweld.ops import pooling as _pooling
+
+
+def _square(pool: _Callable[..., _Tensor], parameter: str) -> _Callable[..., _Tensor]:
+    """Let one int stand for the same size on every spatial axis."""
+
+    @_wraps(pool)
+    def with_sizes(x: _Tensor, **options: _Any) -> _Tensor:
+        if isinstance(options[parameter], int):
+            options[parameter] = [options[parameter]] * (x.rank - 2)
+        return pool(x, **options)
+
+    return with_sizes
+
 
 relu = _public(_blocks.relu, integers=True)
 leaky_relu = _public(_blocks.leaky_relu)
@@ -49,9 +66,9 @@ instance_norm = _public(_blocks.instance_norm)
 
 conv = _public(_convolutions.conv)
 conv_transpose = _public(_convolutions.conv_transpose)
-max_pool = _public(_pooling.max_pool, integers=True)
-average_pool = _public(_pooling.average_pool)
-adaptive_average_pool = _public(_pooling.adaptive_average_pool)
+max_pool = _public(_square(_pooling.max_pool, "kernel"), integers=True)
+average_pool = _public(_square(_pooling.average_pool, "kernel"))
+adaptive_average_pool = _public(_square(_pooling.adaptive_average_pool, "counts"))
 global_average_pool = _public(_pooling.global_average_pool)
 
 

@@ -210,3 +210,22 @@ def test_functions_written_in_c_are_told_apart():
     jitted = tw.jit(lambda x, function: x * function(1.0))
     for function in (math.sin, math.cos, np.sin, np.cos):
         assert_same(jitted(X, function), X * function(1.0))
+
+
+def test_an_update_of_a_nonlocal_array_is_refused():
+    weight = before = sample(5)
+
+    def replace(x):
+        nonlocal weight
+        weight = weight - x[0]
+
+    def decay(x):
+        nonlocal weight
+        weight *= 0.5
+        return x * weight
+
+    with pytest.raises(tw.UnsupportedError, match="stores a traced array in 'weight'"):
+        tw.jit(replace)(X)
+    assert weight is before
+    with pytest.raises(tw.UnsupportedError, match="writes to a captured array"):
+        tw.jit(decay)(X)

@@ -4,10 +4,12 @@ The user's own globals and objects are never patched, because other threads may 
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from tensorweld.frontends.numpy import tree
 from tensorweld.frontends.numpy.captures import Holder
@@ -45,6 +47,21 @@ def _put(target: Any, items: Iterable[tuple[Any, Any]]) -> None:
             target[name] = item
         else:
             object.__setattr__(target, name, item)
+
+
+def _restore_arrays(holder: Holder) -> Iterator[str]:
+    """Undo a function's assignments of traced arrays to `global` and `nonlocal` arrays."""
+    function = holder.value
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    for name, before in holder.parts.items():
+        if not isinstance(before, np.ndarray):
+            continue
+        if name in cells and type(cells[name].cell_contents) is Tracer:
+            cells[name].cell_contents = before
+            yield name
+        elif type(function.__globals__.get(name)) is Tracer:
+            function.__globals__[name] = before
+            yield name
 
 
 class Copies:
@@ -109,6 +126,9 @@ class Copies:
 
         A traced array cannot be kept. If one was stored, gives the name that it was stored under.
         """
+        functions = [x for x in self._holders.values() if isinstance(x.value, FunctionType)]
+        if rebound := [name for holder in functions for name in _restore_arrays(holder)]:
+            return repr(rebound[0])
         for original, twin, before in self._written:
             now = _contents(twin)
             changed = {k: v for k, v in now.items() if k not in before or before[k] is not v}

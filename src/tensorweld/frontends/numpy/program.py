@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 from tensorweld.engines.cpu import CpuExecutable
 from tensorweld.errors import InputError, ModelError
-from tensorweld.frontends.numpy import tree
+from tensorweld.frontends.numpy import hints, tree
 from tensorweld.frontends.numpy.call import Call
+from tensorweld.frontends.numpy.location import unsupported
 from tensorweld.frontends.numpy.trace import Stale
 from tensorweld.frontends.numpy.tracing import Recorder, Recording
 from tensorweld.ir.dtype import Array
@@ -131,7 +132,10 @@ class Family:
         self._programs = [program, *self._programs[: _MOST_PROGRAMS - 1]]
         self._by_shapes = {}
         bound = Bound(program, sizes_for(recording, call.shapes, call.labels))
-        return bound, bound.replay(call.leaves)
+        try:
+            return bound, bound.replay(call.leaves)
+        except Stale:  # Only the function itself can have changed a value since it was traced.
+            raise unsupported(hints.write_to("a captured array"), call.callee.origin) from None
 
     def _record(self, call: Call, policy: FusionPolicy) -> Recording:
         recording = self._record_with(call, policy, ())

@@ -12,7 +12,8 @@ from tensorweld.frontends.numpy.dispatch import at_user_line
 from tensorweld.frontends.numpy.jit import JitFunction
 from tensorweld.frontends.numpy.operands import dtype_of, promote, tensor_of
 from tensorweld.frontends.numpy.scalars import Number, plain
-from tensorweld.frontends.numpy.tracer import Tracer
+from tensorweld.frontends.numpy.tracer import Tracer, is_weak
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.options import Options
 
@@ -44,6 +45,14 @@ def array_function(function: Callable[..., Any]) -> JitFunction:
     return JitFunction(on_arrays, Options())
 
 
+def _common_dtype(operands: list[Any], integers: bool) -> DType:
+    """NumPy's promotion, except that a Python float would turn bfloat16 into float64."""
+    arrays = [x for x in operands if not is_weak(x)]
+    if arrays and (dtype := promote(*arrays)).is_float:
+        return dtype
+    return promote(*operands) if integers else promote(*operands, 0.0)
+
+
 def promoting_function(
     function: Callable[..., Any], integers: bool = False, apart: Collection[str] = ()
 ) -> JitFunction:
@@ -60,9 +69,7 @@ def promoting_function(
         given = signature.bind(*args, **kwargs).arguments
         operands = [name for name in takes_tensor if given.get(name) is not None]
         with at_user_line():
-            dtype = promote(
-                *(given[k] for k in operands if k not in apart), *([] if integers else [0.0])
-            )
+            dtype = _common_dtype([given[k] for k in operands if k not in apart], integers)
             for name, value in given.items():
                 if name not in operands:
                     given[name] = tree.map_leaves(plain, value)
