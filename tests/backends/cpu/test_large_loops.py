@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import constant, placeholder
+from tensorweld.options import Options
+from tensorweld.pipeline import compile_graph
 from tensorweld.runtime.guards import guard_pages
 
 rng = np.random.default_rng(0)
@@ -48,6 +52,28 @@ def test_a_sort_is_stable_with_nan_last(length, dtype):
         x[:, ::7] = np.resize([np.nan, -0.0, np.inf, 0.25, -np.inf, -np.nan], x[:, ::7].shape)
     found = tw.jit(lambda x: np.argsort(x, kind="stable"))(x)
     np.testing.assert_array_equal(found, np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_that_fit_bfloat16_take_half_the_room_and_give_the_same_bits(transposed):
+    rough = normal(131, 211)
+    narrow = (rough.view(np.uint32) & 0xFFFF0000).view(np.float32)
+    almost = narrow.copy()
+    almost[-1, -1] = rough[-1, -1]
+    x, given = placeholder("x", np.float32, (13, 131)), normal(13, 131)
+
+    def run(weight):
+        weight = constant(np.asfortranarray(weight) if transposed else weight)
+        executable = compile_graph(Graph([x], [x @ weight]), Options())
+        [[[[sweep], _]]] = (step.kernels for step in executable.program.steps)
+        room = sum(x.value.nbytes for x in sweep.operands if getattr(x, "value", None) is not None)
+        return executable.run([given])[0], room
+
+    (halved, little), (whole, room) = run(narrow), run(almost)
+    assert 2 * little == room
+    np.testing.assert_array_equal(halved[:, :-1], whole[:, :-1])
+    assert_close(halved, given.astype(np.float64) @ narrow)
+    assert_close(whole, given.astype(np.float64) @ almost)
 
 
 def block(x, w1, w2):

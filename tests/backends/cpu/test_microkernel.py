@@ -19,11 +19,11 @@ def busiest_loop(assembly, instruction):
     return max(loops, key=lambda body: len(re.findall(instruction, body)))
 
 
-@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64], ids=str)
+@pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64, DType.BFLOAT16], ids=str)
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype):
     target, register = TARGETS[name]
-    tile = choose_tile(target, dtype, dtype, 1000)
+    tile = choose_tile(target, dtype, dtype, 1000)._replace(halved=dtype is DType.BFLOAT16)
     fma = rf"(?:vfmadd\w+\s.*%|fmla\s+){register}\d"
     loop = busiest_loop(llvm.assembly(register_tile(target, tile), target), fma)
 

@@ -10,11 +10,12 @@ import numpy as np
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, constant
-from tensorweld.pages import copy_in_pieces, release_mapped_pages
+from tensorweld.pages import copy_in_pieces, pieces, release_mapped_pages
 
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 16 * _HUGE_PAGE
+_WORTH_HALVING = 1 << 14
 
 
 class Panels(NamedTuple):
@@ -57,14 +58,15 @@ class Constants:
         if terms % group:
             matrices = np.pad(matrices, ((0, 0), (0, 1), (0, 0)))
         depth, (whole, left) = -(-terms // group), divmod(columns, width)
-        packed = self._empty((batch, whole + bool(left), depth, width, group), tile.operands)
-        grouped = matrices.reshape(batch, depth, group, columns)
-        full = grouped[..., : whole * width].reshape(batch, depth, group, whole, width)
-        for member in range(group):  # NumPy copies slowly when the innermost axis is a pair.
-            copy_in_pieces(packed[:, :whole, ..., member], full[:, :, member].swapaxes(1, 2))
+        dtype = DType.UINT16 if tile.halved else tile.operands
+        packed = self._empty((batch, whole + bool(left), depth, width * group), dtype)
+        grouped = (_halves(matrices)[..., -1] if tile.halved else matrices).reshape(
+            batch, depth, group, columns
+        )
+        _fill(packed[:, :whole], grouped[..., : whole * width], tile)
         if left:
-            packed[:, whole] = 0
-            packed[:, whole, :, :left] = grouped[..., whole * width :].swapaxes(2, 3)
+            padding = ((0, 0),) * 3 + ((0, width - left),)
+            _fill(packed[:, whole:], np.pad(grouped[..., whole * width :], padding), tile)
         release_mapped_pages(source.value)
         return packed
 
@@ -78,3 +80,42 @@ class Constants:
         array, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         self._given += size
         return array.view(dtype.numpy).reshape(shape)
+
+
+def _fill(panels: Array, grouped: Array, tile: Tile) -> None:
+    """Copy [batch, depth, group, column] into whole panels.
+
+    Each member of a pair is copied on its own, because NumPy is slow with a short innermost axis.
+    """
+    batch, count, depth, _ = panels.shape
+    if tile.halved:
+        parts = (tile.vectors // 2, 2, tile.lanes)
+        source = grouped.reshape(batch, depth, count, *parts).transpose(4, 0, 2, 1, 3, 5)
+    else:
+        source = grouped.reshape(batch, depth, tile.group, count, tile.columns).transpose(
+            2, 0, 3, 1, 4
+        )
+    target = panels.reshape(*source.shape[1:], len(source))
+    for member, part in enumerate(source):
+        copy_in_pieces(target[..., member], part)
+
+
+def _halves(array: Array) -> Array:
+    """The 16-bit parts of each element along a new last axis, the most significant last."""
+    return array[..., None].view(np.uint16)
+
+
+def fits_bfloat16(x: Tensor) -> bool:
+    """Many float32 weights were trained or published as bfloat16, and lose nothing as that."""
+    if (
+        x.value is None
+        or x.dtype not in (DType.FLOAT32, DType.BFLOAT16)
+        or x.value.size < _WORTH_HALVING
+    ):
+        return False
+    if x.dtype is DType.BFLOAT16:
+        return True
+    if _halves(x.value.flat[:64])[..., 0].any():
+        return False
+    axis = int(np.argmax(x.value.strides))
+    return not any(_halves(piece)[..., 0].any() for _, piece in pieces(x.value, axis))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from tensorweld.backends.cpu.constants import Constants, Panels
+from tensorweld.backends.cpu.constants import Constants, Panels, fits_bfloat16
 from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.program import HostStep, NativeKernel, NativeStep, Program, SweepCall
 from tensorweld.backends.cpu.schedule import schedule
 from tensorweld.backends.cpu.storage import Operand, Sweep
 from tensorweld.backends.cpu.target import Target
 from tensorweld.fusion.partition import Partition
+from tensorweld.ir.element import Contract, Load
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size
@@ -24,9 +25,12 @@ def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], P
     scheduled: dict[Hashable, tuple[list[Sweep], Grid, list[Tensor]]] = {}
 
     def native(kernel: Kernel) -> NativeKernel:
-        key, tensors = signature(kernel, fused.layouts)
+        structure, tensors = signature(kernel, fused.layouts)
+        rights = (x.body.right for x in kernel.stages if isinstance(x.body, Contract))
+        narrow = {x.tensor for x in rights if isinstance(x, Load) and fits_bfloat16(x.tensor)}
+        key = structure, tuple(x in narrow for x in tensors)
         if key not in scheduled:
-            scheduled[key] = (*schedule(kernel, fused.layouts, target), tensors)
+            scheduled[key] = (*schedule(kernel, fused.layouts, target, narrow), tensors)
         sweeps, grid, first_tensors = scheduled[key]
         own = dict(zip(first_tensors, tensors, strict=True))
 

@@ -30,6 +30,8 @@ class Tile(NamedTuple):
     lanes: int
     pairs: bool
     """Each element holds two int16 that are neighbours in depth."""
+    halved: bool = False
+    """The right side is kept as bfloat16: a word holds the same lane of two vectors."""
 
     @property
     def operands(self) -> DType:
@@ -46,6 +48,10 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
     @property
+    def line_bytes(self) -> int:
+        return self.columns * self.dtype.itemsize // (2 if self.halved else 1)
+
+    @property
     def block_columns(self) -> int:
         return max(_BLOCK_COLUMNS // self.columns, 1) * self.columns
 
@@ -59,7 +65,17 @@ def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -
     # instead of broadcasting, which takes a register for each row.
     spare = target.vector_registers - vectors - 2
     rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
-    return Tile(dtype, rows, vectors, lanes, pairs=(operands, result) == (DType.INT16, DType.INT32))
+    pairs = (operands, result) == (DType.INT16, DType.INT32)
+    return Tile(dtype, rows, vectors, lanes, pairs)
+
+
+def _load_line(code: Code, tile: Tile, line: Value) -> list[Value]:
+    vector = Type(DType.UINT32 if tile.halved else tile.dtype, tile.lanes)
+    starts = range(0, tile.line_bytes, code.target.vector_bytes)
+    loaded = [code.load(code.offset(line, start), vector) for start in starts]
+    if not tile.halved:
+        return loaded
+    return [half.bits_as(tile.dtype) for x in loaded for half in (x << 16, x & 0xFFFF0000)]
 
 
 def _multiply_add(code: Code, tile: Tile, left: Value, right: Value, total: Value) -> Value:
@@ -97,9 +113,8 @@ def register_tile(target: Target, tile: Tile) -> Function:
     sums = [[code.variable(0, vector) for _ in range(tile.vectors)] for _ in rows]
 
     def step(k: Value, extra: int) -> None:
-        line = code.offset(panel, k * tile.columns, dtype)
-        starts = range(extra * tile.columns, (extra + 1) * tile.columns, tile.lanes)
-        weights = [code.load(code.offset(line, start, dtype), vector) for start in starts]
+        line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
+        weights = _load_line(code, tile, line)
         for row, totals in zip(rows, sums, strict=True):
             element = code.load(code.offset(code.offset(row, k, dtype), extra, dtype), Type(dtype))
             for weight, total in zip(weights, totals, strict=True):
@@ -138,7 +153,7 @@ def block_product(target: Target, tile: Tile) -> Function:
     """
     code = Code(target, [POINTER, INT64, INT64, POINTER, INT64, INT64, POINTER, INT64])
     left, left_pitch, rows, panels, panel_count, depth, result, result_pitch = code.parameters
-    dtype, line_bytes = tile.dtype, tile.columns * tile.dtype.itemsize
+    dtype, line_bytes = tile.dtype, tile.line_bytes
     # Rows are shared evenly, since a tile of one or two cannot hide the multiplier's latency.
     tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
     short, taller = rows // tiles, rows % tiles

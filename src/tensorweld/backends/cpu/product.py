@@ -9,7 +9,7 @@ from functools import cached_property
 from tensorweld.backends.cpu.constants import Panels
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.nests import Opaque, bound, probes_of
-from tensorweld.backends.cpu.storage import Storage, round_up, row_pitch
+from tensorweld.backends.cpu.storage import Storage, row_pitch
 from tensorweld.ir.element import Axis, Contract, Load, extents, flatten, positions, spread_over
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, ceil_div, product, split_linear
@@ -66,7 +66,7 @@ class Product:
         return (left.tensor, start, pitch // self.tile.group) if 1 in (step, self.terms) else None
 
     def packed_constant(self) -> tuple[Panels, Size] | None:
-        """The right side packed once, if it is a constant, and the offset of the batch's panels."""
+        """The right side packed once, if it is a constant, and where the batch's bytes start."""
         right = self.body.right
         if not isinstance(right, Load) or (value := right.tensor.value) is None:
             return None
@@ -79,6 +79,6 @@ class Product:
         order = tuple(axes.index(axis) for axis in (*batch, *self.over, column))
         sizes = product(extents(batch)), self.terms, column.extent
         batches, terms, columns = map(self.storage.layouts.typical, sizes)
-        each = self.depth * round_up(columns, self.tile.columns)
+        each = self.depth * ceil_div(columns, self.tile.columns) * self.tile.line_bytes
         panels = Panels(right.tensor, order, (batches, terms, columns), self.tile)
         return panels, flatten(positions(batch), extents(batch)) * each

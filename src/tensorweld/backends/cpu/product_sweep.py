@@ -7,7 +7,7 @@ on the block as soon as the microkernel has written it.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorweld.backends.cpu import arithmetic
 from tensorweld.backends.cpu.grid import SweepShape
@@ -79,9 +79,10 @@ class ProductSweep:
             binding.update(spread_over(dim, self.column.size))
             if isinstance(body := stage.body, Contract):
                 tile = choose_tile(target, body.left.dtype, stage.tensor.dtype, plan.width)
-                self.products.append(
-                    Product(stage, body, binding, tile, self.row, self.column, storage)
-                )
+                x = Product(stage, body, binding, tile, self.row, self.column, storage)
+                if (packed := x.packed_constant()) and packed[0].source in storage.narrow:
+                    x = replace(x, tile=tile._replace(halved=tile.vectors > 1))
+                self.products.append(x)
         self.tile = self.products[0].tile
         first = self.products[0].stage
         self.free_axes = [a for a in storage.inner_axes(first) if a not in plan.columns[first]]
@@ -149,7 +150,7 @@ class ProductSweep:
             panels = (columns[1] - first + tile.columns - 1) // tile.columns
             for x, right, block in zip(self.products, rights, blocks, strict=True):
                 operands = (*lefts[_left_key(x)], count, right(point, columns), panels)
-                function = block_product(self.target, tile)
+                function = block_product(self.target, x.tile)
                 code.call(function, *operands, sweep.size(x.depth), block, tile.block_columns)
             self._epilogue(point.at(FIRST_COLUMN, first), blocks, rows, columns)
 
@@ -177,8 +178,9 @@ class ProductSweep:
             if constant is None:
                 pack_right(x, point, scratch, columns)
                 return scratch
-            start = point.bind(x.binding).index(constant[1]) + columns[0] * self.sweep.size(x.depth)
-            return self.code.offset(self.sweep.operand(constant[0]), start, x.tile.dtype)
+            column_bytes = self.sweep.size(x.depth * (x.tile.line_bytes // x.tile.columns))
+            start = point.bind(x.binding).index(constant[1]) + columns[0] * column_bytes
+            return self.code.offset(self.sweep.operand(constant[0]), start)
 
         return panels
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -26,10 +27,13 @@ _SHORT = 4
 Stages: TypeAlias = ProductStages | list[Stage]
 
 
-def schedule(kernel: Kernel, layouts: Layouts, target: Target) -> tuple[list[Sweep], Grid]:
+def schedule(
+    kernel: Kernel, layouts: Layouts, target: Target, narrow: Collection[Tensor]
+) -> tuple[list[Sweep], Grid]:
     kernel = _with_long_rows(_with_whole_pixels(kernel, layouts), layouts, target)
     plans = _form_sweeps(kernel)
     storage, tile_bytes = _plan_tile(kernel, layouts, plans)
+    storage.narrow = narrow
     sweeps = [
         ProductSweep(plan, storage, target).emit()
         if isinstance(plan, ProductStages)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.backends.cpu.code import Code, Function
@@ -78,6 +78,8 @@ class Storage:
     kernel: Kernel
     layouts: Layouts
     scratch: dict[Tensor, Scratch] = field(default_factory=dict)
+    narrow: Collection[Tensor] = ()
+    """The constant right sides of products that bfloat16 holds exactly."""
 
     def inner_axes(self, stage: Stage) -> tuple[Axis, ...]:
         return self.layouts.in_memory_order(stage, self.kernel.inner_axes(stage))
@@ -89,7 +91,7 @@ class Storage:
         return x in self.scratch or x in self.kernel.stored
 
     def with_scratch(self, more: Mapping[Tensor, Scratch]) -> Storage:
-        return Storage(self.kernel, self.layouts, {**self.scratch, **more})
+        return replace(self, scratch={**self.scratch, **more})
 
 
 Operand: TypeAlias = Tensor | Panels | Size
