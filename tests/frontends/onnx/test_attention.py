@@ -122,3 +122,13 @@ def test_standard_attention_takes_a_cache_of_any_length():
     for model, feeds in (model_and_feeds(5, 0), model_and_feeds(1, 5), model_and_feeds(3, 19)):
         for got, wanted in zip(compiled(**feeds), run_peer(model, feeds), strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("packed", [2, 3])
+def test_multi_head_attention_on_packed_operands(packed):
+    parts = Draws().normal(3, 2, 5, 3, 4)
+    plain = [part.reshape(2, 5, 12) for part in parts]
+    operands = [*plain[: 3 - packed], np.stack(parts[-packed:], 3)]
+    model, feeds = one_node("com.microsoft.MultiHeadAttention", operands, num_heads=3)
+    [wanted] = run_peer(*one_node("com.microsoft.MultiHeadAttention", plain, num_heads=3))
+    np.testing.assert_allclose(tw.compile(model)(**feeds), wanted, atol=1e-5, strict=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tests.frontends.onnx.peer import Draws, Fixed, Sized, assert_like_peer, one_node
+from tests.frontends.onnx.peer import Draws, Fixed, Sized, assert_like_peer, one_node, run_peer
 
 
 @pytest.mark.parametrize("op_type", ["BiasGelu", "FastGelu"])
@@ -119,3 +119,14 @@ def test_both_directions_over_samples_of_unequal_length(op_type, attributes):
 def test_a_reversed_lstm_without_lengths():
     operands = recurrent_operands("LSTM", 1, None)
     assert_like_peer("LSTM", operands, 3, hidden_size=5, direction="reverse")
+
+
+def test_group_norm_with_channels_last_and_silu():
+    draw = Draws()
+    x, gamma, beta = draw.normal(2, 3, 5, 6), draw.normal(6), draw.normal(6)
+    model, feeds = one_node("com.microsoft.GroupNorm", [x, gamma, beta], groups=2, activation=1)
+    plain = one_node("GroupNormalization", [np.moveaxis(x, 3, 1), gamma, beta], num_groups=2)
+    normal = np.moveaxis(run_peer(*plain)[0], 1, 3)
+    np.testing.assert_allclose(
+        tw.compile(model)(**feeds), normal / (1 + np.exp(-normal)), atol=1e-5
+    )

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 
 import tensorweld as tw
 from tests.frontends.onnx.peer import Draws, Fixed, Sized, assert_like_peer, one_node, run_peer
@@ -147,3 +148,12 @@ def test_a_quantised_lstm_is_the_float_one_on_its_dequantised_weights():
     weights = [centred[0] * scales[:, :, None], centred[1] * scales[:, :1, None]]
     [wanted] = run_peer(*one_node("LSTM", [x, *weights, bias], **attributes))
     np.testing.assert_allclose(tw.compile(model)(**feeds), wanted, atol=1e-5, strict=True)
+
+
+def test_quantised_softmax_keeps_the_axis_rule_of_its_opset():
+    steps, scale, zero = quantised(Draws(), 2, 3, 5)
+    operands = [steps, scale, zero, Fixed(np.float32(1 / 256)), Fixed(np.uint8(0))]
+    for opset in (11, 13):
+        model, feeds = one_node("com.microsoft.QLinearSoftmax", operands, axis=1)
+        model.graph.node[0].attribute.append(helper.make_attribute("opset", opset))
+        np.testing.assert_allclose(tw.compile(model)(**feeds), run_peer(model, feeds)[0], atol=1)
