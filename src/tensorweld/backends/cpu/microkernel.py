@@ -147,12 +147,14 @@ def register_tile(target: Target, tile: Tile) -> Function:
 
 @cache
 def block_product(target: Target, tile: Tile) -> Function:
-    """`(left, left_pitch, rows, panels, panel_count, depth, result, result_pitch)`.
+    """`(left, left_pitch, rows, panels, panel_count, depth, result, result_pitch, upcoming)`.
 
-    Pitches are in elements. Whole panels are written, so the result needs room for them.
+    Pitches are in elements. Whole panels are written, so the result needs room for them. As many
+    bytes as the panels hold are prefetched: from `upcoming`, or if it is null, the next panel's.
     """
-    code = Code(target, [POINTER, INT64, INT64, POINTER, INT64, INT64, POINTER, INT64])
-    left, left_pitch, rows, panels, panel_count, depth, result, result_pitch = code.parameters
+    code = Code(target, [POINTER, INT64, INT64, POINTER, INT64, INT64, POINTER, INT64, POINTER])
+    left, left_pitch, rows, panels, panel_count, depth, result, result_pitch = code.parameters[:-1]
+    upcoming = code.parameters[-1]
     dtype, line_bytes = tile.dtype, tile.line_bytes
     # Rows are shared evenly, since a tile of one or two cannot hide the multiplier's latency.
     tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
@@ -165,10 +167,14 @@ def block_product(target: Target, tile: Tile) -> Function:
             start = number * depth + k
             after_last = code.select(k + length < depth, k + length, panel_count * depth)
             following = code.select(number + 1 < panel_count, start + depth, after_last)
+            ahead = code.select(
+                upcoming.equals(0),
+                code.offset(panels, following * line_bytes),
+                code.offset(upcoming, (k * panel_count + number * length) * line_bytes),
+            )
             with code.loop(0, tiles) as position:
                 row = position * short + code.minimum(position, taller)
                 height = short + (position < taller).to(DType.INT64)
-                ahead = following * line_bytes + position * (length >> 1) * ahead_step
                 arguments = (
                     code.offset(left, row * left_pitch + k, dtype),
                     left_pitch,
@@ -177,7 +183,7 @@ def block_product(target: Target, tile: Tile) -> Function:
                     code.offset(result, row * result_pitch + number * tile.columns, dtype),
                     result_pitch,
                     k,
-                    code.offset(panels, ahead),
+                    code.offset(ahead, position * (length >> 1) * ahead_step),
                     ahead_step,
                 )
                 for count in range(tile.rows, 0, -1):

@@ -16,7 +16,7 @@ from tensorweld.backends.cpu.values import Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, Expr, Load
 from tensorweld.ir.size import Atom, Size, substitute
-from tensorweld.kernel.traverse import lookups_in
+from tensorweld.kernel.traverse import loads_in, lookups_in
 
 FIRST_ROW, _PANEL = Register("first_row"), Register("panel")
 _TERMS_AHEAD = 8
@@ -28,7 +28,7 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
     """As rows of terms, `left_pitch` apart."""
     code, left, lanes = point.code, x.body.left, x.tile.lanes
     offset = (x.row.position - FIRST_ROW.size) * x.left_pitch * x.tile.group + x.term
-    point, nest, probes = _enter_depth(x, point, left)
+    point, nest, probes = _enter_depth(x, point, left, x.over)
 
     if _is_transposed(x, nest, probes, x.row, nest.axes[-1:]):
         terms = code.constant(0), point.index(x.terms)
@@ -60,7 +60,8 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
 def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None:
     """As panels. Columns past the end of the last one are zeros or repeats."""
     code, tile, (first, end) = point.code, x.tile, columns
-    point, nest, probes = _enter_depth(x, point, x.body.right)
+    over = x.storage.layouts.in_reading_order(loads_in(x.body.right), x.over)
+    point, nest, probes = _enter_depth(x, point, x.body.right, over)
     panels = (end - first + tile.columns - 1) // tile.columns
     if not nest.axes or not _is_transposed(x, nest, probes, nest.axes[0], [x.column]):
         _pack_lines(x, point, nest.axes, scratch, columns, panels)
@@ -69,16 +70,19 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None
     with code.loop(0, panels * tile.vectors) as strip:
         start = strip // tile.vectors * terms[1] * tile.columns + strip % tile.vectors * tile.lanes
 
-        def store(term: Value, line: Value) -> None:
+        def store(position: Value, line: Value) -> None:
+            term = point.at(nest.axes[0], position).index(x.term)
             code.store(code.offset(scratch, start + term * tile.columns, x.tile.operands), line)
 
         across = x.column, (first + strip * tile.lanes, end)
         _turn_strip(x, point, x.body.right, (nest.axes[0], terms), across, store)
 
 
-def _enter_depth(x: Product, point: Point, side: Expr) -> tuple[Point, Nest, list[Probe]]:
+def _enter_depth(
+    x: Product, point: Point, side: Expr, over: Sequence[Axis]
+) -> tuple[Point, Nest, list[Probe]]:
     probes = bound(probes_of(x.storage, [side]), x.binding, *point.bindings)
-    nest = shape_nest(x.over, probes)
+    nest = shape_nest(over, probes)
     return point.bind(x.binding, *nest.bindings), nest, bound(probes, *nest.bindings)
 
 

@@ -14,6 +14,7 @@ from tensorweld.ir.element import Axis, Contract, Load, extents, flatten, positi
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, ceil_div, product, split_linear
 from tensorweld.kernel.stage import Stage
+from tensorweld.kernel.traverse import lookups_in
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,15 @@ class Product:
         if self.terms % self.tile.group != 0 or pitch % self.tile.group != 0:
             return None
         return (left.tensor, start, pitch // self.tile.group) if 1 in (step, self.terms) else None
+
+    def right_by_columns(self) -> Load | None:
+        """A variable right side, if each of its columns directly follows the last in memory."""
+        right = self.body.right
+        if not isinstance(right, Load) or right.tensor.value is not None or lookups_in(right.index):
+            return None
+        offset = self.storage.offset(right.tensor, right.index)
+        step = split_linear(offset, self.stage.axes[self.body.column])[0]
+        return right if step == self.terms and right.dtype is self.tile.operands else None
 
     def packed_constant(self) -> tuple[Panels, Size] | None:
         """The right side packed once, if it is a constant, and where the batch's bytes start."""

@@ -30,7 +30,7 @@ from tensorweld.backends.cpu.storage import (
     round_up,
 )
 from tensorweld.backends.cpu.target import Target
-from tensorweld.backends.cpu.values import Value
+from tensorweld.backends.cpu.values import POINTER, Value
 from tensorweld.ir.element import (
     Axis,
     Contract,
@@ -151,8 +151,19 @@ class ProductSweep:
             for x, right, block in zip(self.products, rights, blocks, strict=True):
                 operands = (*lefts[_left_key(x)], count, right(point, columns), panels)
                 function = block_product(self.target, x.tile)
-                code.call(function, *operands, sweep.size(x.depth), block, tile.block_columns)
+                upcoming = self._next_source(point, x, columns[1])
+                code.call(
+                    function, *operands, sweep.size(x.depth), block, tile.block_columns, upcoming
+                )
             self._epilogue(point.at(FIRST_COLUMN, first), blocks, rows, columns)
+
+    def _next_source(self, point: Point, x: Product, column: Value) -> Value:
+        """Where the block that is packed next starts, if it is one stretch of memory."""
+        if (right := x.right_by_columns()) is None:
+            return self.code.constant(0, POINTER)
+        start = point.at(self.column, column).bind(dict.fromkeys(x.over, 0), x.binding)
+        offset = start.index(self.storage.offset(right.tensor, right.index))
+        return self.code.offset(self.sweep.base(right.tensor), offset, right.dtype)
 
     def _left_side(
         self, point: Point, x: Product, rows: tuple[Value, Value]
