@@ -58,9 +58,8 @@ def _cut_contraction(stage: Stage, body: Contract, model: CostModel) -> tuple[St
     columns = max(typical(stage.tensor.shape[body.column]), 1)
     rows = typical(product(a.extent for a in stage.independent_axes if a not in stage.batch_axes))
     chunk = max(model.machine.product_chunk, 4 * min(rows, columns))
-    if typical(stage.depth) < 4 * chunk or all(
-        x.tensor.value is not None for x in loads_in(body.right)
-    ):
+    is_deep = typical(stage.depth) >= max(4 * chunk, 16 * max(rows, columns))
+    if not is_deep or all(x.tensor.value is not None for x in loads_in(body.right)):
         return None
     cut = _Cut(stage, body.over, chunk, model, ragged=False)
     left, right = (
