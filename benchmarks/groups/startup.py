@@ -1,5 +1,6 @@
 """Start-up time and peak memory. Every reading comes from a new process."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -21,8 +22,17 @@ def _scratch() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="tensorweld-startup-")
 
 
+@cache
+def _compile_bytecode() -> None:
+    """pip did this for the peers when it installed them, but does not for a checkout."""
+    import tensorweld
+
+    compileall.compile_dir(Path(tensorweld.__file__).parent, quiet=1)
+
+
 def _run(*job: object, warm: bool = False) -> dict[str, np.ndarray]:
     """Run a job of benchmarks.fresh, with empty caches unless `warm`."""
+    _compile_bytecode()
     with tempfile.TemporaryDirectory() as folder:
         caches = _scratch().name if warm else folder
         output = Path(folder, "output.npz")
