@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.backends.cpu import arithmetic
@@ -37,6 +38,17 @@ class Fold(NamedTuple):
         return x
 
 
+class Multiplied(Value):
+    """A product that remembers its factors, so that a sum can take it with one instruction."""
+
+    __slots__ = ("factors",)
+
+    def __init__(self, left: Value, right: Value) -> None:
+        whole = left * right
+        super().__init__(whole.code, whole.type, whole.text, whole.depth)
+        self.factors = left, right
+
+
 class Vectors(NamedTuple):
     """Which axis runs in vectors: `wide` lanes at a time, then `lanes` under a mask."""
 
@@ -65,10 +77,21 @@ class _Totals:
         for fold, total, term in zip(self._folds, self._totals, terms, strict=True):
             if mask is not None:
                 term = term.code.select(mask, term, fold.identity)
-            total.set(fold(total.get(), fold.narrow(term, total.type.lanes)))
+            if isinstance(term, Multiplied) and term.lanes == total.type.lanes:
+                total.set(term.code.multiply_add(*term.factors, total.get()))
+            else:
+                total.set(fold(total.get(), fold.narrow(term, total.type.lanes)))
 
     def get(self) -> list[Value]:
         return [total.get() for total in self._totals]
+
+
+def _copies(point: Point, axes: Sequence[Axis]) -> list[Point]:
+    points = [point]
+    for axis in axes:
+        assert isinstance(axis.extent, int)
+        points = [at.fix(axis, position) for at in points for position in range(axis.extent)]
+    return points
 
 
 @dataclass(frozen=True)
@@ -97,11 +120,10 @@ class Loops:
             return self.vector_loop(point, start, stop, inside, aligned=True)
         lanes = self.vectors.lanes if self.vectors and self.vectors.axis in rest else point.lanes
         if axis in self.unrolled:
-            assert isinstance(axis.extent, int)
+            run = list(takewhile(self.unrolled.__contains__, axes))
             totals = _Totals(point.code, self.folds, lanes)
-            point = point.unrolling()
-            for position in range(axis.extent):
-                totals.add(inside(point.fix(axis, position)))
+            for copy in _copies(point.unrolling(), run):
+                totals.add(self._nest(copy, axes[len(run) :], body))
             return totals.get()
         return self._counted(
             point, axis, start, stop, 1, lanes, lambda i: inside(point.at(axis, i))

@@ -75,6 +75,8 @@ class Point:
     """The stores of an unrolled body, which wait here in case they fill each other's gaps."""
     square: tuple[Axis, int] | None = None
     """The body runs once a lane for neighbours along this axis, and this is the n-th run."""
+    spared: frozenset[Guard] = frozenset()
+    """Guards that a branch around this point has shown to hold."""
 
     @property
     def code(self) -> Code:
@@ -180,7 +182,7 @@ class Point:
         self.code.store(word(FAULT_EXTENT), extent)
         self.code.store(word(FAULT), self.code.constant(1))
 
-    def _strided(self, size: Size) -> Strided | None:
+    def strided(self, size: Size) -> Strided | None:
         """A resolved index, if it moves evenly across the lanes."""
         if self.vector is None:
             return Strided(self._sum(size, INT64), self.code.constant(0))
@@ -193,7 +195,7 @@ class Point:
 
     def _holds(self, margin: Size) -> Value:
         margin = self.resolve(margin)
-        strided = self._strided(margin)
+        strided = self.strided(margin)
         if strided is None or strided.step.constant is None or abs(strided.step.constant) > 1024:
             return self._sum(margin, INT64) >= 0
         if strided.step.constant == 0:
@@ -221,7 +223,7 @@ class Point:
         if not isinstance(channels, int) or not 1 < channels * x.dtype.itemsize <= 4:
             return None
         pixel = self.resolve(storage.offset(x, replace_at(index, axis, 0)))
-        if channels == 1 or self._strided(pixel) or (channel := self.index(index[axis])).lanes > 1:
+        if channels == 1 or self.strided(pixel) or (channel := self.index(index[axis])).lanes > 1:
             return None
         places = self._parted(pixel, self._is_small(x))
         base, frozen = self.sweep.base(x), self.sweep.is_frozen(x)
@@ -254,7 +256,7 @@ class Point:
             runs[store.base.text, store.offset - terms_of(store.offset).get((), 0)].append(store)
         for run in runs.values():
             base, first, dtype, _ = run[0]
-            strided = self._strided(first)
+            strided = self.strided(first)
             dense = [store.offset - first for store in run] == list(range(len(run)))
             if not (strided and dense and strided.step.constant == len(run)):
                 for store in run:
@@ -267,7 +269,7 @@ class Point:
 
     def prefetch(self, x: Tensor, offset: Size) -> None:
         """Ask for the cache lines of a vector that is read or written in order."""
-        strided = self._strided(self.resolve(offset))
+        strided = self.strided(self.resolve(offset))
         if strided and strided.step.constant == 1 and self.mask is None:
             for lane in range(0, self.lanes, CACHE_LINE // x.dtype.itemsize):
                 self.code.prefetch(
@@ -282,7 +284,7 @@ class Point:
     ) -> Value:
         """`small` says that offsets fit 32 bits."""
         code, offset, kept = self.code, self.resolve(offset), arithmetic.storage(dtype)
-        type, strided = Type(kept, self.lanes), self._strided(offset)
+        type, strided = Type(kept, self.lanes), self.strided(offset)
         step = strided.step.constant if strided else None
         if strided and step == 0:
             value = code.load(code.offset(base, strided.first, kept), Type(kept), None, frozen)
@@ -314,12 +316,12 @@ class Point:
         step, rest = split_linear(offset, axis)
         if step != 1 or any(x == axis or isinstance(x, Lookup) for x in atoms_of(rest)):
             return None
-        return self._strided(offset - line)
+        return self.strided(offset - line)
 
     def write(self, base: Value, offset: Size, dtype: DType, value: Value) -> None:
         code, offset = self.code, self.resolve(offset)
         value = code.splat(arithmetic.to_storage(value, dtype), self.lanes)
-        strided = self._strided(offset)
+        strided = self.strided(offset)
         apart = strided is not None and self.lanes > 1 and strided.step.constant != 1
         if strided and apart and self.mask is None:
             for lane, address in enumerate(self._lane_addresses(base, strided, dtype)):
@@ -340,7 +342,7 @@ class Point:
         return [self.code.offset(first, offset.step * lane, dtype) for lane in range(self.lanes)]
 
     def _addresses(self, base: Value, offset: Size, dtype: DType, small: bool) -> Value:
-        if strided := self._strided(offset):
+        if strided := self.strided(offset):
             base = self.code.offset(base, strided.first, dtype)
             steps = self.lane_numbers(INT64) * strided.step
         else:
@@ -386,7 +388,7 @@ class Point:
 
     def _guarded(self, expr: Guard) -> Value:
         tests = []
-        for margin in expr.margins:
+        for margin in () if expr in self.spared else expr.margins:
             resolved = self.resolve(margin)
             if provably_at_most(resolved, -1):
                 return self.value(expr.outside)

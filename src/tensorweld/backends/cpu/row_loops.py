@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tensorweld.backends.cpu import arithmetic
-from tensorweld.backends.cpu.loops import Fold, Loops, Vectors, unroll_for, vectors_for
+from tensorweld.backends.cpu import arithmetic, interior
+from tensorweld.backends.cpu.loops import Fold, Loops, Multiplied, Vectors, unroll_for, vectors_for
 from tensorweld.backends.cpu.nests import (
     Nest,
     Probe,
@@ -21,10 +21,21 @@ from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.sorting import PAIR_BYTES, sort_key, sort_pairs
 from tensorweld.backends.cpu.storage import Storage
 from tensorweld.backends.cpu.target import Target
-from tensorweld.backends.cpu.values import INT64, POINTER, Value
+from tensorweld.backends.cpu.values import INT64, POINTER, Type, Value
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.element import Axis, Expr, Load, Reduce, Scan, Scatter, Sort, extents, positions
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.element import (
+    Apply,
+    Axis,
+    Expr,
+    Load,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    extents,
+    positions,
+)
+from tensorweld.ir.node import Kind, Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import expressions_of
@@ -205,7 +216,7 @@ class ShapedLoop:
             for stage, binding in bindings.items():
                 here = at.bind(binding)
                 if isinstance(stage.body, Reduce):
-                    terms.append(here.code.splat(here.value(stage.body.value), here.lanes))
+                    terms.append(_term(here, stage, stage.body))
                 elif isinstance(stage.body, Scatter):
                     _scatter(here, stage, stage.body)
                 elif isinstance(stage.body, Expr):
@@ -221,13 +232,16 @@ class ShapedLoop:
             order = _vector_last(rolled, vectors and vectors.axis)
             Loops(vectors).run(point, order, copies if unrolled else body)
             return
-        totals = Loops(vectors, unrolled, [_fold_of(x) for x in self.reductions]).run(
-            point, axes, body
-        )
+        folds = [_fold_of(stage) for stage in self.reductions]
+        totals = [point.code.variable(x.identity, Type(x.dtype, point.lanes)) for x in folds]
+        terms = [(expressions_of(stage.body)[0], bindings[stage]) for stage in self.reductions]
+        for version in interior.versions(point, terms, axes):
+            results = Loops(vectors, unrolled, folds).run(version, axes, body)
+            for total, result in zip(totals, results, strict=True):
+                total.set(result)
         for stage, total in zip(self.reductions, totals, strict=True):
-            finish_stage(
-                point.bind(bindings[stage]), stage, arithmetic.rounded(total, stage.tensor.dtype)
-            )
+            value = arithmetic.rounded(total.get(), stage.tensor.dtype)
+            finish_stage(point.bind(bindings[stage]), stage, value)
 
     def _scan(self, point: Point, scan: Scan) -> None:
         stage, [axis] = self.loop.first, self.inner.axes
@@ -254,6 +268,16 @@ class ShapedLoop:
             here = point.at(axis, position).bind(self.loop.bindings[stage])
             source = code.load(code.offset(ordered, 2 * position + 1, DType.INT64), INT64)
             finish_stage(here, stage, source)
+
+
+def _term(point: Point, stage: Stage, body: Reduce) -> Value:
+    """A contraction that runs as a sum, such as a depthwise convolution, fuses its products."""
+    code, value = point.code, body.value
+    is_product = isinstance(value, Apply) and value.op.name == "mul"
+    if is_product and stage.nodes[-1].op.kind is Kind.CONTRACT:
+        assert isinstance(value, Apply)
+        return Multiplied(*(code.splat(point.value(x), point.lanes) for x in value.operands))
+    return code.splat(point.value(value), point.lanes)
 
 
 def _fold_of(stage: Stage) -> Fold:
