@@ -46,7 +46,7 @@ def test_empty_and_senseless_boxes_give_zeros_and_far_ones_the_corner():
     assert_array_equal(
         crops[5:], np.broadcast_to(FRAME[[-1, 0], [-1, 0], None, None], (2, 3, 5, 3))
     )
-    assert tw.image.crop_resize(FRAME, np.zeros((0, 4)), (3, 5)).shape == (0, 3, 5, 3)
+    assert tw.image.crop_resize(FRAME, [], (3, 5)).shape == (0, 3, 5, 3)
 
 
 def test_a_box_reads_nothing_outside_itself():

@@ -51,7 +51,7 @@ def _as_data(name: str, value: Any) -> Any:
         raise InputError(f"{name} must be an array of numbers: {error}") from None
     if array.dtype.kind in "OSU":
         raise InputError(f"{name} must be an array of numbers, not {type(value).__name__}.")
-    return array
+    return array.reshape(0, 4) if name == "boxes" and array.shape == (0,) else array
 
 
 def _public(function: Callable[..., Tensor]) -> Callable[..., Any]:

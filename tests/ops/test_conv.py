@@ -1,5 +1,7 @@
 """Convolution and pooling in random configurations, against torch and finite differences."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -118,6 +120,9 @@ def test_pooling_matches_torch(seed):
         ((4, 3, 9, 3), {}, r"the kernel \(9, 3\) must fit the padded input \(8, 7\)"),
         ((4, 3, 0, 3), {}, "must be 1 or more"),
         ((4, 3, 3, 3), {"strides": (1, 0)}, "must be 1 or more"),
+        ((4, 3, 3, 3), {"strides": 1.5}, "in integers, not as 1.5"),
+        ((4, 3, 3, 3), {"pads": "same"}, "in integers, not as 'same'"),
+        ((4, 3, 3, 3), {"bias": placeholder("bias", np.float32, [5])}, "each of 4 channels"),
         ((4, 1, 3, 3), {"groups": 3}, "cannot be divided into 3 groups"),
         ((4, 3, 3), {}, "as many axes"),
     ],
@@ -169,3 +174,24 @@ def test_gradients_of_pooling_match_finite_differences(seed):
         return pooling.adaptive_average_pool(pooled + pooling.lp_pool(x, 3, *options), [2] * rank)
 
     assert_gradients_match_differences(pools, rng.standard_normal((2, 3, *ints(rng, 7, 11, rank))))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 6))
+def test_windows_inside_and_at_the_edge_of_a_wide_image_match_torch(seed):
+    """Rows of several vectors, before and after a dense layer turns the layout channels-last."""
+    rng = np.random.default_rng(seed)
+    taps, stride, dilation = [(3, 1, 1), (3, 2, 1), (5, 1, 2)][seed % 3]
+    shapes = (2, 3, 11, 83), (3, 1, taps, taps), (37, 3, taps, taps), (37, 1, taps, taps)
+    arrays = [rng.standard_normal(shape, np.float32) / taps for shape in shapes]
+
+    def layers(convolve, pool, x, first, dense, last):
+        def depthwise(x, weight):
+            return convolve(x, weight, None, stride, taps // 2, dilation, weight.shape[0])
+
+        wide = convolve(x, dense, None, 1, taps // 2)
+        pools = [pool(y, (taps, taps), stride, taps // 2) for y in (x, wide)]
+        return [depthwise(x, first), depthwise(wide, last), *pools]
+
+    ours = partial(layers, conv.conv, pooling.max_pool)
+    results = run(ours, *arrays, symbolic=[0, 2, 3] if seed > 2 else [])
+    assert_close(results, layers(F.conv2d, F.max_pool2d, *map(torch.tensor, arrays)))

@@ -245,6 +245,10 @@ def _require_channels(x: Tensor, weight: Tensor, channels: Size) -> None:
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:
     """A vector with an entry for each channel of `like`, shaped to broadcast against it."""
+    if isinstance(spare := values.size - like.shape[1], int) and spare:
+        raise ModelError(
+            f"the bias {values.type} needs an entry for each of {like.shape[1]} channels"
+        )
     return views.reshape(values, (like.shape[1], *[1] * (like.rank - 2)))
 
 
@@ -290,6 +294,8 @@ def conv_transpose(
         + extra[a] - before - after
         for a, (before, after) in enumerate(pad_pairs(pads, rank))
     ]  # fmt: skip
+    if any(isinstance(size, int) and size < 1 for size in sizes):
+        raise ModelError(f"the padding {pads} leaves a result of sizes {tuple(sizes)}")
     result = conv_input_gradient(x, weight, sizes, strides, pads, dilations, groups)
     return result if bias is None else result + per_channel(bias, result)
 

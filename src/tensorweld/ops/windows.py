@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from numbers import Integral
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,22 +27,27 @@ from tensorweld.ir.size import Poly, Shape, Size, ceil_div, maximum, minimum
 from tensorweld.ops import maps
 from tensorweld.ops.shapes import common_dtype, require_valid_shape
 
-T = TypeVar("T")
 Steps: TypeAlias = int | Sequence[int]
 Pads: TypeAlias = Size | Sequence[Size | tuple[Size, Size]]
 """One width for every side, or for each axis a width or a `(before, after)` pair."""
 
 
-def per_axis(values: T | Sequence[T], rank: int, what: str) -> tuple[T, ...]:
+def per_axis(values: Any, rank: int, what: str) -> tuple[Any, ...]:
     """One value for each spatial axis, from that many or from one for all."""
-    given = tuple(values) if isinstance(values, Sequence) else (values,)
+    given = tuple(values) if isinstance(values, list | tuple | range) else (values,)
     if len(given) not in (1, rank):
         raise ModelError(f"{what} {given} must have one entry for each of the {rank} spatial axes")
     return given if len(given) == rank else given * rank
 
 
+def _whole(number: Any, what: str) -> int:
+    if not isinstance(number, Integral):
+        raise ModelError(f"{what} must be given in integers, not as {number!r}")
+    return int(number)
+
+
 def steps_per_axis(steps: Steps, rank: int, what: str) -> tuple[int, ...]:
-    given: tuple[int, ...] = tuple(map(int, per_axis(steps, rank, what)))
+    given = tuple(_whole(step, what) for step in per_axis(steps, rank, what))
     if any(step < 1 for step in given):
         raise ModelError(f"{what} {given} must be 1 or more")
     return given
@@ -49,10 +55,10 @@ def steps_per_axis(steps: Steps, rank: int, what: str) -> tuple[int, ...]:
 
 def pad_pairs(pads: Pads, rank: int) -> tuple[tuple[Size, Size], ...]:
     def size(width: Any) -> Size:
-        return width if isinstance(width, Poly) else int(width)
+        return width if isinstance(width, Poly) else _whole(width, "the padding")
 
     given: tuple[Any, ...] = per_axis(pads, rank, "the padding")
-    pairs = [pad if isinstance(pad, Sequence) else (pad, pad) for pad in given]
+    pairs = [pad if isinstance(pad, list | tuple) else (pad, pad) for pad in given]
     if any(len(pair) != 2 for pair in pairs):
         raise ModelError(f"the padding {given} must hold widths or (before, after) pairs")
     return tuple((size(before), size(after)) for before, after in pairs)

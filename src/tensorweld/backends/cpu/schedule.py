@@ -11,12 +11,12 @@ from tensorweld.backends.cpu.product_sweep import ProductStages, ProductSweep
 from tensorweld.backends.cpu.row_sweep import RowSweep
 from tensorweld.backends.cpu.storage import CACHE_LINE, Scratch, Storage, Sweep, round_up, row_pitch
 from tensorweld.backends.cpu.target import Target
-from tensorweld.ir.element import Contract, Scatter
+from tensorweld.ir.element import Axis, Contract, Load, Scatter
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, maximum, product, split_linear
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Dim, Kernel, Stage
-from tensorweld.kernel.traverse import lookups_in
+from tensorweld.kernel.traverse import axes_in, lookups_in
 from tensorweld.ops.shapes import replace_at
 
 _MOST_EXPRESSIONS = 400
@@ -49,12 +49,18 @@ def _with_whole_pixels(kernel: Kernel, layouts: Layouts) -> Kernel:
     if kernel.has_products or len(kernel.dims) < 2 or isinstance(kernel.stages[0].body, Scatter):
         return kernel
     for stage in kernel.stages:
-        offsets = [layouts.offset(x.tensor, x.index) for x in stage.loads if lookups_in(x.index)]
+        gathers = [load for load in stage.loads if lookups_in(load.index)]
         for position, (dim, extent) in enumerate(zip(kernel.rows[stage], kernel.dims, strict=True)):
             short = len(dim) == 1 and isinstance(extent, int) and extent <= _SHORT
-            if short and any(split_linear(offset, dim[0])[0] in (1, -1) for offset in offsets):
+            if short and any(_stays_in_pixel(load, dim[0], layouts) for load in gathers):
                 return _without_dim(kernel, position)
     return kernel
+
+
+def _stays_in_pixel(gather: Load, axis: Axis, layouts: Layouts) -> bool:
+    if axis in axes_in(*(lookup.source for lookup in lookups_in(gather.index))):
+        return False
+    return split_linear(layouts.offset(gather.tensor, gather.index), axis)[0] in (-1, 0, 1)
 
 
 def _without_dim(kernel: Kernel, position: int) -> Kernel:
