@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from tensorweld.backends.cpu import interior
 from tensorweld.backends.cpu.loops import Loops, Vectors, vectors_for
 from tensorweld.backends.cpu.nests import Nest, Probe, bound, probes_of, shape_nest, vector_cost
 from tensorweld.backends.cpu.point import Point
@@ -20,6 +21,7 @@ from tensorweld.kernel.traverse import loads_in, lookups_in
 
 FIRST_ROW, _PANEL = Register("first_row"), Register("panel")
 _TERMS_AHEAD = 8
+_FEW_TERMS = 8
 
 Range: TypeAlias = tuple[Value, Value]
 
@@ -52,9 +54,13 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
         return []
 
     with code.loop(*rows) as row:
-        Loops(vectors_for(axis, lanes, 4) if axis else None).run(
-            point.at(x.row, row), nest.axes, copy
-        )
+        here = point.at(x.row, row)
+        if not all(isinstance(a.extent, int) and a.extent < _FEW_TERMS for a in nest.axes):
+            Loops(vectors_for(axis, lanes, 4) if axis else None).run(here, nest.axes, copy)
+            return
+        # No axis fills a vector, as in a network's first layer, so straight-line copies are best.
+        for version in interior.versions(here, [(left, {})], nest.axes):
+            Loops(None, nest.axes[-2:]).run(version, nest.axes, copy)
 
 
 def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None:
