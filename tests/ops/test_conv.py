@@ -195,3 +195,10 @@ def test_windows_inside_and_at_the_edge_of_a_wide_image_match_torch(seed):
     ours = partial(layers, conv.conv, pooling.max_pool)
     results = run(ours, *arrays, symbolic=[0, 2, 3] if seed > 2 else [])
     assert_close(results, layers(F.conv2d, F.max_pool2d, *map(torch.tensor, arrays)))
+
+
+def test_a_padded_convolution_of_a_single_term_matches_torch():
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal(shape, np.float32) for shape in [(2, 1, 5, 7), (3, 1, 1, 1)])
+    expected = F.conv2d(torch.tensor(x), torch.tensor(weight), padding=2)
+    assert_close(run(partial(conv.conv, pads=2), x, weight), [expected])

@@ -35,10 +35,9 @@ def versions(
         yield point
         return
     clear = reduce(Value.__and__, sorted(tests, key=lambda test: test.depth))
-    with point.code.when(clear):
-        yield replace(point, spared=frozenset(spared))
-    with point.code.when(~clear):
-        yield point
+    for condition, guards in ((clear, frozenset(spared)), (~clear, point.spared)):
+        with point.code.when(condition):  # What one branch computes must not serve the other.
+            yield replace(point, spared=guards, held=dict(point.held), memo={}, fetched=None)
 
 
 def _least(point: Point, margin: Size, axes: Sequence[Axis]) -> Value | None:
