@@ -84,7 +84,9 @@ class Op:
                 given = ", ".join(str(x.type) for x in inputs)
                 raise ModelError(f"{self.name}({given}): {error}") from None
         types = types if isinstance(types, list) else [types]
-        return Node(self, inputs, attrs, types, tuple(checks), PROVENANCE.get()).outputs
+        node = Node(self, inputs, attrs, types, tuple(checks), PROVENANCE.get())
+        node.typed_for = inputs
+        return node.outputs
 
 
 PRIMITIVES: dict[str, Op] = {}
@@ -103,7 +105,7 @@ _serials = itertools.count()
 class Node:
     """One operation. A node is younger than its inputs, so age is a topological order."""
 
-    __slots__ = ("attrs", "checks", "inputs", "op", "outputs", "provenance", "serial")
+    __slots__ = ("attrs", "checks", "inputs", "op", "outputs", "provenance", "serial", "typed_for")
 
     def __init__(
         self,
@@ -121,6 +123,8 @@ class Node:
         self.checks = checks
         self.provenance = provenance
         self.serial = next(_serials)
+        self.typed_for: tuple[Tensor, ...] | None = None
+        """The inputs for which its types are known to be right, which spares the verifier."""
 
     def __repr__(self) -> str:
         return f"<{self.op.name} at {self.origin!r}>"
@@ -141,7 +145,12 @@ class Node:
     def with_inputs(self, inputs: Sequence[Tensor]) -> Node:
         """The same operation on other tensors of the same types."""
         types = [output.type for output in self.outputs]
-        return Node(self.op, tuple(inputs), self.attrs, types, self.checks, self.provenance)
+        node = Node(self.op, tuple(inputs), self.attrs, types, self.checks, self.provenance)
+        if self.typed_for is not None and [x.type for x in inputs] == [
+            x.type for x in self.typed_for
+        ]:
+            node.typed_for = node.inputs
+        return node
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Tensor, Operand], Tensor]:
@@ -157,7 +166,7 @@ class Tensor:
     Operators never promote dtypes, and `==` is identity, so that tensors can be keys.
     """
 
-    __slots__ = ("dtype", "name", "node", "shape", "value")
+    __slots__ = ("dtype", "name", "node", "shape", "type", "value")
     __array_ufunc__ = None
 
     def __init__(
@@ -168,6 +177,7 @@ class Tensor:
         value: Array | None = None,
         name: str = "",
     ) -> None:
+        self.type = type
         self.dtype, self.shape = type
         self.node = node
         self.value = value
@@ -178,10 +188,6 @@ class Tensor:
 
     def __bool__(self) -> bool:
         raise TypeError("A graph's tensor has no truth value until the graph runs.")
-
-    @property
-    def type(self) -> TensorType:
-        return TensorType(self.dtype, self.shape)
 
     @property
     def rank(self) -> int:

@@ -20,7 +20,8 @@ def verify(graph: Graph, known_sizes: Iterable[str] = ()) -> None:
     for node in graph.nodes:
         try:
             _require_defined(node.inputs, defined)
-            _verify_types(node)
+            if node.typed_for is not node.inputs:
+                _verify_types(node)
             _require_known(node.attrs.values(), sizes)
             if node.op.kind is Kind.HOST:
                 sizes.update(defined_symbols(node.outputs))

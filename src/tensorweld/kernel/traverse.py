@@ -12,6 +12,7 @@ from tensorweld.ir.element import (
     Contract,
     Expr,
     Guard,
+    Index,
     Load,
     Lookup,
     Position,
@@ -22,6 +23,7 @@ from tensorweld.ir.element import (
     guard,
     lookup,
 )
+from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, substitute
 
 
@@ -90,6 +92,7 @@ class Rebuilder:
         self._values = dict(values or {})
         self._expand = expand
         self._done: dict[Expr, Expr] = {}
+        self._loads: dict[tuple[Tensor, Index], Load] = {}
 
     def size(self, size: Size) -> Size:
         for atom in lookups_in([size]):
@@ -105,7 +108,7 @@ class Rebuilder:
                 result = Apply(expr.op, tuple([self.expr(x) for x in expr.operands]), expr.dtype)
             case Load():
                 expanded = self._expand(expr)
-                result = self.expr(expanded) if expanded else self.place(expr)
+                result = self.expr(expanded) if expanded else self._shared(self.place(expr))
             case Guard():
                 margins = [self.size(margin) for margin in expr.margins]
                 result = guard(margins, self.expr(expr.inside), self.expr(expr.outside))
@@ -115,6 +118,9 @@ class Rebuilder:
                 result = expr
         self._done[expr] = result
         return result
+
+    def _shared(self, load: Load) -> Load:
+        return self._loads.setdefault((load.tensor, load.index), load)
 
     def place(self, load: Load) -> Load:
         return Load(load.tensor, tuple([self.size(i) for i in load.index]))

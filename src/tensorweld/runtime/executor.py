@@ -95,7 +95,7 @@ def _walk(target: Target, run_tasks: Function, share_out: Function) -> Function:
     with code.when(holding.get()):
         pool.publish(pools.HELD, 0)
     code.call("PyEval_RestoreThread", watch.pointer(tasks.THREAD_STATE))
-    return code.finish("walk", -watch.number(tasks.INTERRUPTED))
+    return code.finish("walk", -watch.number(tasks.INTERRUPTED), is_hot=False)
 
 
 def _enter(target: Target, walk: Function) -> Function:
@@ -151,7 +151,7 @@ def _enter(target: Target, walk: Function) -> Function:
         code.call_for(POINTER, "PyObject_CallOneArg", binding.pointer(2), head)  # It raises.
         fail_if(faulted, workspace, head)
     code.call("Py_DecRef", workspace)
-    return code.finish("enter", made)
+    return code.finish("enter", made, is_hot=False)
 
 
 def _decline_unless_expected(code: Code, table: Words, arrays: Words, count: Value) -> None:

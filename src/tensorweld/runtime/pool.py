@@ -111,7 +111,7 @@ def take_parts(target: Target, run_tasks: Function) -> Function:
                 with code.when(thread > 0):
                     _wake(code, _mailbox(pool, 0))
                 code.leave()
-    return code.finish("take_parts")
+    return code.finish("take_parts", is_hot=False)
 
 
 def worker(target: Target, take_parts: Function) -> Function:
@@ -127,7 +127,7 @@ def worker(target: Target, take_parts: Function) -> Function:
         crew = stamp_and_crew & _FIELD
         _wake_helpers(code, pool, thread, crew)
         code.call(take_parts, pool.start, code.constant(0, POINTER), thread, crew)
-    return code.finish("worker", code.constant(0, POINTER))
+    return code.finish("worker", code.constant(0, POINTER), is_hot=False)
 
 
 def share_out(target: Target, take_parts: Function) -> Function:
@@ -151,7 +151,7 @@ def share_out(target: Target, take_parts: Function) -> Function:
     _wake_helpers(code, pool, code.constant(0), crew)
     code.call(take_parts, pool.start, watch.start, 0, crew)
     _wait(code, pool, _mailbox(pool, 0), lambda: pool.observe(_PARTS_LEFT).equals(0))
-    return code.finish("share_out")
+    return code.finish("share_out", is_hot=False)
 
 
 def _muster(code: Code, pool: Words, wanted: Value) -> Value:

@@ -67,7 +67,7 @@ def run_tasks(target: Target) -> Function:
             code.call(function, frame.start, slots, *buffers, *rows, *columns)
         with code.when(watch.start.differs(0)):
             _look_for_signals(code, watch, frame)
-    return code.finish("run_tasks")
+    return code.finish("run_tasks", is_hot=False)
 
 
 def _look_for_signals(code: Code, watch: Words, frame: Words) -> None:

@@ -37,6 +37,8 @@ class Function:
     text: str = field(repr=False, compare=False)
     returns: Type | None = field(compare=False)
     callees: tuple[Function, ...] = field(repr=False, compare=False)
+    is_hot: bool = field(compare=False)
+    """If not, it runs only briefly, and is compiled four times as fast for being left rough."""
 
 
 @cache
@@ -100,7 +102,7 @@ class Code:
         self._callees: dict[Function, None] = {}
         self._numbers = itertools.count()
 
-    def finish(self, label: str, result: Number | None = None) -> Function:
+    def finish(self, label: str, result: Number | None = None, is_hot: bool = True) -> Function:
         self.leave(result)
         head = f"define {_spell(self._returns)} @SELF({_typed(*self.parameters)}) #0 {{"
         width = self.target.vector_bytes * 8
@@ -108,7 +110,9 @@ class Code:
         body = [*self._cells, *self._scopes[0].lines, "unreachable", "}"]
         text = "\n".join([*self._declarations, head, *body, f"attributes #0 = {{ {attributes} }}"])
         name = f"{label}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-        return Function(name, text.replace("@SELF", f"@{name}"), self._returns, (*self._callees,))
+        return Function(
+            name, text.replace("@SELF", f"@{name}"), self._returns, (*self._callees,), is_hot
+        )
 
     # Placing instructions
 

@@ -13,7 +13,7 @@ from tensorweld.backends.cpu.code import Function
 from tensorweld.backends.cpu.target import Target
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
-RECIPE = "1"
+RECIPE = "2"
 """Part of the key of cached objects: change it with the passes or the options below."""
 
 _lock = threading.RLock()
@@ -31,11 +31,11 @@ def host_target() -> Target:
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
     )
 
 
@@ -54,7 +54,7 @@ def _optimised(function: Function, target: Target, context: Any) -> Any:
 
 def object_code(function: Function, target: Target) -> bytes:
     with _lock, llvm.create_context() as context, _optimised(function, target, context) as module:
-        return bytes(_machine(target).emit_object(module))
+        return bytes(_machine(target, 2 if function.is_hot else 0).emit_object(module))
 
 
 def assembly(function: Function, target: Target) -> str:
