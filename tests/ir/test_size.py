@@ -16,6 +16,7 @@ from tensorweld.ir.size import (
     substitute,
     symbol,
 )
+from tensorweld.ops.views import slice_bounds
 
 A, B = symbol("a"), symbol("b")
 ROW, COLUMN = Axis("row", A), Axis("column", 12)
@@ -60,3 +61,13 @@ def test_a_remainder_is_known_to_be_in_range():
     assert provably_nonnegative(A % 8)
     assert provably_nonnegative(7 - A % 8)
     assert not provably_nonnegative(6 - A % 8)
+
+
+@pytest.mark.parametrize("start, stop", [(1, None), (None, -1), (2, -3)])
+def test_the_size_of_a_slice_of_a_slice_stays_short(start, stop):
+    size, items = A, range(100)
+    for _ in range(12):
+        size, items = slice_bounds(size, start, stop, 1)[1], items[start:stop]
+    assert evaluate(size, {"a": 100}) == len(items)
+    assert evaluate(size, {"a": 5}) == 0
+    assert len(str(size)) < 200

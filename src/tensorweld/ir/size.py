@@ -279,7 +279,29 @@ def provably_at_most(left: Size, right: Size) -> bool:
 def minimum(left: Size, right: Size) -> Size:
     if provably_at_most(left, right):
         return left
-    return right if provably_at_most(right, left) else Min(left, right).size
+    if provably_at_most(right, left):
+        return right
+    for first, second in ((left, right), (right, left)):
+        if (flatter := _without_inner_min(first, second)) is not None:
+            return flatter
+    # Taking out what the two share gives min(n - 1, 0) and min(n, 1) one atom, so they can cancel.
+    excess = from_terms({m: c for m, c in terms_of(left - right).items() if c > 0})
+    shared = left - excess
+    return shared + Min(excess, right - shared).size
+
+
+def _without_inner_min(left: Size, right: Size) -> Size | None:
+    """`min(rest + min(a, b), right)` is `min(rest + b, right)` if `rest + a` is never the least.
+
+    Left nested, the size of a slice of a slice would double in length with each one.
+    """
+    for monomial, coefficient in terms_of(left - right).items():
+        if coefficient == 1 and len(monomial) == 1 and isinstance(inner := monomial[0], Min):
+            rest = left - inner.size
+            for a, b in (inner.operands, inner.operands[::-1]):
+                if provably_at_most(right, rest + a):
+                    return minimum(rest + b, right)
+    return None
 
 
 def maximum(left: Size, right: Size) -> Size:

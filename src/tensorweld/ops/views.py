@@ -324,18 +324,22 @@ def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -
     """
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def resolve(bound: Size | None, default: Size) -> Size:
+    def resolve(bound: Size | None, default: Size) -> tuple[Size, Size, Size]:
+        """The bound clamped at both ends, at the low one only, and at the high one only."""
         if bound is None:
-            return default
+            return default, default, default
         if isinstance(bound, int) and not -(2**62) < bound < 2**62:  # Exporters' "to the end".
-            return high if bound > 0 else low
+            return resolve(None, high if bound > 0 else low)
         if bound != 0 and provably_nonnegative(-bound):
-            return maximum(bound + size, low)
-        return minimum(bound, high)
+            clamped = maximum(bound + size, low)
+            return clamped, clamped, bound + size
+        clamped = minimum(bound, high)
+        return clamped, bound, clamped
 
-    first = resolve(start, low if step > 0 else high)
-    end = resolve(stop, high if step > 0 else low)
-    distance, stride = (end - first, step) if step > 0 else (first - end, -step)
+    first, *firsts = resolve(start, low if step > 0 else high)
+    _, *ends = resolve(stop, high if step > 0 else low)
+    # The other two clamps matter only to an empty slice, and would make its size a longer formula.
+    distance, stride = (ends[1] - firsts[0], step) if step > 0 else (firsts[1] - ends[0], -step)
     return first, (maximum(distance, 0) + stride - 1) // stride
 
 
