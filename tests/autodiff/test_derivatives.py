@@ -114,7 +114,7 @@ def test_first_and_second_derivatives(name):
 @pytest.mark.parametrize("name", AT_ZEROS)
 def test_products_that_hold_zeros(name):
     function, x = AT_ZEROS[name]
-    assert_matches_differences(graph_of(function, x), [x])
+    assert_matches_differences(*assert_matches_differences(graph_of(function, x), [x]))
 
 
 @pytest.mark.parametrize("policy", FusionPolicy)

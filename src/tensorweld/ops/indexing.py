@@ -173,6 +173,9 @@ def _scatter_vjp(
     def into(x: Tensor, values: Tensor, how: Combine) -> Tensor:
         return scatter(x, values, indices, sources, how, clamp)
 
+    def sum_of_others(values: Tensor) -> Tensor:
+        return at_updates(into(views.full(base.shape, 0, values.dtype), values, "add")) - values
+
     if combine == "add":
         grads = grad, at_updates(grad)
     elif combine == "replace":  # Of several updates to one place, only the last counts.
@@ -184,10 +187,12 @@ def _scatter_vjp(
         )
     elif combine == "mul":
         zero = maps.equal(updates, 0)
-        nonzero, zeros = maps.where(zero, 1, updates), maps.cast(zero, DType.INT64)
-        other_zeros = at_updates(into(views.full(base.shape, 0, DType.INT64), zeros, "add")) - zeros
+        nonzero = maps.where(zero, 1, updates)
         others = at_updates(grad * into(base, nonzero, "mul")) / nonzero
-        grads = into(grad, updates, "mul"), maps.where(other_zeros > 0, 0, others)
+        other_zeros = sum_of_others(maps.cast(zero, DType.INT64))
+        # A lone other zero stays a factor, because the second derivative by it is not 0.
+        others *= maps.where(other_zeros > 0, sum_of_others(maps.where(zero, updates, 0)), 1)
+        grads = into(grad, updates, "mul"), maps.where(other_zeros > 1, 0, others)
     else:  # Ties share the gradient equally.
         kept = maps.cast(maps.equal(base, out), base.dtype)
         taken = maps.cast(maps.equal(updates, at_updates(out)), base.dtype)

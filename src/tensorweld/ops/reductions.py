@@ -153,11 +153,18 @@ def _sum_from_end(x: Tensor, axis: int) -> Tensor:
 
 
 def _cumprod_vjp(grad: Tensor, out: Tensor, x: Tensor, axis: int) -> tuple[Tensor]:
+    """Divides each element out of the products, except the zeros, which are left out instead.
+
+    Past the second zero of a line, both the first and the second derivative are 0 either way.
+    """
     zero = equal(x, 0)
-    first_zero = zero & equal(cumsum(cast(zero, DType.INT64), axis), 1)
-    at_zero = _sum_from_end(grad * cumprod(where(first_zero, 1, x), axis), axis)
-    elsewhere = _sum_from_end(grad * out, axis) / where(zero, 1, x)
-    return (where(first_zero, at_zero, elsewhere),)
+    zeros_so_far = cumsum(cast(zero, DType.INT64), axis)
+    result = _sum_from_end(grad * out, axis) / where(zero, 1, x)
+    for count in (1, 2):
+        left_out = zero & equal(zeros_so_far, count)
+        others = cumprod(where(left_out, 1, x), axis)
+        result = where(left_out, _sum_from_end(grad * others, axis), result)
+    return (result,)
 
 
 _cumsum = _scan("cumsum", maps.add, np.add, lambda g, out, x, axis: (_sum_from_end(g, axis),))
