@@ -121,3 +121,9 @@ def test_can_fuse_refuses_to_close_a_cycle():
     graph = tw.jit(lambda x: np.sin(e := np.exp(x)) + e).graph(normal(5))
     exp, _, add = graph.nodes
     assert "cycle" in tw.can_fuse(graph, [exp, add]).reason
+
+
+def test_an_output_that_views_a_result_is_reported_in_its_own_shape():
+    report = tw.jit(lambda x: np.exp(x).T.reshape(7, 5, 3)).report(normal(15, 7))
+    [kernel] = report.kernels
+    assert [value.type for value in kernel.outputs] == ["float32[7, 5, 3]"]

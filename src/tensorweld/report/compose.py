@@ -27,9 +27,9 @@ def compose_report(
     tensors = [*graph.inputs, *(x for node in graph.nodes for x in node.outputs)]
     symbols = symbols_of(*(size for x in tensors for size in x.shape))
     sizes = {name: known_sizes.get(name, typical.of_symbol(name)) for name in symbols}
-    names = {x: x.name for x in graph.inputs if x.name}
+    named = {x: ValueRef(x.name, str(x.type)) for x in graph.inputs if x.name}
     for name, x in zip(graph.output_names, graph.outputs, strict=True):
-        names[x] = names[fused.sources[x]] = name
+        named[fused.sources[x]] = ValueRef(name, str(x.type))
     numbers: dict[Tensor, int] = {}
 
     def value_of(size: Size) -> int:
@@ -37,7 +37,7 @@ def compose_report(
 
     def refer(x: Tensor) -> ValueRef:
         x = fused.sources.get(x, x)
-        return ValueRef(names.get(x) or f"%{numbers.setdefault(x, len(numbers))}", str(x.type))
+        return named.get(x) or ValueRef(f"%{numbers.setdefault(x, len(numbers))}", str(x.type))
 
     def render(number: int, form: str) -> str:
         step = fused.steps[number]
