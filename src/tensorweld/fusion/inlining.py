@@ -7,6 +7,7 @@ is wanted, and by whom.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from tensorweld.fusion.borders import Borders
 from tensorweld.fusion.cost import CostModel
 from tensorweld.fusion.fragments import fusion_role
 from tensorweld.ir.element import (
+    Axis,
     Body,
     Contract,
     Expr,
@@ -22,6 +24,7 @@ from tensorweld.ir.element import (
     Index,
     Literal,
     Load,
+    Lookup,
     Reduce,
     Scatter,
     axes_over,
@@ -29,13 +32,16 @@ from tensorweld.ir.element import (
     positions,
 )
 from tensorweld.ir.node import Kind, Node, Tensor
-from tensorweld.ir.size import product
+from tensorweld.ir.size import Atom, Size, atoms_of, product
 from tensorweld.kernel.stage import HostCall, Stage
 from tensorweld.kernel.traverse import Rebuilder, expressions_of, loads_in
 from tensorweld.ops.mixing import mix
+from tensorweld.passes.algebra import CONCAT_RUN
 
 # A stage stays small enough for recursion, and for LLVM, whose time is not linear.
 _DEEPEST, _MOST_NODES = 48, 400
+_MOST_NESTING = 2
+"""Of quotients in an index. Each reshape of a transpose adds one, and triples its length."""
 _MOST_RECOMPUTED_NODES = 8
 _MOST_PACKING_COST = 8
 _INLINABLE = (Kind.MAP, Kind.VIEW, Kind.GATHER)
@@ -132,8 +138,10 @@ class _Inliner:
     def is_stage(self, node: Node, demands: dict[tuple[Node, Index], _Demand]) -> bool:
         if node.op.kind not in _INLINABLE or fusion_role(node.op) is None:
             return True
-        for (root, _), demand in demands.items():
-            if node.inputs and demand.depth > _DEEPEST:
+        if len(node.inputs) >= CONCAT_RUN:
+            return True
+        for (root, index), demand in demands.items():
+            if node.inputs and (demand.depth > _DEEPEST or _nesting(index) > _MOST_NESTING):
                 return True
             if node.op.kind is not Kind.VIEW and self.sizes[root] > _MOST_NODES:
                 return True
@@ -210,6 +218,16 @@ class _Inliner:
         if (number := load.tensor.scalar) is not None and all(i == 0 for i in load.index):
             return Literal(number, load.dtype)
         return self.inlined.get((load.tensor, load.index))
+
+
+def _nesting(sizes: Iterable[Size]) -> int:
+    """How deep the quotients of loop variables lie inside each other."""
+    depths: dict[Atom, int] = {}
+    for atom in sorted({a for size in sizes for a in atoms_of(size)}, key=lambda a: len(a.key)):
+        inner = [depths[a] for size in atom.operands for a in atoms_of(size) if a in depths]
+        if inner or isinstance(atom, Axis | Lookup):
+            depths[atom] = max(inner, default=-1) + 1
+    return max(depths.values(), default=0)
 
 
 def _lower(node: Node, index: Index) -> Body:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu.point import LONGEST_SHUFFLED_STRIDE
 from tensorweld.backends.cpu.storage import Storage
-from tensorweld.ir.element import Axis, Expr, Guard, Load, extents, spread_over
+from tensorweld.ir.element import Axis, Expr, Guard, Load, Lookup, extents, spread_over
 from tensorweld.ir.size import (
     Atom,
     FloorDiv,
@@ -57,25 +57,24 @@ class Opaque(Atom):
 
 
 def probes_of(storage: Storage, roots: Iterable[Expr]) -> list[Probe]:
-    known: dict[Atom, Size] = {}
+    def integers(expr: Expr) -> Sequence[Size]:
+        return (
+            [storage.offset(expr.tensor, expr.index)] if isinstance(expr, Load) else sizes_in(expr)
+        )
 
-    def gather(*exprs: Expr) -> list[Probe]:
-        probes = []
-        for expr in walk(*exprs):
-            sizes = (
-                [storage.offset(expr.tensor, expr.index)]
-                if isinstance(expr, Load)
-                else sizes_in(expr)
-            )
-            for atom in lookups_in(sizes):
-                if atom not in known:
-                    known[atom] = Opaque(*{p.size: None for p in gather(atom.source)}).size
-            probes += [
-                Probe(substitute(x, known), _ROLES.get(type(expr), Role.DATA)) for x in sizes
-            ]
-        return probes
+    def stand_in(lookup: Lookup) -> Size:
+        """Lookups behind it are blank, or a chain of gathers would double its length each time."""
+        behind = [size for expr in walk(lookup.source) for size in integers(expr)]
+        blanks: dict[Atom, Size] = dict.fromkeys(lookups_in(behind), Opaque().size)
+        return Opaque(*{substitute(size, blanks): None for size in behind}).size
 
-    return gather(*roots)
+    probes = [
+        Probe(size, _ROLES.get(type(expr), Role.DATA))
+        for expr in walk(*roots)
+        for size in integers(expr)
+    ]
+    lookups = dict.fromkeys(lookups_in(probe.size for probe in probes))
+    return bound(probes, {lookup: stand_in(lookup) for lookup in lookups})
 
 
 def bound(probes: Iterable[Probe], *bindings: Mapping[Atom, Size]) -> list[Probe]:

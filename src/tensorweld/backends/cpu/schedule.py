@@ -11,7 +11,7 @@ from tensorweld.backends.cpu.product_sweep import ProductStages, ProductSweep
 from tensorweld.backends.cpu.row_sweep import RowSweep
 from tensorweld.backends.cpu.storage import CACHE_LINE, Scratch, Storage, Sweep, round_up, row_pitch
 from tensorweld.backends.cpu.target import Target
-from tensorweld.ir.element import Axis, Contract, Load, Scatter
+from tensorweld.ir.element import Axis, Contract, Guard, Load, Scatter
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, maximum, product, split_linear
 from tensorweld.kernel.layout import Layouts
@@ -86,7 +86,7 @@ def _form_sweeps(kernel: Kernel) -> list[Stages]:
     home: dict[Tensor, int] = {}
     for stage in kernel.stages:
         latest = max((home[x] for x in stage.reads if x in home), default=-1)
-        number, length = len(sweeps) - 1, len(stage.expressions)
+        number, length = len(sweeps) - 1, _length(stage)
         source = sweeps[latest] if latest >= 0 else None
         if isinstance(stage.body, Contract):
             if latest == number or not _shares_block(sweeps[-1], stage, kernel):
@@ -113,6 +113,12 @@ def _form_sweeps(kernel: Kernel) -> list[Stages]:
         lengths[number] += length
         home[stage.tensor] = number
     return sweeps
+
+
+def _length(stage: Stage) -> int:
+    """What a stage adds to a function. Many branches slow LLVM far more than arithmetic does."""
+    branches = sum(isinstance(expr, Guard) for expr in stage.expressions)
+    return len(stage.expressions) + branches**2 // 4
 
 
 def _is_one_block(stage: Stage, kernel: Kernel) -> bool:
