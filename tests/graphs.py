@@ -4,18 +4,22 @@ import random
 
 import numpy as np
 
+from tensorweld.errors import InputError
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
-from tensorweld.ir.node import constant, placeholder
-from tensorweld.ir.size import evaluate, symbol
-from tensorweld.ops import indexing, maps, matmul, reductions, views
+from tensorweld.ir.node import Kind, Op, constant, placeholder
+from tensorweld.ir.size import evaluate, evaluate_shape, symbol
+from tensorweld.ops import conv, indexing, maps, matmul, reductions, regions, views, windows
+from tensorweld.ops.mixing import mix
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
 
 SIZES = [0, 1, 1, 2, 3, 3, 4, 5, 7, 8, 13, 16, 19, 33, 70]
 _MOST_ELEMENTS = 60_000
 _EXACT_LIMIT = 64
+_INDEX_TYPES = [DType.INT32, DType.INT64] * 2 + [DType.INT8, DType.UINT16, DType.UINT64]
+_ON_HOST = Op("on_host", Kind.HOST, lambda x: x.type, np.flip)
 
 
 def small_numbers(rng, dtype, shape):
@@ -32,7 +36,7 @@ class RandomGraph:
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.symbols = {name: self.random.choice(SIZES) for name in "ab"}
         self.dtype = self.random.choice([DType.FLOAT32] * 8 + list(DType))
-        self.inputs, self.arrays = [], []
+        self.inputs, self.arrays, self.indexed = [], [], {}
         self.values = [self.fresh([self.size() for _ in range(self.random.randint(0, 4))])]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
         moves += [self.move_binary] * 3 + [self.move_reduce, self.move_matmul]
@@ -44,6 +48,22 @@ class RandomGraph:
         sizes = placeholder("sizes", DType.BOOL, ["a", "b"])
         self.graph = Graph([*self.inputs, sizes], outputs)
         self.arrays.append(np.zeros(list(self.symbols.values()), bool))
+
+    def at_other_sizes(self):
+        """Inputs for other values of the symbols, or None if the graph does not take them."""
+        symbols = {name: self.random.choice(SIZES) for name in self.symbols}
+        if not all(check.holds(symbols) for check in self.graph.checks):
+            return None
+        if any(evaluate(x.size, symbols) > _MOST_ELEMENTS * 5 for x in self.values + self.inputs):
+            return None
+        arrays = []
+        for x in self.graph.inputs:
+            shape = evaluate_shape(x.shape, symbols)
+            if x in self.indexed:
+                arrays.append(self.index_array(x.dtype, evaluate(self.indexed[x], symbols), shape))
+            else:
+                arrays.append(small_numbers(self.rng, x.dtype, shape))
+        return arrays
 
     def value_of(self, size):
         return evaluate(size, self.symbols)
@@ -159,15 +179,86 @@ class RandomGraph:
             return views.concat(parts, self.axis(x))
         return views.stack(parts, self.random.randint(0, x.rank))
 
+    def index_array(self, dtype, size, shape):
+        size = min(max(size, 1), dtype.highest)
+        return self.rng.integers(-size * dtype.is_signed, size, shape).astype(dtype.numpy)
+
     def indices(self, size, shape):
-        size, dtype = self.value_of(size), self.random.choice([DType.INT32, DType.INT64])
-        array = self.rng.integers(-size, size, [self.value_of(n) for n in shape])
-        return self.fresh(shape, dtype, array.astype(dtype.numpy))
+        dtype = self.random.choice(_INDEX_TYPES)
+        array = self.index_array(dtype, self.value_of(size), [self.value_of(n) for n in shape])
+        self.indexed[index := self.fresh(shape, dtype, array)] = size
+        return index
 
     def move_take(self, x):
         if not x.rank or not self.value_of(x.shape[axis := self.axis(x)]):
             return None
-        return indexing.take(x, self.indices(x.shape[axis], [self.size()]), axis)
+        if self.random.random() < 0.3:
+            return indexing.take_along_axis(x, self.indices(x.shape[axis], x.shape), axis)
+        index = self.indices(x.shape[axis], [self.size()])
+        return indexing.take(x, index, axis, clamp=self.random.random() < 0.3)
+
+    def move_position(self, x):
+        if not x.rank:
+            return None
+        return reductions.argmax(x, self.axis(x), keepdims=self.random.random() < 0.5)
+
+    def move_place(self, x):
+        if not x.rank:
+            return None
+        axis, step = self.axis(x), self.random.choice([1, 2, 3, -1, -2])
+        start, count = views.slice_bounds(
+            x.shape[axis], self.random.choice([None, 1, -2]), None, step
+        )
+        part = self.fresh([count if n == axis else size for n, size in enumerate(x.shape)], x.dtype)
+        starts = [start if n == axis else 0 for n in range(x.rank)]
+        return views.place(x, part, starts, [step if n == axis else 1 for n in range(x.rank)])
+
+    def sliding(self, sizes):
+        """Arguments for windows that fit these sizes: kernel, strides, pads and dilations."""
+        kernel, strides, dilations = (
+            self.random.choices(among, k=len(sizes))
+            for among in ([1, 2, 3], [1, 1, 2, 3], [1, 1, 2])
+        )
+        pads = [
+            (self.random.randint(0, 2), max(windows.span(taps, dilation) - self.value_of(size), 1))
+            for size, taps, dilation in zip(sizes, kernel, dilations, strict=True)
+        ]
+        return kernel, strides, pads, dilations
+
+    def move_window(self, x):
+        if not 0 < x.rank < 5 or x.dtype is DType.BOOL:
+            return None
+        sizes = x.shape[-self.random.randint(1, 2) :]
+        sliding = windows.Sliding.over(sizes, *self.sliding(sizes))
+        taps = windows.window(x, sliding, fill=1)
+        if self.random.random() < 0.3:
+            return self.tame(windows.overlap_add(taps, sliding, sizes))
+        return reductions.max(taps, range(x.rank, taps.rank)) if x.rank > 2 else taps
+
+    def move_conv(self, x):
+        if x.rank not in (3, 4) or x.dtype is DType.BOOL or x.shape[1] not in SIZES[1:]:
+            return None
+        groups = self.random.choice([n for n in (1, 1, 2, x.shape[1]) if x.shape[1] % n == 0])
+        kernel, *geometry = self.sliding(x.shape[2:])
+        outputs = groups * self.random.choice([1, 2, 5, 19][: 4 if groups < 3 else 2])
+        weight = self.fresh([outputs, x.shape[1] // groups, *kernel], x.dtype)
+        return self.tame(conv.conv(x, weight, None, *geometry, groups))
+
+    def move_mix(self, x):
+        if not x.rank or x.dtype.widened is not x.dtype or not x.dtype.is_float:
+            return None
+        if (count := x.shape[axis := self.axis(x)]) not in range(1, 6):
+            return None
+        rows = self.rng.integers(-2, 3, (self.random.randint(1, 4), count)).astype(float)
+        return self.tame(mix(x, matrix=tuple(map(tuple, rows.tolist())), axis=axis))
+
+    def move_border(self, x):
+        if self.random.random() < 0.5:
+            return _ON_HOST(x)
+        with regions.lowering_blocks(regions.FusionPolicy.DIRECT):
+            return regions.block(lambda x, y: self.move_reduce(maps.maximum(x, y)))(
+                x, self.partner(x)
+            )
 
     def move_scatter(self, x):
         if not x.rank or not self.value_of(x.shape[axis := self.axis(x)]):
@@ -197,3 +288,14 @@ def assert_runs_exactly(graph, arrays, **options):
     executable = compile_graph(graph, Options(**options))
     assert_same(executable.run(arrays), interpret(graph, arrays))
     return executable
+
+
+def assert_right_at_several_sizes(case, **options):
+    """One compilation serves the sizes that the graph was grown for, and others."""
+    executable = assert_runs_exactly(case.graph, case.arrays, **options)
+    for arrays in filter(None, (case.at_other_sizes() for _ in range(3))):
+        try:
+            wanted = interpret(case.graph, arrays)
+        except InputError:  # A constant index outgrew its axis.
+            continue
+        assert_same(executable.run(arrays), wanted)

@@ -11,7 +11,7 @@ from tensorweld import pipeline
 from tensorweld.backends.cpu import grid
 from tensorweld.fusion.cost import CPU
 from tensorweld.runtime.guards import guard_pages
-from tests.graphs import RandomGraph, assert_runs_exactly
+from tests.graphs import RandomGraph, assert_right_at_several_sizes, assert_runs_exactly
 
 # On this machine a small graph meets the choices that the real one makes only for large ones.
 TINY = replace(
@@ -31,7 +31,7 @@ cases = st.builds(RandomGraph, seed=st.integers(0, 2**32), steps=st.integers(1, 
 @given(cases)
 def test_with_a_guard_page_behind_every_buffer(case):
     with guard_pages():
-        assert_runs_exactly(case.graph, case.arrays)
+        assert_right_at_several_sizes(case)
 
 
 @settings(max_examples=80)
@@ -40,7 +40,7 @@ def test_when_every_loop_is_cut_and_shared_out(case):
     with pytest.MonkeyPatch.context() as patch, guard_pages():
         patch.setattr(pipeline, "CPU", TINY)
         patch.setattr(grid, "_WORK_PER_THREAD", 1)
-        assert_runs_exactly(case.graph, case.arrays, threads=3)
+        assert_right_at_several_sizes(case, threads=3)
 
 
 @settings(max_examples=20)
@@ -64,4 +64,4 @@ def test_many_more(machine, monkeypatch):
     for seed in range(400):
         case = RandomGraph(seed, steps=4 + seed % 16)
         with guard_pages():
-            assert_runs_exactly(case.graph, case.arrays)
+            assert_right_at_several_sizes(case)
