@@ -188,6 +188,17 @@ def test_frozen_weights_go_with_their_module():
     assert executable() is None
 
 
+@torch.no_grad()
+def test_freeze_gives_up_on_a_weight_that_keeps_being_replaced():
+    layer, x = nn.Linear(7, 5), torch.randn(3, 7)
+    ours = compiled(layer, freeze=True)
+    with recording.recording() as steps:
+        for _ in range(12):
+            layer.bias = nn.Parameter(torch.randn(5))
+            assert_same(ours(x), layer(x))
+    assert steps[-1].executable is steps[-2].executable
+
+
 def test_freeze_does_not_apply_to_training():
     with pytest.warns(UserWarning, match="ignores `freeze`"):
         assert compiled(nn.Linear(7, 5), freeze=True)(torch.randn(3, 7)).requires_grad

@@ -69,9 +69,8 @@ def _pooling_rules(rank: int) -> None:
         divisor: int | None = None,
     ) -> Tensor:
         refuse_unless(x.dtype.is_float, "an average of integers")
-        return pooling.average_pool(
-            x, *window_of(kernel, strides, pads, 1, ceil), count_padding, divisor
-        )
+        sizes, steps, *_ = window_of(kernel, strides)
+        return pooling.average_pool(x, sizes, steps, pads, 1, ceil, count_padding, divisor)
 
     @lowers(f"max_pool{rank}d_with_indices")
     def maximum(call: Call, x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
