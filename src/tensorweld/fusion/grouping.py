@@ -118,7 +118,7 @@ class Grouper:
             self._last_leaf = stage
         self._last_reader.update(dict.fromkeys(large, stage))
         for sibling in (self.group_of[x] for x in candidates if x):
-            if sibling.position <= earliest or self.forbidden(sibling, group):
+            if sibling.position <= earliest or self.forbidden(sibling, group, are_siblings=True):
                 continue
             if bool(sibling.product) != bool(group.product):
                 continue
@@ -127,12 +127,14 @@ class Grouper:
                 self.merge(sibling, group, match, sibling.position)
                 return
 
-    def forbidden(self, first: Group, second: Group) -> str | None:
+    def forbidden(self, first: Group, second: Group, are_siblings: bool = False) -> str | None:
         if not self.fuse:
             return "fusion is turned off"
         if first.region != second.region:
             return "it crosses the border of a region"
-        if first.sealed or second.sealed:
+        if (first.sealed or second.sealed) and not (
+            are_siblings and first.is_partial and second.is_partial
+        ):
             return "a scatter, a partial sum or a host step needs its loop to finish first"
         return None
 

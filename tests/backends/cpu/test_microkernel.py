@@ -37,3 +37,4 @@ def test_int16_products_use_the_pairwise_multiply_add():
     tile = choose_tile(AVX2, DType.INT16, DType.INT32, 1000)
     loop = busiest_loop(llvm.assembly(register_tile(AVX2, tile), AVX2), "vpmaddwd")
     assert loop.count("vpmaddwd") == 4 * tile.rows * tile.vectors
+    assert "%rsp" not in loop

@@ -246,6 +246,13 @@ class Code:
         """Any function that has no effects, by its full name."""
         return self._pure(returns, self._call_text(name, returns, operands), *operands)
 
+    def pinned(self, x: Value) -> Value:
+        """The same vector, out of the optimiser's sight, so that a chain of sums stays a chain."""
+        kind = "v" if self.target.is_x86 else "w"
+        return self._effect(
+            x.type, f'call {_spell(x.type)} asm sideeffect "", "={kind},0"({_typed(x)})'
+        )
+
     def convert(self, x: Value, dtype: DType) -> Value:
         """As C converts. A float that does not fit an integer type gives an arbitrary value."""
         source, type = x.dtype, Type(dtype, x.lanes)

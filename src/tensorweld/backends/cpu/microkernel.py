@@ -61,11 +61,11 @@ def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -
     lanes, vectors = target.vector_bytes // dtype.itemsize, target.vector_registers // 8
     while vectors > 1 and isinstance(columns, int) and columns <= vectors // 2 * lanes:
         vectors //= 2
-    # Left over: a row of the panel, and a broadcast with a temporary. Arm multiplies by a lane
+    # Left over: a row of the panel, and a broadcast with temporaries. Arm multiplies by a lane
     # instead of broadcasting, which takes a register for each row.
-    spare = target.vector_registers - vectors - 2
-    rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
     pairs = (operands, result) == (DType.INT16, DType.INT32)
+    spare = target.vector_registers - vectors - (1 + vectors if pairs else 2)
+    rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
     return Tile(dtype, rows, vectors, lanes, pairs)
 
 
@@ -84,7 +84,8 @@ def _multiply_add(code: Code, tile: Tile, left: Value, right: Value, total: Valu
     a, b = left.bits_as(DType.INT16), right.bits_as(DType.INT16)
     feature, name = _PAIRWISE[code.target.vector_bytes]
     if code.target.has(feature):
-        return total + code.intrinsic(name, total.type, a, b)
+        # Left alone, LLVM regroups the unrolled sums, and runs out of registers.
+        return code.pinned(total + code.intrinsic(name, total.type, a, b))
     products = a.to(DType.INT32) * b.to(DType.INT32)
     even, odd = (code.shuffle(products, None, range(start, a.lanes, 2)) for start in (0, 1))
     return total + (even + odd)
