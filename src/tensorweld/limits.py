@@ -1,6 +1,8 @@
 """The limits that docs/limits.md states, and the errors for passing them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.ir.graph import Graph
@@ -13,6 +15,20 @@ MOST_RANK = 48
 MOST_CONSTANT_BYTES = 32 << 30
 MOST_VALUE_BYTES = 64 << 40
 """Of a value that fusion may never store. It keeps offsets far from overflowing."""
+MOST_FOLDED_BYTES = 256 << 20
+"""Of a constant that folding makes larger than its operands. Beyond it, each call computes it."""
+
+
+class OutOfMemory(InputError, MemoryError):
+    """An allocation failed, though no stated limit was passed."""
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemory(str(error) or "The process is out of memory.") from error
 
 
 def check_graph(graph: Graph, depth: int = 0) -> None:

@@ -18,6 +18,7 @@ from tensorweld.frontends.signature import Spec, checked_hints, require_names, t
 from tensorweld.ir.checks import SizeMismatch
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
+from tensorweld.limits import within_memory
 from tensorweld.ops.regions import FusionPolicy
 from tensorweld.options import Options
 from tensorweld.passes.runner import Pass
@@ -224,6 +225,7 @@ def _compile_graph(
     return Model(saved.Parts(*specs, options, lambda: hinted, executable))
 
 
+@within_memory()
 def compile_onnx(
     source: Any,
     options: Options,
@@ -269,6 +271,7 @@ def compile_onnx(
     return Model(slot.restore() or slot.keep(build()))
 
 
+@within_memory()
 def load(
     path: str | os.PathLike[str],
     trust: bool = False,

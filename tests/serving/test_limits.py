@@ -4,8 +4,9 @@ import pytest
 
 import tensorweld as tw
 from tensorweld import limits
-from tensorweld.ir.node import placeholder
-from tensorweld.ops import maps
+from tensorweld.ir.node import constant, placeholder
+from tensorweld.ops import maps, views
+from tensorweld.passes import folding
 from tests.serving.models import dense_in_numpy, output_of, proto, rows
 
 
@@ -85,3 +86,12 @@ def test_damaged_files_give_a_result_or_an_error_of_ours(seeds):
     summary = output_of(script, *seeds, timeout=900)
     assert summary.endswith(", 0 failed"), summary
     assert not summary.startswith("0 ran")
+
+
+def test_a_constant_that_keeps_doubling_is_not_folded_past_the_limit(monkeypatch):
+    monkeypatch.setattr(folding, "MOST_FOLDED_BYTES", 1 << 16)
+    y = constant(np.ones(1, np.float32))
+    for _ in range(20):
+        y = views.concat([y, y], 0)
+    folded = folding.fold_constants.run(tw.Graph([], [y]))
+    assert [x.value.nbytes for x in folded.nodes[0].inputs] == [1 << 16] * 2

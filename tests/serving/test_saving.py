@@ -1,3 +1,5 @@
+import contextlib
+import io
 import pickle
 import re
 import signal
@@ -9,10 +11,15 @@ import onnx
 import pytest
 
 import tensorweld as tw
+from tensorweld.frontends.onnx.loader import load_model
+from tensorweld.frontends.onnx.portable import SourceDecoder, SourceEncoder
+from tensorweld.frontends.onnx.program import OnnxProgram
 from tensorweld.ir.node import PRIMITIVES
 from tensorweld.onnx import InferenceSession
+from tensorweld.options import Options
 from tensorweld.runtime import container, plan_format
-from tensorweld.runtime.graph_format import primitive_named
+from tensorweld.runtime.graph_format import Decoder, Encoder, primitive_named
+from tests.frontends.onnx import conformance
 from tests.serving.models import (
     CASES,
     CONV,
@@ -166,3 +173,24 @@ def test_a_graph_that_would_leave_its_buffers_is_refused(change, tmp_path):
     (path := tmp_path / "model.tw").write_bytes(rewritten(saved_bytes(CONV), edit))
     with pytest.raises(tw.ModelError, match="does not hold a valid model"):
         tw.load(path)
+
+
+@pytest.mark.slow
+def test_the_graphs_of_onnx_s_operator_tests_read_back_as_they_were():
+    count = 0
+    for case in conformance.cases()[::5]:
+        with contextlib.suppress(tw.UnsupportedError):
+            source = load_model(case.model)
+            graph = OnnxProgram(source, Options()).general_graph(measure_inputs=True)
+            writer = container.Writer(file := io.BytesIO())
+            writer.add_document("graph", graph and Encoder(writer).graph(graph))
+            writer.add_document("onnx", SourceEncoder(writer).model(source))
+            writer.finish()
+            reader = container.Reader(file.getvalue())
+            source = SourceDecoder(reader).model(reader.document("onnx"))
+            again = OnnxProgram(source, Options()).general_graph(measure_inputs=True)
+            assert str(again) == str(graph), case.name
+            if graph:
+                assert str(Decoder(reader).graph(reader.document("graph"))) == str(graph), case.name
+                count += 1
+    assert count > 200

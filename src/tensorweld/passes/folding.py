@@ -8,6 +8,7 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import run_node
 from tensorweld.ir.node import Kind, Node, Tensor, constant
 from tensorweld.ir.size import Poly
+from tensorweld.limits import MOST_FOLDED_BYTES
 from tensorweld.passes.runner import graph_pass
 
 _ALWAYS_FOLDED = 4096
@@ -32,6 +33,8 @@ def _fold(node: Node) -> Tensor | None:
     if node.op.name == "broadcast" and size > 1:
         return None
     if size > max(_ALWAYS_FOLDED, 2 * sum(array.size for array in arrays)):
+        return None
+    if size * node.output.dtype.itemsize > MOST_FOLDED_BYTES and size > max(x.size for x in arrays):
         return None
     if node.op.kind is Kind.CONTRACT and size * arrays[0].shape[-1] > _MOST_PRODUCT_TERMS:
         return None

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from tensorweld.ir.dtype import Array
+from tensorweld.runtime import system
 from tensorweld.runtime.words import address_of
 
 GUARDING: ContextVar[bool] = ContextVar("guarding", default=False)
@@ -27,7 +28,7 @@ def guard_pages() -> Iterator[None]:
 def guarded_bytes(count: int) -> Array:
     page = mmap.PAGESIZE
     end = page + -(-count // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, end + page, flags=mmap.MAP_PRIVATE), np.uint8)
+    memory = np.frombuffer(system.map_pages(end + page), np.uint8)
     memory[page:end] = 0xFF
     for guard in (0, end):
         address = ctypes.c_void_p(address_of(memory) + guard)

@@ -17,7 +17,7 @@ from tensorweld.ir.dtype import Array
 from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import evaluate, evaluate_shape
-from tensorweld.limits import MOST_THREADS
+from tensorweld.limits import MOST_THREADS, within_memory
 from tensorweld.runtime import guards, memory, system
 from tensorweld.runtime.layout import HostCall, Layout, Planner, Stretch, functions_of
 from tensorweld.runtime.objects import Progress, compile_objects, link
@@ -165,7 +165,8 @@ class _HostRoutine:
         operands = [values[x] if isinstance(x, int) else x for x in self.call.operands]
         if hooks:
             hooks[0]()
-        results = run_node(self.call.node, operands, sizes, self._run_graph)
+        with within_memory():
+            results = run_node(self.call.node, operands, sizes, self._run_graph)
         values.update(zip(self.call.results, results, strict=True))
         if hooks:
             hooks[1]([*operands, *results], sizes)

@@ -14,6 +14,7 @@ from tensorweld.backends.cpu.code import Code
 from tensorweld.backends.cpu.values import INT32, INT64, POINTER, Value
 from tensorweld.errors import InputError
 from tensorweld.ir.dtype import Array
+from tensorweld.limits import OutOfMemory
 from tensorweld.runtime.words import address_of
 
 HUGE_PAGE = 2 << 20
@@ -64,7 +65,7 @@ def map_pages(nbytes: int, whole_pages: bool = True) -> mmap.mmap:
     try:
         pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
     except OSError as error:
-        raise MemoryError(f"Unable to allocate {nbytes:,} bytes.") from error
+        raise OutOfMemory(f"Unable to allocate {nbytes:,} bytes.") from error
     if huge and sys.platform == "linux":
         advised = length if whole_pages else nbytes - nbytes % HUGE_PAGE
         with contextlib.suppress(OSError):  # The kernel may have been built without them.

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -59,6 +59,13 @@ def _suffix(type: Type) -> str:
     dtype = type.dtype
     scalar = f"{'f' if dtype.is_float else 'i'}{_width(dtype)}" if dtype else "p0"
     return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
+
+
+@lru_cache(4096)
+def _rounded(number: float, dtype: DType) -> float:
+    """Not for zeros, whose signs the cache would confuse."""
+    with np.errstate(over="ignore"):
+        return float(dtype.numpy.type(number))
 
 
 def _typed(*values: Value) -> str:
@@ -154,8 +161,7 @@ class Code:
         if dtype is None:
             return Value(self, type, "null", 0)
         if dtype.is_float:
-            with np.errstate(over="ignore"):
-                number = float(dtype.numpy.type(number))
+            number = _rounded(number, dtype) if number else float(number)
             text = "0x" + struct.pack(">d", number).hex()
         else:
             half = 1 << _width(dtype) - 1
