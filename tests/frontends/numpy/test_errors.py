@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import ndimage, special
 
 import tensorweld as tw
 from tests.frontends.numpy.helpers import assert_same, sample
@@ -20,9 +20,12 @@ def assign_through_view(x):
 
 
 class Library:
-    """Methods are not copied for a trace, so they see NumPy's own names and real arrays."""
+    """It would notice a subclass, so its methods see NumPy's own names and real arrays."""
 
     table = np.eye(5)
+
+    def __init_subclass__(cls):
+        raise TypeError("Library is final")
 
     def convert(self, x):
         return np.asarray(x)
@@ -64,8 +67,9 @@ UNSUPPORTED = [
     (add_in_place, r"the argument 'x'.*x = x \+ y"),
     (assign_through_view, r"the argument 'x'.*x\.copy\(\)"),
     (lambda x: np.exp(x, out=x), "the argument 'x'"),
-    (lambda x: np.float32(x), r"x\.astype"),
-    (lambda x: np.float32(x.sum()), r"x\.astype"),
+    (lambda x: x.dtype.type(x), r"x\.astype"),
+    (lambda x: ndimage.gaussian_filter(x, 1), "needs the data of an array"),
+    (lambda x: np.apply_along_axis(np.sum, 1, np.tile(x, (99, 1))), "297 times.*axis="),
     (lambda x: float(x.sum()), "Keep it as an array"),
     (lambda x: math.sqrt(x.sum()), "np.sqrt"),
     (lambda x: x + np.random.rand(5), "Draw them outside"),

@@ -1,6 +1,7 @@
 """The NumPy front end. Importing the package fills the table of NumPy's functions."""
 
 from tensorweld.frontends.numpy import (
+    composites,
     functions,
     inlining,
     making,
@@ -14,6 +15,7 @@ from tensorweld.frontends.numpy import (
 )
 
 __all__ = [
+    "composites",
     "functions",
     "inlining",
     "making",

@@ -4,11 +4,11 @@ A survey walks these at each call. Arrays that it finds become hidden arguments,
 else goes into a key, so that a change is never missed.
 """
 
+import builtins
 import dataclasses
 import dis
 import sys
-import sysconfig
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import Enum
 from functools import lru_cache, partial
@@ -17,6 +17,7 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -26,16 +27,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorweld.frontends.numpy.dispatch import Traced
+from tensorweld.frontends.numpy.location import INSTALLED
 
 _ATOMS = frozenset({type(None), bool, str, bytes, range, np.bool_})
 _UNCHANGING = (BuiltinMethodType, np.ufunc, type(np.sum), np.dtype, frozenset)
 _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_SEQUENCES = (list, deque, UserList)
+_BUILTINS_WITH_STAND_INS = ("len", "type")
 
 
 class CodeFacts(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]
+    """The names that it reads, from objects or otherwise."""
     rebinds: bool
     """Whether it assigns to a `global` or `nonlocal` name."""
 
@@ -45,9 +50,12 @@ def facts_of(code: CodeType) -> CodeFacts:
     inner = [facts_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     uses = [(step.opname, step.argval) for step in dis.get_instructions(code)]
     loaded = [name for op, name in uses if op in ("LOAD_GLOBAL", "LOAD_NAME")]
+    read = [
+        name for op, name in uses if op.startswith(("LOAD", "IMPORT")) and name in code.co_names
+    ]
     return CodeFacts(
         tuple(dict.fromkeys([*loaded, *(name for facts in inner for name in facts.globals)])),
-        frozenset(code.co_names).union(*(facts.attributes for facts in inner)),
+        frozenset(read).union(*(facts.attributes for facts in inner)),
         any(facts.rebinds for facts in inner)
         or any(op == "STORE_GLOBAL" for op, _ in uses)
         or any(op == "STORE_DEREF" and name in code.co_freevars for op, name in uses),
@@ -61,7 +69,14 @@ def is_library(module: str | None, home: str) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None)
     if package in ("tensorweld", "numpy") or (not file and package in sys.stdlib_module_names):
         return True
-    return package != home and bool(file) and str(file).startswith(_INSTALLED)
+    return package != home and bool(file) and str(file).startswith(INSTALLED)
+
+
+def is_library_class(kind: type, home: str) -> bool:
+    """A class that `exec` defines in a bare namespace claims to be built in, but is not there."""
+    if kind.__module__ == "builtins" and not hasattr(builtins, kind.__name__):
+        return not any({"__weakref__", "__slots__"} & vars(base).keys() for base in kind.__mro__)
+    return is_library(kind.__module__, home)
 
 
 class Identity:
@@ -181,32 +196,42 @@ class Survey:
             parts = {"func": value.func, "args": value.args, "keywords": _frozen(value.keywords)}
             return kind, parts, "{}.{}", True
         if kind in (staticmethod, classmethod, property):
-            return kind, {"": value.fget if kind is property else value.__func__}, "{}{}", False
+            return kind, {"": value.fget if kind is property else value.__func__}, "{}{}", True
         if isinstance(value, Wrapper):
             own = {"__wrapped__": value.__wrapped__, **self._own_attributes(value)}
             return (kind, vars(value).get("_static")), own, "{}", True
         if isinstance(value, tuple):
             return kind, dict(enumerate(value)), "{}[{}]", kind is tuple or hasattr(kind, "_make")
-        if isinstance(value, ModuleType | type):
-            module = value.__name__ if isinstance(value, ModuleType) else value.__module__
-            if is_library(module, self._home):
+        if isinstance(value, ModuleType):
+            if is_library(value.__name__, self._home):
+                return value, None, "", False
+        elif isinstance(value, type):
+            if is_library_class(value, self._home):
                 return value, None, "", False
         elif kind is BuiltinMethodType and isinstance(value.__self__, np.ndarray | list | dict):
             return value.__name__, {"__self__": value.__self__}, "{}", False
         elif isinstance(value, _UNCHANGING):
             return value, None, "", False
         self.shallow = False
-        if isinstance(value, list | deque | dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            return kind, dict(items), "{}[{!r}]", isinstance(value, list | dict)
+        if isinstance(value, (*_MAPPINGS, *_SEQUENCES)):
+            return self._open_collection(value)
         if isinstance(value, set):
             return frozenset(value), None, "", False
         parts = dict(self._attributes(value))
-        if kind is SimpleNamespace or not is_library(kind.__module__, self._home):
+        if kind is SimpleNamespace or not is_library_class(kind, self._home):
             return kind, parts, "{}.{}", not isinstance(value, type)
         by_value = isinstance(value, Hashable) and not hasattr(value, "__dict__")
         identity = (kind, value) if by_value else Identity(value)
         return identity, parts or None, "{}.{}", kind is ModuleType
+
+    def _open_collection(self, value: Any) -> tuple[object, Any, str, bool]:
+        parts = dict(value.items() if isinstance(value, _MAPPINGS) else enumerate(value))
+        kind = type(value)
+        if kind is not list and kind is not dict:
+            parts |= {f".{name}": part for name, part in self._attributes(value)}
+        # A copy's attributes would still lead to the original's items.
+        can_copy = isinstance(value, list | dict) and not getattr(value, "__dict__", None)
+        return kind, parts, "{}[{!r}]", can_copy
 
     def _open_function(self, function: FunctionType) -> tuple[object, Any, str, bool]:
         code = function.__code__
@@ -224,14 +249,16 @@ class Survey:
             for name in facts.globals:
                 if name in function.__globals__:
                     readers[name] = partial(function.__globals__.get, name)
-                elif name == "len":
-                    parts[name] = len
+                elif name in _BUILTINS_WITH_STAND_INS:
+                    parts[name] = getattr(builtins, name)
             parts["__defaults__"] = function.__defaults__
             parts["__kwdefaults__"] = _frozen(function.__kwdefaults__)
         for name, read in readers.items():
             value = parts[name] = read()
             if not (library or isinstance(value, ModuleType)):
                 self.bindings.append((read, value))
+            if isinstance(value, type) and name != "__class__" and not library:
+                self._names.add("__init__")  # It may make an instance.
         own = {f".{name}": part for name, part in self._own_attributes(function).items()}
         return code, parts | own, "{1}", not own and (library or not facts.rebinds)
 
@@ -245,7 +272,7 @@ class Survey:
         everything = dataclasses.is_dataclass(value) or not self._names.isdisjoint(_REFLECTION)
         if isinstance(value, type):
             for base in value.__mro__:
-                if not is_library(base.__module__, self._home):
+                if not is_library_class(base, self._home):
                     for name, part in vars(base).items():
                         special = name.startswith("__") and callable(part)
                         if name in self._names or (special and name != "__init__"):
@@ -254,7 +281,7 @@ class Survey:
         for name, part in getattr(value, "__dict__", {}).items():
             if name in self._names or name == "__wrapped__" or (everything and name[:2] != "__"):
                 yield name, part
-        if not is_library(type(value).__module__, self._home):
+        if not is_library_class(type(value), self._home):
             for base in type(value).__mro__:
                 for name in vars(base).get("__slots__", ()):
                     if name[:2] != "__" and hasattr(value, name):

@@ -4,17 +4,21 @@ The user's own globals and objects are never patched, because other threads may 
 """
 
 import copy
+from abc import ABCMeta
 from collections.abc import Iterable, Iterator
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.captures import Holder
+from tensorweld.frontends.numpy.captures import Holder, Wrapper
 from tensorweld.frontends.numpy.scalars import plain
 from tensorweld.frontends.numpy.tracer import Tracer
+
+_METHODS = (FunctionType, staticmethod, classmethod, property, Wrapper)
+_HOOKS = frozenset({"__init_subclass__", "__del__"})
 
 
 def out_of_reach(holders: dict[int, Holder]) -> set[int]:
@@ -27,6 +31,34 @@ def out_of_reach(holders: dict[int, Holder]) -> set[int]:
                 found.add(part)
                 pending += [part] if part in holders else []
     return found
+
+
+def _is_pure_python(kind: Any) -> bool:
+    return kind.__new__ is object.__new__
+
+
+def _can_subclass(kind: type) -> bool:
+    """Whether a subclass, and a second instance, can come and go unnoticed."""
+    hooked = any(_HOOKS & vars(base).keys() for base in kind.__mro__[:-1])
+    return type(kind) in (type, ABCMeta) and _is_pure_python(kind) and not hooked
+
+
+def _is_instance(holder: Holder) -> bool:
+    """Whether it is an object of a class of the user's."""
+    return holder.parts.get("__class__") is type(holder.value)
+
+
+def _shallow_copy(value: Any) -> Any:
+    """`copy.copy` runs a class's own hooks, and recurses in a `__getattr__` that delegates."""
+    has_slots = any(vars(base).get("__slots__") for base in type(value).__mro__)
+    if isinstance(value, ModuleType):
+        twin = ModuleType(value.__name__)
+    elif isinstance(value, Wrapper) or has_slots or not _is_pure_python(type(value)):
+        return copy.copy(value)
+    else:
+        twin = object.__new__(type(value))
+    getattr(twin, "__dict__", {}).update(getattr(value, "__dict__", {}))
+    return twin
 
 
 def _contents(value: Any) -> dict[Any, Any]:
@@ -64,27 +96,68 @@ def _restore_arrays(holder: Holder) -> Iterator[str]:
             yield name
 
 
+def _changes(value: Any, before: dict[Any, Any]) -> dict[Any, Any]:
+    return {k: v for k, v in _contents(value).items() if k not in before or before[k] is not v}
+
+
+def _holds_tracer(value: Any) -> bool:
+    return any(type(leaf) is Tracer for leaf in tree.leaves_of(value))
+
+
+def _restore_attributes(value: Any, before: dict[str, Any]) -> Iterator[str]:
+    """Undo assignments of traced arrays to the attributes of an object that was not copied."""
+    for name, item in _changes(value, before).items():
+        if _holds_tracer(item):
+            if name in before:
+                object.__setattr__(value, name, before[name])
+            else:
+                object.__delattr__(value, name)
+            yield f"{type(value).__name__}'s {name!r}"
+
+
 class Copies:
-    def __init__(self, holders: dict[int, Holder], stand_ins: dict[int, Any]) -> None:
-        self._holders = holders
+    def __init__(
+        self, holders: dict[int, Holder], stand_ins: dict[int, Any], methods: bool = False
+    ) -> None:
+        """With `methods`, an object's copy is of a subclass, which has copies of the methods."""
+        self._holders, self._methods = holders, methods
         self._made = dict(stand_ins)
+        self._subclasses: dict[type, type] = {}
         self._written: list[tuple[Any, Any, dict[Any, Any]]] = []
         self._changing = set(stand_ins)
         count = -1
         while count != len(self._changing):
             count = len(self._changing)
             for key, holder in reversed(holders.items()):
-                if holder.can_copy and self._changing & set(map(id, holder.parts.values())):
+                if not isinstance(holder.value, type) and self._changing_parts(holder):
                     self._changing.add(key)
+        self._exposed = [
+            (holder.value, _contents(holder.value))
+            for holder in holders.values()
+            if _is_instance(holder) or type(holder.value) is SimpleNamespace
+        ]
+
+    def _changing_parts(self, holder: Holder) -> list[Any]:
+        if not holder.can_copy:
+            return []
+        names = [name for name, part in holder.parts.items() if id(part) in self._changing]
+        kind = type(holder.value)
+        if self._methods and _is_instance(holder) and _can_subclass(kind):
+            names += ["__class__"] if any(map(self._changing_methods, kind.__mro__)) else []
+        return names
+
+    def _changing_methods(self, kind: type) -> dict[str, Any]:
+        own = vars(kind).items()
+        return {name: x for name, x in own if id(x) in self._changing and isinstance(x, _METHODS)}
 
     def of(self, value: Any) -> Any:
         """`value`, or a copy of it if it leads to anything that has a stand-in."""
         if id(value) in self._changing and id(value) not in self._made:
-            self._made[id(value)] = self._copy(value, self._holders[id(value)].parts)
+            self._made[id(value)] = self._copy(value, self._holders[id(value)])
         return self._made.get(id(value), value)
 
-    def _copy(self, value: Any, parts: dict[Any, Any]) -> Any:
-        names = [name for name, part in parts.items() if id(part) in self._changing]
+    def _copy(self, value: Any, holder: Holder) -> Any:
+        parts, names = holder.parts, self._changing_parts(holder)
         if isinstance(value, FunctionType):
             return self._copy_function(value, parts, names)
         if isinstance(value, tuple):
@@ -94,15 +167,27 @@ class Copies:
         if isinstance(value, partial):
             function, args, keywords = map(self.of, parts.values())
             return partial(function, *args, **dict(keywords))
-        if isinstance(value, ModuleType):
-            twin = ModuleType(value.__name__)
-            vars(twin).update(vars(value))
-        else:
-            twin = copy.copy(value)
-        self._made[id(value)] = twin  # Before its parts, which may lead back to it.
-        _put(twin, [(name, self.of(parts[name])) for name in names])
+        if isinstance(value, property):
+            return value.getter(self.of(value.fget))
+        if isinstance(value, staticmethod | classmethod):
+            return type(value)(self.of(value.__func__))
+        twin = self._made[id(value)] = _shallow_copy(value)  # Its parts may lead back to it.
+        for name in names:
+            retypes = name == "__class__" and _is_instance(holder)
+            _put(twin, [(name, (self._subclass if retypes else self.of)(parts[name]))])
         self._written.append((value, twin, _contents(twin)))
         return twin
+
+    def _subclass(self, kind: type) -> type:
+        """Each base gets one too, just ahead of it in the order, so that `super()` finds copies."""
+        if kind not in self._subclasses:
+            bases = [x for x in kind.__bases__ if any(map(self._changing_methods, x.__mro__))]
+            disguise = {"__class__": kind, "__module__": kind.__module__, "__slots__": ()}
+            twin = type(kind)(kind.__name__, (kind, *map(self._subclass, bases)), disguise)
+            self._subclasses[kind] = twin
+            for name, method in self._changing_methods(kind).items():
+                setattr(twin, name, self.of(method))
+        return self._subclasses[kind]
 
     def _copy_function(self, value: FunctionType, parts: dict[str, Any], names: list[str]) -> Any:
         code = value.__code__
@@ -129,11 +214,13 @@ class Copies:
         functions = [x for x in self._holders.values() if isinstance(x.value, FunctionType)]
         if rebound := [name for holder in functions for name in _restore_arrays(holder)]:
             return repr(rebound[0])
+        stored = [name for exposed in self._exposed for name in _restore_attributes(*exposed)]
+        if stored:
+            return stored[0]
         for original, twin, before in self._written:
-            now = _contents(twin)
-            changed = {k: v for k, v in now.items() if k not in before or before[k] is not v}
+            changed = _changes(twin, before)
             for name, item in changed.items():
-                if any(type(leaf) is Tracer for leaf in tree.leaves_of(item)):
+                if _holds_tracer(item):
                     return f"{type(original).__name__}'s {name!r}"
             _put(original, tree.map_leaves(plain, changed).items())
         return None

@@ -3,18 +3,24 @@
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy import hints
+from tensorweld.frontends.numpy import composites, hints
 from tensorweld.frontends.numpy.dispatch import FUNCTIONS, Traced, at_user_line
 from tensorweld.frontends.numpy.location import unsupported
-from tensorweld.frontends.numpy.operands import TRACEABLE, holds_traced, layout_of, tensor_of
+from tensorweld.frontends.numpy.operands import (
+    TRACEABLE,
+    holds_traced,
+    layout_of,
+    promoted,
+    tensor_of,
+)
 from tensorweld.frontends.numpy.scalars import Number
-from tensorweld.frontends.numpy.trace import ACTIVE
+from tensorweld.frontends.numpy.trace import ACTIVE, Reach
 from tensorweld.frontends.numpy.tracer import Tracer
 from tensorweld.ops import views
 
@@ -40,13 +46,11 @@ def _maker(function: Callable[..., Any]) -> Callable[..., Any]:
     def make(*args: Any, **kwargs: Any) -> Any:
         trace, array = ACTIVE.get(), function(*args, **kwargs)
         is_new = array.base is None and not any(array is given for given in args)
-        if trace and is_new and array.dtype.name in TRACEABLE:
-            trace.made_buffers = True
-            if trace.traces_buffers:
-                with at_user_line():
-                    blank = function in (np.zeros, np.zeros_like, np.empty, np.empty_like)
-                    x = tensor_of(array.dtype.type(0) if blank else array)
-                    return Tracer(views.broadcast_to(x, array.shape), layout_of(array))
+        if trace and is_new and array.dtype.name in TRACEABLE and trace.reaches(Reach.BUFFERS):
+            with at_user_line():
+                blank = function in (np.zeros, np.zeros_like, np.empty, np.empty_like)
+                x = tensor_of(array.dtype.type(0) if blank else array)
+                return Tracer(views.broadcast_to(x, array.shape), layout_of(array))
         return array
 
     return _looking_inside(function, make)
@@ -54,6 +58,64 @@ def _maker(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _length(value: Any) -> Any:
     return value.shape[0] if type(value) is Tracer and value.ndim else len(value)
+
+
+class _Imitation(type):
+    """A class that passes for `real`, except that calling it calls `make`."""
+
+    real: type
+    make: Callable[..., Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.make(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.real)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, cls.real)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.real
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+
+def _imitate(real: type, make: Callable[..., Any], **more: Any) -> _Imitation:
+    return _Imitation(real.__name__, (), {"real": real, "make": make, **more})
+
+
+def _type_of(value: Any, *rest: Any) -> Any:
+    return type(value, *rest) if rest else value.__class__
+
+
+def _converting(kind: type[np.generic]) -> _Imitation:
+    def convert(value: Any = 0) -> Any:
+        return _BY_IDENTITY[id(np.array)](value, kind)[()] if holds_traced(value) else kind(value)
+
+    return _imitate(kind, convert, dtype=np.dtype(kind))
+
+
+class _Joiner:
+    """`np.r_` or `np.c_`."""
+
+    def __init__(self, real: Any, join: Callable[[Sequence[Any]], Any]) -> None:
+        self._real, self._join = real, join
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not holds_traced(parts) or isinstance(parts[0], str):
+            return self._real[key]
+        arrays = [np.r_[x] if isinstance(x, slice) else x for x in parts]
+        with at_user_line():
+            return self._join([Tracer(x) for x in promoted(*arrays)])
+
+
+def _in_place_of(function: Callable[..., Any], formula: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of SciPy's that is written in Python, and so has no dispatch."""
+    FUNCTIONS.setdefault(function, formula)
+    return _looking_inside(function)
 
 
 def _refuse_random(*args: Any, **kwargs: Any) -> Any:
@@ -85,9 +147,12 @@ def _needing_seed(make: Callable[..., Any]) -> Callable[..., Any]:
     return seeded
 
 
-class _NumPy(ModuleType):
+class _Module(ModuleType):
+    """The module of this name, with stand-ins for what it holds."""
+
     def __getattr__(self, name: str) -> Any:
-        return stand_in_for(getattr(np, name)) or getattr(np, name)
+        found = getattr(sys.modules[self.__name__], name)
+        return stand_in_for(found) or found
 
 
 _MAKERS = (
@@ -95,14 +160,23 @@ _MAKERS = (
     *(np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like),
     *(np.full_like, np.tri, np.linspace),
 )
-_BY_IDENTITY = {id(np): _NumPy("numpy"), id(len): _length} | {id(f): _maker(f) for f in _MAKERS}
+_MODULES = ("numpy", "scipy", "scipy.special")
+_SCALAR_TYPES = {id(kind): _converting(kind) for kind in {np.dtype(c).type for c in "?bhilBHILefd"}}
+_BY_IDENTITY: dict[int, Any] = {
+    id(len): _length,
+    id(type): _imitate(type, _type_of),
+    id(np.r_): _Joiner(np.r_, lambda parts: np.concatenate([np.atleast_1d(x) for x in parts])),
+    id(np.c_): _Joiner(np.c_, composites.join_columns),
+}
+_BY_IDENTITY |= {id(f): _maker(f) for f in _MAKERS}
 _BY_IDENTITY |= {id(f): _looking_inside(f) for f in (np.sum, np.prod, np.mean, np.max, np.min)}
 
 
 def _generator_behind(value: Any) -> Any:
     numpy_random = sys.modules.get("numpy.random")
     kinds = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
-    source = value if isinstance(value, type) else getattr(value, "__self__", value)
+    is_bound = callable(value) and hasattr(type(value), "__self__")
+    source = value.__self__ if is_bound else value
     return source if isinstance(source, (random.Random, *kinds)) else None
 
 
@@ -112,6 +186,13 @@ def stand_in_for(value: Any) -> Any:
         return _NoRandom(value)
     if numpy_random and value is numpy_random.default_rng:
         return _needing_seed(value)
+    if type(value) is ModuleType and value.__name__ in _MODULES:
+        return _Module(value.__name__)
+    if type(value) is FunctionType and (formula := composites.SCIPY.get(value.__name__)):
+        if getattr(sys.modules.get("scipy.special"), value.__name__, None) == value:
+            return _in_place_of(value, formula)
+    if id(value) in _SCALAR_TYPES and (trace := ACTIVE.get()) and trace.reaches(Reach.SCALAR_TYPES):
+        return _SCALAR_TYPES[id(value)]
     return _BY_IDENTITY.get(id(value))
 
 

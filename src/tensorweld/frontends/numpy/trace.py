@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from enum import Flag, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,18 @@ class Step(NamedTuple):
 
 class Stale(Exception):
     """A value that the trace relied on is different in this call."""
+
+
+class Reach(Flag):
+    """Stand-ins that a function could notice, so it gets them only if it is refused without."""
+
+    NONE = 0
+    BUFFERS = auto()
+    """`np.zeros` and its kin give traced arrays, which can take traced values."""
+    METHODS = auto()
+    """Objects belong to subclasses, whose methods see stand-ins as functions do."""
+    SCALAR_TYPES = auto()
+    """`np.float32` and its kin convert traced values."""
 
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -56,7 +69,7 @@ def _fingerprint(value: Any) -> Any:
 
 
 class Trace:
-    def __init__(self, leaves: Sequence[Any], sizes: dict[str, int], buffers: bool) -> None:
+    def __init__(self, leaves: Sequence[Any], sizes: dict[str, int], reach: Reach) -> None:
         self.sizes = sizes
         """The value of each symbol in this call."""
         self.values = [*leaves, sizes]
@@ -72,14 +85,18 @@ class Trace:
         """Lists, such as of boxes, whose length can be expected to change from call to call."""
         self.guards: list[Check] = []
         self.size_sources: list[Tensor] = []
-        self.traces_buffers = buffers
-        """Whether `np.zeros` and its kin give traced arrays, which can take traced values."""
-        self.made_buffers = False
+        self._reach = reach
+        self.withheld = Reach.NONE
         self._pinned: set[int] = set()
 
     @property
     def running(self) -> bool:
         return ACTIVE.get() is self
+
+    def reaches(self, part: Reach) -> bool:
+        """Whether to use these stand-ins. If not, notes that another attempt could."""
+        self.withheld |= part & ~self._reach
+        return part in self._reach
 
     def record(self, function: Callable[..., Any], *operands: int) -> int:
         """Apply `function` to slots, now and at each call. Gives the slot of the result."""

@@ -17,7 +17,7 @@ from tensorweld.frontends.numpy.location import unsupported
 from tensorweld.frontends.numpy.operands import PLAIN_ARRAYS, TRACEABLE, tensor_of
 from tensorweld.frontends.numpy.scalars import Number
 from tensorweld.frontends.numpy.stand_ins import random_states, stand_in_for
-from tensorweld.frontends.numpy.trace import ACTIVE, Step, Trace
+from tensorweld.frontends.numpy.trace import ACTIVE, Reach, Step, Trace
 from tensorweld.frontends.numpy.tracer import Layout, Tracer
 from tensorweld.ir.checks import Check, collecting_checks
 from tensorweld.ir.dtype import DType
@@ -67,15 +67,17 @@ class Recorder:
         }
 
     def record(self) -> Recording:
-        """Arrays that the function makes are NumPy's own, unless it turns out to write to one."""
-        self.trace = Trace(self.call.leaves, dict(self.sizes), buffers=False)
-        try:
-            return self._attempt()
-        except UnsupportedError:
-            if not self.trace.made_buffers:
-                raise
-        self.trace = Trace(self.call.leaves, dict(self.sizes), buffers=True)
-        return self._attempt()
+        # A method that asks for the type of a traced value would go wrong without being refused.
+        asks_types = any(value is type for value in self.call.survey.others)
+        reach = Reach.METHODS if asks_types else Reach.NONE
+        while True:
+            self.trace = Trace(self.call.leaves, dict(self.sizes), reach)
+            try:
+                return self._attempt()
+            except UnsupportedError:
+                if not self.trace.withheld:
+                    raise
+                reach |= next(iter(self.trace.withheld))
 
     def _attempt(self) -> Recording:
         token = ACTIVE.set(self.trace)
@@ -107,7 +109,9 @@ class Recorder:
                 stand_ins[id(found)] = self._stand_in(slot)
             if id(found) in unreachable or id(found) not in stand_ins:
                 self.trace.pin(slot, call.labels[slot], origin)
-        copies = Copies(survey.holders, stand_ins)
+        has_classes = any(isinstance(holder.value, type) for holder in survey.holders.values())
+        methods = has_classes and self.trace.reaches(Reach.METHODS)
+        copies = Copies(survey.holders, stand_ins, methods)
         given = call.rebuilt(iter(arguments), copies.of)
         before: list[Any] = []
         structure = tree.flatten(given, before)

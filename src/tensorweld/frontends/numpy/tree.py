@@ -22,6 +22,7 @@ def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
     if is_container(value):
         keys, items = (tuple(value), value.values()) if isinstance(value, dict) else (None, value)
     elif records and dataclasses.is_dataclass(kind):
+        kind = value.__class__  # Not the subclass that a trace may have given it.
         keys = tuple(field.name for field in dataclasses.fields(value))
         items = [getattr(value, name) for name in keys]
     else:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy import hints
+from tensorweld.frontends.numpy import composites, hints
 from tensorweld.frontends.numpy.dispatch import FUNCTIONS, Traced, implements
 from tensorweld.frontends.numpy.indexing import as_key, select
 from tensorweld.frontends.numpy.location import invalid, unsupported
@@ -33,6 +33,7 @@ _METHODS: dict[str, dict[np.ufunc, Any]] = {
         np.multiply: np.prod,
         np.maximum: np.max,
         np.minimum: np.min,
+        np.logaddexp: composites.log_total,
         np.logical_or: np.any,
         np.logical_and: np.all,
     },
