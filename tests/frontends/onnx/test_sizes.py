@@ -32,16 +32,15 @@ def test_a_chain_of_shape_operators_leaves_no_nodes(compiled):
 
 def test_arithmetic_on_sizes_agrees_at_every_size(compiled):
     proto = parse(
-        """(float[m, n] x) => (y) {
+        """(float[m, n] x) => (ya, yb, yc, ye, yf, yg, yh, yi, yj) {
             m = Shape<end=1>(x)  n = Shape<start=1>(x)  d = Sub(m, n)  shifted = Sub(m, three)
             a = Div(shifted, two)  b = Mod(d, three)  c = Mod<fmod=1>(shifted, two)
             less = Less(m, n)  same = Equal(m, three)  either = Or(less, same)
             e = Where(either, m, n)  f = Abs(d)  g = Max(m, n)
             real = Cast<to=1>(m)  third = Div(real, thirds)  up = Ceil(third)  h = Cast<to=7>(up)
-            half = Mul(real, halves)  i = Cast<to=7>(half)  s = Shape(x)  j = ReduceProd(s)
-            all = Concat<axis=0>(a, b, c, e, f, g, h, i, j)  lifted = Add(all, three)
-            dims = Concat<axis=0>(lifted, zero)  y = ConstantOfShape(dims) }""",
-        zero=ints(0),
+            half = Mul(real, halves)  i = Cast<to=7>(half)  s = Shape(x)  j = ReduceProd(s) """
+        + " ".join(f"{v}3 = Add({v}, three)  y{v} = ConstantOfShape({v}3)" for v in "abcefghij")
+        + "}",
         two=ints(2),
         three=ints(3),
         thirds=np.float32([3]),
