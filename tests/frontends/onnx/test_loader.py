@@ -86,9 +86,11 @@ def test_what_is_not_a_whole_model(tmp_path, data):
 
 
 def test_what_is_not_a_file(tmp_path):
-    for path in (tmp_path, tmp_path / "absent.onnx", "a\0b"):
+    for path in (tmp_path, tmp_path / "absent.onnx"):
         with pytest.raises(tw.ModelError, match="cannot be read"):
             tw.compile(path)
+    with pytest.raises(tw.InputError, match="path is needed"):
+        tw.compile("a\0b")
     with pytest.raises(tw.InputError, match="int cannot be compiled"):
         tw.compile(7)
 

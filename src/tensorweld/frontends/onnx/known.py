@@ -240,6 +240,12 @@ def not_equal(left: Size, right: Size) -> Size:
     return _less(left, right) + _less(right, left)
 
 
+def _both(left: Size, right: Size) -> Size:
+    """The product of two formulas would have the product of their numbers of terms."""
+    is_decided = isinstance(left, int) or isinstance(right, int)
+    return left * right if is_decided else algebra.minimum(left, right)
+
+
 def _divides(divisor: Size) -> bool:
     return divisor != 0 and provably_nonnegative(divisor)
 
@@ -284,8 +290,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "not_equal": not_equal,
     "less": _less,
     "less_equal": lambda left, right: 1 - _less(right, left),
-    "and": operator.mul,
-    "or": lambda left, right: left + right - left * right,
+    "and": _both,
+    "or": lambda left, right: 1 - _both(1 - left, 1 - right),
     "not": lambda truth: 1 - truth,
     "where": lambda truth, left, right: truth * left + (1 - truth) * right,
     **dict.fromkeys(("keep", "floor", "ceil", "trunc", "round"), lambda size: size),
