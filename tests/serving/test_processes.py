@@ -1,5 +1,6 @@
 """Threads, forks, signals and memory, mostly in processes of their own."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
@@ -108,6 +109,35 @@ def test_the_pool_follows_affinity_and_the_environment(monkeypatch):
     monkeypatch.setenv("TENSORWELD_NUM_THREADS", "many")
     with pytest.raises(tw.InputError, match="TENSORWELD_NUM_THREADS"):
         system.default_threads()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "777"}),
+        (
+            "0::/pod/app",
+            {"pod/cpu.max": "3 1", "pod/app/cpu.max": "max 100000", "pod/app/memory.max": "777"},
+        ),
+        (
+            "4:cpu,cpuacct:/docker/1\n3:memory:/docker/1",
+            {
+                "cpu/cpu.cfs_quota_us": "300",
+                "cpu/cpu.cfs_period_us": "100",
+                "memory/memory.limit_in_bytes": "777",
+            },
+        ),
+    ],
+    ids=["a container", "nested", "version 1"],
+)
+def test_the_quotas_of_cgroups_bound_threads_and_memory(membership, files, tmp_path, monkeypatch):
+    for name, text in {**files, "own": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(system, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    assert (system._usable_cores.__wrapped__(), system.usable_memory.__wrapped__()) == (3, 777)
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ _METH_FASTCALL = 0x80
 ALIGNMENT = 64
 
 
-def _walk(target: Target, run_tasks: Function, share_out: Function) -> Function:
+def _walk(target: Target, run_tasks: Function) -> Function:
     """`(table, frame, first, end)` runs kernels, and leaves the GIL to others meanwhile.
 
     It gives -1 if a signal's handler raised, and else 0. After a bad index, the frame's fault
@@ -84,7 +84,7 @@ def _walk(target: Target, run_tasks: Function, share_out: Function) -> Function:
             job = kernel.start, launch.start, frame.start, own_watch
             together = divisible & holding.get()
             with code.when(together):
-                code.call(share_out, pool.start, *job)
+                code.call(pool.pointer(pools.SHARE_FUNCTION), pool.start, *job)
             with code.when(~together):
                 code.call(run_tasks, *job, 0, 0, count)
         stopped = frame.number(FAULT).differs(0)
@@ -174,20 +174,22 @@ def _decline_unless_expected(code: Code, table: Words, arrays: Words, count: Val
         position.set(position.get() + 2 + rank)
 
 
+def _keep_for_ever(*things: object) -> None:
+    """Workers outlive the interpreter's last clean-up, and so must their code and memory."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(things))
+
+
 class Executor:
     """The process's native entry points and its thread pool."""
 
     def __init__(self) -> None:
         target = host_target()
-        run_tasks = tasks.run_tasks(target)
-        take_parts = pools.take_parts(target, run_tasks)
-        worker = pools.worker(target, take_parts)
-        walk = _walk(target, run_tasks, pools.share_out(target, take_parts))
+        self._run_tasks = tasks.run_tasks(target)
+        walk = _walk(target, self._run_tasks)
         enter = _enter(target, walk)
-        library = link(compile_objects([worker, enter]))
+        library = link(compile_objects([enter]))
 
         self._pool = np.frombuffer(system.map_pages(pools.POOL_WORDS * 8), np.int64)
-        self._pool[pools.WORKER_FUNCTION] = library.address(worker.name)
         self._empty_pool()
         os.register_at_fork(after_in_child=self._empty_pool)
         self.pool_address = address_of(self._pool)
@@ -200,8 +202,17 @@ class Executor:
         wrap = ctypes.PYFUNCTYPE(ctypes.py_object, pointer, pointer, pointer)
         new_function = wrap(("PyCFunction_NewEx", ctypes.pythonapi))
         self.enter: Callable[..., Any] = new_function(address_of(method), None, None)
-        # Workers outlive the interpreter's last clean-up, so none of this is ever freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, self._pool, name, method)))
+        _keep_for_ever(library, self._pool, name, method)
+
+    def prepare_pool(self) -> None:
+        """Needed before a launch on several threads. A process with none starts sooner."""
+        if not self._pool[pools.SHARE_FUNCTION]:
+            target = host_target()
+            take_parts = pools.take_parts(target, self._run_tasks)
+            functions = pools.worker(target, take_parts), pools.share_out(target, take_parts)
+            _keep_for_ever(library := link(compile_objects(functions)))
+            self._pool[pools.WORKER_FUNCTION] = library.address(functions[0].name)
+            self._pool[pools.SHARE_FUNCTION] = library.address(functions[1].name)
 
     def _empty_pool(self) -> None:
         """A forked child has none of the workers. It starts its own when it needs them."""

@@ -19,8 +19,8 @@ from tensorweld.runtime.words import Words
 _LINE = 16
 """Words that keep two threads' writes apart: processors fetch cache lines in pairs."""
 
-# The pool. All zeros but for its first two words is a pool with no workers yet.
-WORKER_FUNCTION, MAIN_THREAD = range(2)
+# The pool. All zeros but for its first three words is a pool with no workers yet.
+WORKER_FUNCTION, SHARE_FUNCTION, MAIN_THREAD = range(3)
 HELD, _STARTED, _SERIAL = range(_LINE, _LINE + 3)
 _PARTS_LEFT = 2 * _LINE
 _MAILBOXES = 3 * _LINE

@@ -219,6 +219,8 @@ def _launches(grid: Grid, threads: int, symbols: Sequence[str], *values: int) ->
     launches = grid.launches(dict(zip(symbols, values, strict=True)), threads)
     scratch_bytes = max([launch.scratch_bytes for launch in launches], default=0)
     check_call_memory(scratch_bytes, system.usable_memory())
+    if any(launch.threads > 1 for launch in launches):
+        executor.executor().prepare_pool()
     records = tasks.launch_records(launches)
     return _Launches(address_of(records), scratch_bytes, records)
 

@@ -1,10 +1,12 @@
 """Everything that the runtime asks of the operating system, from Python and from native code."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import resource
 import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +22,7 @@ from tensorweld.runtime.words import address_of
 HUGE_PAGE = 2 << 20
 # Identifiers of the monotonic clock, and of a coarse one that costs a few nanoseconds to read.
 _FINE_CLOCK, _COARSE_CLOCK = (4, 5) if sys.platform == "darwin" else (1, 6)
-_MEMORY_QUOTAS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def setting(name: str, least: int) -> int | None:
@@ -36,11 +38,29 @@ def default_threads() -> int:
     return setting("TENSORWELD_NUM_THREADS", least=1) or _usable_cores()
 
 
+def _cgroup_settings(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for the process's cgroup and each above it that sets them.
+
+    Cgroups of version 2 have no folder for each controller, so for those it is "".
+    """
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller not in controllers.split(","):
+                continue
+            for group in (Path(path), *Path(path).parents):
+                folder = _CGROUPS / controller / group.relative_to("/")
+                with contextlib.suppress(OSError, ValueError):  # No limit is spelled "max".
+                    yield [int(x) for name in names for x in (folder / name).read_text().split()]
+
+
 @cache
 def _usable_cores() -> int:
-    import loky
-
-    return int(loky.cpu_count())
+    """loky counts these too, but takes 35 ms to load and sees only the outermost cgroup."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = [*_cgroup_settings("", "cpu.max")]
+    quotas += _cgroup_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([cores, *(-(-quota // period) for quota, period in quotas if quota > 0)])
 
 
 os.register_at_fork(after_in_child=_usable_cores.cache_clear)
@@ -52,9 +72,8 @@ def usable_memory() -> int:
     bounds = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         bounds.append(address_space)
-    for quota in _MEMORY_QUOTAS:
-        with contextlib.suppress(OSError, ValueError):
-            bounds.append(int(Path(quota).read_text()))
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        bounds += itertools.chain(*_cgroup_settings(controller, name))
     return min(bounds)
 
 
