@@ -5,6 +5,8 @@ import pytest
 
 import tensorweld as tw
 from tensorweld.ir.interpreter import interpret
+from tensorweld.options import Options
+from tensorweld.pipeline import compile_graph
 from tests.graphs import RandomGraph, assert_same
 
 rng = np.random.default_rng(0)
@@ -127,3 +129,34 @@ def test_an_output_that_views_a_result_is_reported_in_its_own_shape():
     report = tw.jit(lambda x: np.exp(x).T.reshape(7, 5, 3)).report(normal(15, 7))
     [kernel] = report.kernels
     assert [value.type for value in kernel.outputs] == ["float32[7, 5, 3]"]
+
+
+def test_long_sums_that_share_a_pass_can_be_verified_and_shown_as_regions():
+    def moments(x):
+        return x.sum(0), (x * x).sum(0)[:5]
+
+    x = normal(1031, 301)
+    graph = tw.jit(moments).graph(x)
+    assert compile_graph(graph, Options()).verify([x]).ok
+    for found, wanted in zip(interpret(tw.fuse(graph), [x]), moments(x), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "table", [lambda x: x[None] * 2, lambda x: np.broadcast_to(x, (4, 5))], ids=["map", "broadcast"]
+)
+def test_an_index_is_checked_even_if_every_row_is_the_same(table):
+    x, pick = normal(5), tw.jit(lambda x, rows: table(x)[rows] + 1)
+    np.testing.assert_array_equal(pick(x, np.array([0, -1])), table(x)[[0, -1]] + 1)
+    with pytest.raises(tw.InputError, match="9"):
+        pick(x, np.array([0, 9]))
+
+
+@pytest.mark.parametrize("first", [np.asarray, np.transpose])
+def test_padding_that_one_loop_reads_along_two_axes(first):
+    def both(x, column):
+        padded = np.pad(column, ((1, 1), (0, 0)))
+        h = first(x) + padded
+        return h, (h.T * 2 + padded).sum(1)
+
+    assert_matches_numpy(both, normal(101, 101), normal(101, 1)[1:-1], kernels=1)

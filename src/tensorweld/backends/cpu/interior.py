@@ -20,7 +20,8 @@ def versions(
     that the guards would make inside it.
     """
     tests: list[Value] = []
-    spared: set[Guard] = set()
+    tested: set[Guard] = set()
+    untested: set[Guard] = set()  # Bodies may share a guard, and bind its axes differently.
     for body, binding in bodies:
         here = point.bind(binding)
         for guard in walk(body):
@@ -30,12 +31,14 @@ def versions(
             known = [margin for margin in least if margin is not None]
             if len(known) == len(least):
                 tests += [margin >= 0 for margin in known]
-                spared.add(guard)
+                tested.add(guard)
+            else:
+                untested.add(guard)
     if not tests:
         yield point
         return
     clear = reduce(Value.__and__, sorted(tests, key=lambda test: test.depth))
-    for condition, guards in ((clear, frozenset(spared)), (~clear, point.spared)):
+    for condition, guards in ((clear, frozenset(tested - untested)), (~clear, point.spared)):
         with point.code.when(condition):  # What one branch computes must not serve the other.
             yield replace(point, spared=guards, held=dict(point.held), memo={}, fetched=None)
 

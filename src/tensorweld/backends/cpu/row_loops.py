@@ -234,8 +234,8 @@ class ShapedLoop:
             return
         folds = [_fold_of(stage) for stage in self.reductions]
         totals = [point.code.variable(x.identity, Type(x.dtype, point.lanes)) for x in folds]
-        terms = [(expressions_of(stage.body)[0], bindings[stage]) for stage in self.reductions]
-        for version in interior.versions(point, terms, axes):
+        terms = [(expressions_of(stage.body)[0], binding) for stage, binding in bindings.items()]
+        for version in interior.versions(point, terms if folds else [], axes):
             results = Loops(vectors, unrolled, folds).run(version, axes, body)
             for total, result in zip(totals, results, strict=True):
                 total.set(result)
