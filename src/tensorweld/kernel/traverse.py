@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,
     Axis,
@@ -25,6 +26,7 @@ from tensorweld.ir.element import (
 )
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, substitute
+from tensorweld.ops import maps
 
 
 def expressions_of(body: Body) -> tuple[Expr, ...]:
@@ -81,6 +83,14 @@ def axes_in(*roots: Expr) -> set[Axis]:
     return {atom for atom in atoms if isinstance(atom, Axis)}
 
 
+def _evaluating(checked: Lookup, expr: Expr) -> Expr:
+    """A broadcast gives one value at any index, but an index out of range must still fail."""
+    if checked in lookups_in(size for part in walk(expr) for size in sizes_in(part)):
+        return expr
+    test = Apply(maps.less, (Position(checked.size), Position(0)), DType.BOOL)
+    return Apply(maps.where, (test, expr, expr), expr.dtype)
+
+
 class Rebuilder:
     """Copies expressions, putting `values` for atoms and what `expand` gives for loads."""
 
@@ -107,8 +117,7 @@ class Rebuilder:
             case Apply():
                 result = Apply(expr.op, tuple([self.expr(x) for x in expr.operands]), expr.dtype)
             case Load():
-                expanded = self._expand(expr)
-                result = self.expr(expanded) if expanded else self._shared(self.place(expr))
+                result = self._load(expr)
             case Guard():
                 margins = [self.size(margin) for margin in expr.margins]
                 result = guard(margins, self.expr(expr.inside), self.expr(expr.outside))
@@ -119,8 +128,15 @@ class Rebuilder:
         self._done[expr] = result
         return result
 
-    def _shared(self, load: Load) -> Load:
-        return self._loads.setdefault((load.tensor, load.index), load)
+    def _load(self, load: Load) -> Expr:
+        if (expanded := self._expand(load)) is None:
+            placed = self.place(load)
+            return self._loads.setdefault((placed.tensor, placed.index), placed)
+        new = [x.size for x in lookups_in(load.index) if not x.clamp and x not in self._values]
+        result = self.expr(expanded)
+        for checked in lookups_in(map(self.size, new)):
+            result = _evaluating(checked, result)
+        return result
 
     def place(self, load: Load) -> Load:
         return Load(load.tensor, tuple([self.size(i) for i in load.index]))
