@@ -118,9 +118,8 @@ def _kernels_of(
     batch = (group.batch_dims(everything) if group.product else None) or [False] * len(everything)
     group.select(sorted(everything, key=lambda dim: not batch[dim[0]]))
     kernels = [Kernel(tuple(stages), group.dims, sum(batch), group.rows, stored)]
-    if isinstance(
-        body := stages[0].body, Scatter
-    ):  # Its base is written first, in a loop of its own.
+    if isinstance(body := stages[0].body, Scatter):
+        # Its base is written first, in a loop of its own.
         base = replace(stages[0], body=body.base)
         axes = layouts.in_memory_order(base, base.independent_axes)
         dims, rows = tuple(axis.extent for axis in axes), tuple((axis,) for axis in axes)

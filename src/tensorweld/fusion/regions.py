@@ -27,10 +27,10 @@ def fuse(graph: Graph) -> Graph:
         if not isinstance(step, FusedStep):
             copy(step.node)
             continue
-        if not step.outputs:
+        if not step.results:
             continue
         # An output that is a view of a result comes out of the region too, since it is no copy.
-        results = [*step.outputs, *(named[x] for x in step.outputs if named.get(x, x) is not x)]
+        results = [*step.results, *(named[x] for x in step.results if named.get(x, x) is not x)]
         nodes = nodes_behind(results, stop=new)
         operands = list({x: None for node in nodes for x in node.inputs if x in new})
         inner = {x: Tensor(x.type) for x in operands}

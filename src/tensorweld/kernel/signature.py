@@ -46,7 +46,9 @@ def signature(kernel: Kernel, layouts: Layouts) -> tuple[Hashable, list[Tensor]]
         assert isinstance(item, Hashable)
         return item
 
-    stages = tuple((x.tensor, x.axes, x.body, kernel.rows[x]) for x in kernel.stages)
+    stages = tuple(
+        (x.tensor, x.axes, x.body, kernel.rows[x], x.nodes[-1].op.kind) for x in kernel.stages
+    )
     structure = describe((stages, kernel.dims, kernel.batch_rank, kernel.stored))
     types = tuple((x.type, layouts.order(x), x.value is None) for x in tensors)
     return (structure, tuple(entries), types), list(tensors)

@@ -164,6 +164,11 @@ class FusedStep:
     kernels: tuple[Kernel, ...]
     outputs: tuple[Tensor, ...]
 
+    @property
+    def results(self) -> list[Tensor]:
+        """The outputs that are values of the graph. The others are a long sum's partial results."""
+        return [x for x in self.outputs if x.node]
+
     @cached_property
     def stages(self) -> list[Stage]:
         return [stage for kernel in self.kernels for stage in kernel.stages]

@@ -54,6 +54,8 @@ def check_step(
     step = fused.steps[number]
     if not isinstance(step, FusedStep):
         return True, 0.0
+    if any(x.tensor.node is None and number in x.consumers for x in fused.crossings):
+        return True, 0.0  # It finishes a long sum whose terms it never reads, so cannot be judged.
 
     def logical(x: Tensor) -> Array:
         order, shape = fused.layouts.order(x), evaluate_shape(x.shape, sizes)
@@ -71,5 +73,5 @@ def check_step(
 
     for node in step.nodes:
         [values[node.output]] = run_node(node, [value_of(x) for x in node.inputs], dict(sizes))
-    wanted = [values[x] for x in step.outputs]
-    return compare(map(logical, step.outputs), wanted, tolerance_of(values))
+    wanted = [values[x] for x in step.results]
+    return compare(map(logical, step.results), wanted, tolerance_of(values))
