@@ -2,12 +2,33 @@
 
 import numpy as np
 
-from tensorweld.autodiff import backward_graph
+from tensorweld.autodiff import gradients
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
+from tensorweld.ir.node import Tensor
 from tensorweld.ir.verifier import verify
+from tensorweld.ops.regions import unfuse
 from tests.ops.composing import normal
 
 STEP = 1e-6
+
+
+def backward_graph(graph, by):
+    """From the graph's inputs and a cotangent for each output, to its outputs and gradients.
+
+    `by` holds the positions of the inputs to differentiate by.
+    """
+    graph = unfuse(graph)
+    names = graph.output_names
+    seeds = [Tensor(x.type, name=f"grad_{n}") for n, x in zip(names, graph.outputs, strict=True)]
+    grads = gradients(graph.outputs, seeds, [graph.inputs[position] for position in by])
+    return Graph(
+        [*graph.inputs, *seeds],
+        [*graph.outputs, *grads],
+        checks=graph.checks,
+        size_sources=graph.size_sources,
+        typical=graph.typical,
+    )
 
 
 def assert_matches_differences(graph, arrays):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from tensorweld import ops
-from tensorweld.autodiff import backward_graph
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import PRIMITIVES, Kind, constant
@@ -19,7 +18,7 @@ from tensorweld.ops.mixing import mix
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
-from tests.autodiff.differences import assert_matches_differences
+from tests.autodiff.differences import assert_matches_differences, backward_graph
 from tests.ops import block_cases
 from tests.ops.composing import graph_of, normal
 

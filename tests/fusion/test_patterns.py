@@ -114,3 +114,11 @@ def test_a_long_chain_needs_no_recursion():
 
     found = name_patterns(graph_of(chain, normal(3), normal(3)).nodes)
     assert found == ["add_mul", "mul_add", "elementwise_chain"]
+
+
+def test_a_transforms_own_arithmetic_earns_no_name():
+    frame, boxes = np.ones((9, 11, 3), np.uint8), np.array([[1, 2, 5, 4]])
+    scaled = tw.jit(lambda f, b: np.tanh(tw.image.crop_resize(f, b, (3, 2)) * 2) * 3)
+    [kernel] = scaled.report(frame, boxes).kernels
+    assert "tanh_scale" in kernel.patterns
+    assert {"relu_add", "mul_add", "add_mul", "affine"}.isdisjoint(kernel.patterns)

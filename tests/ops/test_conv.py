@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tensorweld.autodiff import backward_graph
 from tensorweld.errors import ModelError
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
@@ -16,6 +15,7 @@ from tensorweld.ir.node import placeholder
 from tensorweld.ops import conv, pooling
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
+from tests.autodiff.differences import backward_graph
 from tests.ops.spatial import assert_close, ints, run, seeds
 
 

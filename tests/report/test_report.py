@@ -1,9 +1,12 @@
 import json
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+import tensorweld as tw
 from tensorweld.errors import InputError
 from tensorweld.report import Boundary, FusionReport, KernelReport, ValueRef, Verification
 from tensorweld.report.drawing import strands_by_row
@@ -115,3 +118,10 @@ def test_source_takes_three_forms():
 def test_a_verification_is_true_if_it_agreed():
     assert Verification(True, 0.0, None, "agrees")
     assert not Verification(False, 1.0, kernel("x", "y"), "differs")
+
+
+def test_the_text_names_files_from_the_working_directory(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent)
+    report = tw.jit(lambda x: x * 2 + 1).report(np.ones(3))
+    assert "from   test_report.py:" in str(report)
+    assert report.kernels[0].origins[0].startswith(__file__)

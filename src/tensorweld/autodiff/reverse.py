@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.ir.checks import collecting_checks
-from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.graph import nodes_behind
 from tensorweld.ir.node import PRIMITIVES, Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.ops import views
 from tensorweld.ops.maps import cast
 from tensorweld.ops.reductions import sum_to
-from tensorweld.ops.regions import FusionPolicy, lowering_blocks, unfuse
+from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 from tensorweld.ops.shapes import broadcast_shapes
 
 
@@ -37,24 +37,6 @@ def gradients(
                 sweep.accumulate(output, views.broadcast_to(cotangent, output.shape))
         sweep.run()
         return [sweep.gradient_of(x) for x in inputs]
-
-
-def backward_graph(graph: Graph, by: Sequence[int]) -> Graph:
-    """From the graph's inputs and a cotangent for each output, to its outputs and gradients.
-
-    `by` holds the positions of the inputs to differentiate by.
-    """
-    graph = unfuse(graph)
-    names = graph.output_names
-    seeds = [Tensor(x.type, name=f"grad_{n}") for n, x in zip(names, graph.outputs, strict=True)]
-    grads = gradients(graph.outputs, seeds, [graph.inputs[position] for position in by])
-    return Graph(
-        [*graph.inputs, *seeds],
-        [*graph.outputs, *grads],
-        checks=graph.checks,
-        size_sources=graph.size_sources,
-        typical=graph.typical,
-    )
 
 
 class _Sweep:

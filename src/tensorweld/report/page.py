@@ -118,7 +118,7 @@ def _card(position: int, kernel: KernelReport, writers: Mapping[str, int], bar: 
     return (
         f'<details class="{"host" if kernel.on_host else "kernel"}"><summary>'
         f'<b>{position}</b> {_safe(text.title(kernel))}<span class="share">{bar}</span>'
-        f'<small>{figures}</small><small class="origin">{_safe(text.abridged(kernel.origins))}'
+        f'<small>{figures}</small><small class="origin">{_safe(text.places(kernel.origins))}'
         f"</small></summary><dl>{listed}</dl></details>"
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -42,6 +43,12 @@ def tally(names: Iterable[str]) -> str:
 def abridged(items: Sequence[str]) -> str:
     hidden = len(items) - _LISTED_ORIGINS
     return ", ".join(items[:_LISTED_ORIGINS]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def places(origins: Sequence[str]) -> str:
+    """Abridged, with files under the working directory named from there."""
+    here = os.path.join(os.getcwd(), "")
+    return abridged([x.removeprefix(here) if ".py:" in x else x for x in origins])
 
 
 def headline(report: FusionReport) -> str:
@@ -91,7 +98,7 @@ def _kernel_lines(kernel: KernelReport) -> list[str]:
     details = {
         "also": lesser_names(kernel),
         "ops": tally(kernel.ops),
-        "from": abridged(kernel.origins),
+        "from": places(kernel.origins),
         "reads": ", ".join(f"{x.name}: {x.type}" for x in kernel.inputs),
         "writes": ", ".join(f"{x.name}: {x.type}" for x in kernel.outputs),
         "work": work(kernel),

@@ -4,7 +4,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -188,8 +188,8 @@ def stand_in_for(value: Any) -> Any:
         return _needing_seed(value)
     if type(value) is ModuleType and value.__name__ in _MODULES:
         return _Module(value.__name__)
-    if type(value) is FunctionType and (formula := composites.SCIPY.get(value.__name__)):
-        if getattr(sys.modules.get("scipy.special"), value.__name__, None) == value:
+    for name, formula in composites.SCIPY.items():
+        if callable(value) and value is getattr(sys.modules.get("scipy.special"), name, None):
             return _in_place_of(value, formula)
     if id(value) in _SCALAR_TYPES and (trace := ACTIVE.get()) and trace.reaches(Reach.SCALAR_TYPES):
         return _SCALAR_TYPES[id(value)]

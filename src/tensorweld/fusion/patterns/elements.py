@@ -11,12 +11,15 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
+from tensorweld.fusion.custom_ops import role_mark
+from tensorweld.fusion.fragments import FusionRole
 from tensorweld.ir.element import Axis, Index, axes_over, broadcast_index, positions
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.size import Size, atoms_of
 
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
 COPIES = ("copy", "stop_gradient")
+TRANSFORM = role_mark(FusionRole.TRANSFORM_STEP)
 
 
 class Summed(Axis):
@@ -25,6 +28,10 @@ class Summed(Axis):
 
 def axes_in(*sizes: Size) -> frozenset[Axis]:
     return frozenset(atom for size in sizes for atom in atoms_of(size) if isinstance(atom, Axis))
+
+
+def is_transform(node: Node) -> bool:
+    return not node.provenance.marks.isdisjoint([TRANSFORM, "transform_region"])
 
 
 def only_moves(node: Node) -> bool:
@@ -45,7 +52,8 @@ class Scope:
         self._serials = itertools.count()
         for node in nodes:
             self._add(node)
-        self.inside = set(self.nodes)
+        self.inside = {node for node in self.nodes if not is_transform(node)}
+        """What formulas can match. A transform's clamps and blends are not the user's formula."""
         self.marks = {mark for node in nodes for mark in node.provenance.marks}
         self.op_names = {node.op.name for node in self.nodes}
 
@@ -74,7 +82,7 @@ class Scope:
         return [
             self.element(x, positions(axes_over(x.shape, "i")))
             for node in self.nodes
-            if not only_moves(node)
+            if node in self.inside and not only_moves(node)
             for x in node.outputs
         ]
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 from tensorweld.fusion.custom_ops import role_mark
 from tensorweld.fusion.fragments import FusionRole
-from tensorweld.fusion.patterns.elements import COPIES, Scope
+from tensorweld.fusion.patterns.elements import COPIES, TRANSFORM, Scope, is_transform
 from tensorweld.ir.node import Kind, Node, Tensor
 
-_TRANSFORM = role_mark(FusionRole.TRANSFORM_STEP)
 _PROLOGUE = role_mark(FusionRole.REGION_PROLOGUE)
 _PLANE = role_mark(FusionRole.BATCH_PLANE)
 
@@ -42,14 +41,10 @@ def _shared_input_matmul(scope: Scope) -> bool:
     return any(count > 1 for count in inputs.values())
 
 
-def _is_transform(node: Node) -> bool:
-    return not node.provenance.marks.isdisjoint([_TRANSFORM, "transform_region"])
-
-
 def _region_prologue(scope: Scope) -> bool:
-    transformed = _downstream(scope, _is_transform)
+    transformed = _downstream(scope, is_transform)
     return _PROLOGUE in scope.marks or any(
-        node.op.kind is not Kind.VIEW and not _is_transform(node) and node.outputs[0] in transformed
+        node.op.kind is not Kind.VIEW and not is_transform(node) and node.outputs[0] in transformed
         for node in scope.nodes
     )
 
@@ -57,18 +52,18 @@ def _region_prologue(scope: Scope) -> bool:
 def _batch_planes(scope: Scope) -> bool:
     """Parts that are computed in the kernel, then joined along the first axis or as images."""
     computed = _downstream(scope, lambda node: node.op.kind is not Kind.VIEW)
-    transformed = _downstream(scope, _is_transform)
+    transformed = _downstream(scope, is_transform)
     return _PLANE in scope.marks or any(
         sum(x in transformed or (x in computed and node.attrs["axis"] == 0) for x in node.inputs)
         > 1
         for node in scope.nodes
-        if node.op.name == "concat" and not _is_transform(node)
+        if node.op.name == "concat" and not is_transform(node)
     )
 
 
 STRUCTURES: dict[str, Callable[[Scope], bool]] = {
     "batch_planes": _batch_planes,
-    "transform_region": lambda scope: _TRANSFORM in scope.marks,
+    "transform_region": lambda scope: TRANSFORM in scope.marks,
     "region_prologue": _region_prologue,
     "shared_input_matmul": _shared_input_matmul,
     "reduction_elementwise": _reduction_elementwise,
