@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from tensorweld.backends.cpu.generate import generate
 from tensorweld.backends.cpu.llvm import host_target
@@ -11,7 +13,7 @@ from tensorweld.backends.cpu.program import Program
 from tensorweld.engines.cpu import CpuExecutable
 from tensorweld.engines.executable import Executable
 from tensorweld.errors import InputError, UnsupportedError
-from tensorweld.fusion.cost import CPU
+from tensorweld.fusion.cost import CPU, GPU
 from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
 from tensorweld.fusion.winograd import winograd
@@ -23,11 +25,15 @@ from tensorweld.passes import runner
 from tensorweld.passes.algebra import simplify
 from tensorweld.passes.conv_scales import fold_conv_scales
 from tensorweld.passes.folding import fold_constants
+from tensorweld.passes.half_products import narrow_products
 from tensorweld.passes.integer_products import integer_products
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
 from tensorweld.runtime.objects import Progress
 from tensorweld.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from tensorweld.engines.cuda import CudaExecutable
 
 __all__ = ["Executable", "compile_graph", "run_passes"]
 
@@ -35,23 +41,27 @@ __all__ = ["Executable", "compile_graph", "run_passes"]
 def built_in_passes(options: Options) -> list[Pass]:
     clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
     rewrites = [integer_products, *clean_up, fold_conv_scales]
-    if not options.exact:
+    if options.device == "cuda":
+        rewrites.insert(0, narrow_products(options.exact))
+    elif not options.exact:
         rewrites += [winograd(CPU), fold_constants]
     return [inline_fragments, *map(inside_regions, rewrites)]
 
 
 def compile_graph(source: Graph, options: Options, progress: Progress | None = None) -> Executable:
     """`progress(done, total)` is called while kernels compile."""
-    if options.device != "cpu":
-        raise UnsupportedError(f"There is no back end for device={options.device!r} yet.")
     check_graph(source)
     verify(source)
     graph = runner.run_passes(source, [*options.passes, *built_in_passes(options)], options.verbose)
-    fused = partition(graph, CPU, options.fuse)
-    program = _cpu_program(fused, options, ())
-    executable = CpuExecutable(
-        source, graph, fused, program, Plan(program, options.threads, progress)
-    )
+    executable: Executable
+    if options.device == "cuda":
+        executable = _cuda_executable(source, graph, options, ())
+        executable.warm_up(progress)
+    else:
+        fused = partition(graph, CPU, options.fuse)
+        program = _cpu_program(fused, options, ())
+        plan = Plan(program, options.threads, progress)
+        executable = CpuExecutable(source, graph, fused, program, plan)
     if _report_wanted():
         print(executable.report())
     return executable
@@ -65,6 +75,25 @@ def _cpu_program(fused: Partition, options: Options, outer_sizes: Collection[str
         return _cpu_program(partition(body, CPU, options.fuse), options, sizes)
 
     return generate(fused, host_target(), compile_body)
+
+
+def _cuda_executable(
+    source: Graph, graph: Graph, options: Options, outer_sizes: Collection[str]
+) -> CudaExecutable:
+    if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
+        raise UnsupportedError(
+            f"device='cuda' needs {' and '.join(missing)}. Install tensorweld's `cuda` extra."
+        )
+    from tensorweld.engines.cuda import CudaExecutable
+
+    fused = partition(graph, GPU, options.fuse)
+    sizes = {*outer_sizes, *sizes_defined_in(fused.graph)}
+
+    def compile_body(body: Graph) -> CudaExecutable:
+        passed = runner.run_passes(body, built_in_passes(options), options.verbose, sizes)
+        return _cuda_executable(body, passed, options, sizes)
+
+    return CudaExecutable(source, graph, fused, options.exact, compile_body)
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass], verbose: bool = False) -> Graph:

@@ -8,6 +8,7 @@ from tensorweld.backends.cpu import llvm
 from tensorweld.backends.cpu.generate import buffers_of
 from tensorweld.backends.cpu.program import NativeStep, Program
 from tensorweld.engines.executable import Executable, Observer
+from tensorweld.errors import InputError
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
@@ -39,6 +40,8 @@ class CpuExecutable(Executable):
     def machine_code(self, number: int, form: str) -> str:
         step = self.program.steps[number]
         assert isinstance(step, NativeStep)
+        if form == "triton":
+            raise InputError("Only kernels for device='cuda' have a Triton form.")
         functions = llvm.with_callees(x.function for k in step.kernels for x in k.sweeps)
         if form == "llvm":
             return "\n\n".join(function.text for function in functions)

@@ -33,6 +33,8 @@ class Machine:
     column_chunk: int
     product_chunk: int
     """The terms in one part of a long sum: along rows, down columns, in a product."""
+    widest_tile: int | None = None
+    """Where tiles live in registers, how many columns of a product one can hold."""
 
     def traffic_seconds(self, moved: float) -> float:
         cached = moved <= self.cache_bytes
@@ -50,6 +52,20 @@ CPU = Machine(
     row_chunk=1 << 13,
     column_chunk=32,
     product_chunk=768,
+)
+
+GPU = Machine(
+    operations_per_second=2e13,
+    memory_bytes_per_second=3e12,
+    cache_bytes_per_second=5e12,
+    cache_bytes=16 << 20,
+    launch_seconds=2e-6,
+    parallel_rows=64,
+    serial_points=1 << 16,
+    row_chunk=1 << 13,
+    column_chunk=128,
+    product_chunk=1024,
+    widest_tile=256,
 )
 
 

@@ -100,7 +100,9 @@ class Grouper:
         else:
             return "another kernel must run in between, so fusing would close a cycle"
         match = match_rows(producer, consumer, stage, links)
-        if reason := self.unprofitable(producer, consumer, match):
+        if reason := self.unprofitable(producer, consumer, match) or self.outgrows_registers(
+            producer, consumer, stage
+        ):
             return reason
         producer.outside_readers.remove(stage)
         self.merge(producer, consumer, match, position)
@@ -163,6 +165,29 @@ class Grouper:
         )
         if 4 * elements // rows > self.machine.cache_bytes:
             return "the part that the reader needs at once would not stay in cache"
+        return None
+
+    def outgrows_registers(self, producer: Group, consumer: Group, reader: Stage) -> str | None:
+        """A product that no tile holds is computed again by each pass, so it must be shallow."""
+        widest = self.machine.widest_tile
+        if not widest or max(producer.points, consumer.points) <= self.machine.serial_points:
+            return None
+
+        def exceeds(group: Group) -> tuple[bool, bool]:
+            if not group.product or not isinstance(body := group.product.body, Contract):
+                return False, False
+            columns = group.product.tensor.shape[body.column]
+            return self.typical(columns) > widest, self.typical(group.product.depth) > widest
+
+        def folds(group: Group) -> bool:
+            return not group.only_maps and not group.product
+
+        (wide, deep), (reader_wide, _) = exceeds(producer), exceeds(consumer)
+        multiplies = isinstance(reader.body, Contract)
+        if reader_wide and (multiplies or folds(producer)):
+            return "each block of a wide product's columns would compute it again"
+        if deep and (multiplies or (wide and folds(consumer))):
+            return "the reader needs whole rows of a deep product, which no tile's registers hold"
         return None
 
     def merge(self, first: Group, second: Group, match: Match, position: int) -> None:

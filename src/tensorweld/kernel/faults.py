@@ -1,5 +1,8 @@
 """Words for the places where a step can meet an index that is out of range."""
 
+from collections.abc import Callable, Iterable
+
+from tensorweld.errors import InputError
 from tensorweld.ir.node import Node
 from tensorweld.ir.size import Size
 from tensorweld.kernel.stage import FusedStep
@@ -15,6 +18,18 @@ def describe_lookups(step: FusedStep) -> tuple[tuple[Size, str], ...]:
             sizes = zip(node.inputs[0].shape, node.attrs["sources"], strict=True)
             described += [(size, _describe(node)) for size, source in sizes if source is None]
     return tuple(described)
+
+
+def bad_index(
+    lookups: Iterable[tuple[Size, str]], value_of: Callable[[Size], int], index: int, extent: int
+) -> InputError:
+    places = dict.fromkeys(words for size, words in lookups if value_of(size) == extent)
+    where = f" ({' or '.join(places)})" if places else ""
+    allowed = f"from {-extent} to {extent - 1}" if extent else "absent, since the axis is empty"
+    return InputError(
+        f"Index {index} is out of range for an axis of size {extent}{where}. "
+        f"Indices there must be {allowed}."
+    )
 
 
 def _describe(node: Node) -> str:

@@ -22,6 +22,7 @@ from tensorweld.ir.element import Apply, Contract, Expr, Index, Load, Reduce, ax
 from tensorweld.ir.node import PRIMITIVES, Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Shape, Size, ceil_div, product
 from tensorweld.ops import maps, views
+from tensorweld.ops.matmul import require_widening
 from tensorweld.ops.regions import block
 from tensorweld.ops.shapes import common_dtype, replace_at
 from tensorweld.ops.windows import (
@@ -41,8 +42,7 @@ def _conv_type(
 ) -> TensorType:
     sliding = Sliding(**attrs)
     operands = common_dtype((x, weight), NUMBERS)
-    if dtype and (operands, dtype) != (DType.INT16, DType.INT32):
-        raise ModelError("only int16 operands can have a wider result, of int32")
+    require_widening(operands, dtype)
     lead = x.rank - sliding.rank
     if lead not in (2, 3) or weight.rank != x.rank:
         raise ModelError("the input and the weight need two axes before their spatial ones")

@@ -17,19 +17,24 @@ _FEW = 4
 """A right side of up to this many rows and columns would leave the vectors nearly empty."""
 
 
+def require_widening(operands: DType, result: DType | None) -> None:
+    wider = DType.INT32 if operands is DType.INT16 else operands.widened
+    if result and (result is operands or result is not wider):
+        raise ModelError("only 16-bit operands can have a wider result, of int32 or float32")
+
+
 def _matmul_type(left: Tensor, right: Tensor, *, dtype: DType | None = None) -> TensorType:
     if left.rank < 2 or right.rank < 2:
         raise ModelError("both operands must have two axes or more")
     operands = common_dtype((left, right), NUMBERS)
-    if dtype and (operands, dtype) != (DType.INT16, DType.INT32):
-        raise ModelError("only int16 operands can have a wider result, of int32")
+    require_widening(operands, dtype)
     require_equal(left.shape[-1], right.shape[-2], "the inner sizes of a product must agree")
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     return TensorType(dtype or operands, (*batch, left.shape[-2], right.shape[-1]))
 
 
 def _matmul_array(left: Array, right: Array, dtype: DType | None = None) -> Any:
-    if dtype:  # Exact in float64, which NumPy multiplies far faster than integers.
+    if dtype is DType.INT32:  # Exact in float64, which NumPy multiplies far faster than integers.
         return np.matmul(left, right, dtype=np.float64).astype(np.int64)
     return np.matmul(maps.widen(left), maps.widen(right))
 

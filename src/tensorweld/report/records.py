@@ -10,7 +10,7 @@ from typing import Any
 from tensorweld.errors import InputError
 from tensorweld.report import page, text
 
-_FORMS = ("loops", "llvm", "asm")
+_FORMS = ("loops", "llvm", "asm", "triton")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class KernelReport:
         return self.bytes_moved / self.seconds / 1e9 if self.seconds else None
 
     def source(self, form: str = "loops") -> str:
-        """The kernel's code, as "loops", "llvm" or "asm"."""
+        """The kernel's code, as "loops", "llvm" or "asm", and for a GPU also as "triton"."""
         if form not in _FORMS:
             raise InputError(f"form must be one of {', '.join(map(repr, _FORMS))}, not {form!r}.")
         return self.render(form)

@@ -17,6 +17,7 @@ from tensorweld.backends.cpu.program import FAULT, FRAME_HEAD
 from tensorweld.errors import InputError
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.size import Size, evaluate, evaluate_shape, symbols_of
+from tensorweld.kernel.faults import bad_index
 from tensorweld.limits import check_call_memory
 from tensorweld.runtime import executor, guards, memory, system, tasks
 from tensorweld.runtime.layout import Stretch
@@ -228,10 +229,4 @@ def _launches(grid: Grid, threads: int, symbols: Sequence[str], *values: int) ->
 def _raise_fault(stretch: Stretch, sizes: Mapping[str, int], frame_head: bytes) -> NoReturn:
     kernel, index, extent = struct.unpack("3q", frame_head)
     lookups = stretch.lookups[stretch.kernels[kernel - 1].step]
-    places = dict.fromkeys(words for size, words in lookups if evaluate(size, sizes) == extent)
-    where = f" ({' or '.join(places)})" if places else ""
-    allowed = f"from {-extent} to {extent - 1}" if extent else "absent, since the axis is empty"
-    raise InputError(
-        f"Index {index} is out of range for an axis of size {extent}{where}. "
-        f"Indices there must be {allowed}."
-    )
+    raise bad_index(lookups, lambda size: evaluate(size, sizes), index, extent)

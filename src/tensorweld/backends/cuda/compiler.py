@@ -1,0 +1,60 @@
+"""From Triton source to a cubin. This needs no GPU."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import JITFunction
+
+from tensorweld.backends.cuda import library
+from tensorweld.backends.cuda.launch import ENTRY, Function
+
+ALIGNMENT = 16
+"""Every buffer starts at a multiple of this many bytes."""
+WARP = 32
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    shared_bytes: int
+    threads: int
+    listings: Mapping[str, Any]
+
+
+def library_names() -> dict[str, Any]:
+    return {name: getattr(library, name) for name in library.__all__}
+
+
+def define(source: str, names: Mapping[str, Any]) -> Callable[..., None]:
+    """The Python function of a kernel. Triton finds its source again through `linecache`."""
+    path = f"<tensorweld {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    scope = {"__name__": __name__, **names}
+    exec(compile(source, path, "exec"), scope)
+    function: Callable[..., None] = scope[ENTRY]
+    return function
+
+
+@cache
+def compile_function(function: Function, aligned: tuple[bool, ...], capability: int) -> Binary:
+    """`aligned` says which operands are multiples of `ALIGNMENT`. Triton keeps a disk cache."""
+    hints = {(n,): [["tt.divisibility", ALIGNMENT]] for n, flag in enumerate(aligned) if flag}
+    entry = JITFunction(define(function.source, library_names()))
+    options = {
+        "num_warps": function.warps,
+        "num_stages": function.pipeline_stages,
+        "enable_fp_fusion": False,  # x * y + z is rounded twice, as in NumPy.
+        "enable_reflect_ftz": False,
+        "sanitize_overflow": False,
+    }
+    source = ASTSource(entry, dict(function.signature), attrs=hints)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
+    threads = compiled.metadata.num_warps * WARP
+    return Binary(compiled.asm["cubin"], compiled.metadata.shared, threads, compiled.asm)

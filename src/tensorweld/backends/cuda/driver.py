@@ -1,0 +1,114 @@
+"""The few calls of NVIDIA's driver that load cubins and replay launches.
+
+torch's CUDA graphs fix every address, so inputs and outputs would have to be copied. The driver
+lets the addresses in a graph be changed between replays.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Iterable, Sequence
+from ctypes import byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from functools import cache
+from typing import Any
+
+from tensorweld.backends.cuda.compiler import Binary
+from tensorweld.backends.cuda.launch import ENTRY
+from tensorweld.errors import TensorweldError
+
+_MAX_DYNAMIC_SHARED_BYTES = 8
+# Triton adds parameters for scratch memory, which these kernels do not use.
+_NULL, _SPARE_PARAMETERS = c_void_p(), 4
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, byref(text))
+        raise TensorweldError(f"The GPU's driver refused {name}: {(text.value or b'').decode()}.")
+
+
+def _made_by(name: str, *arguments: Any) -> c_void_p:
+    handle = c_void_p()
+    call(name, byref(handle), *arguments)
+    return handle
+
+
+class Context:
+    """Makes a GPU's context, the one that torch uses, this thread's for the length of a block."""
+
+    def __init__(self, index: int) -> None:
+        device = c_int()
+        call("cuDeviceGet", byref(device), index)
+        self._handle, self._left = _made_by("cuDevicePrimaryCtxRetain", device), byref(c_void_p())
+        self._functions: dict[bytes, c_void_p] = {}
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        call("cuCtxPopCurrent_v2", self._left)
+
+    def load(self, binary: Binary) -> c_void_p:
+        if binary.cubin not in self._functions:
+            with self:
+                module = _made_by("cuModuleLoadData", binary.cubin)
+                function = _made_by("cuModuleGetFunction", module, ENTRY.encode())
+                call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
+            self._functions[binary.cubin] = function
+        return self._functions[binary.cubin]
+
+
+class _NodeParameters(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("operands", c_void_p),
+        ("extra", c_void_p),
+    )
+
+
+class Call:
+    """A launch, which reads its operands from the words at these addresses whenever it is made."""
+
+    def __init__(
+        self, function: c_void_p, binary: Binary, programs: int, words: Sequence[int]
+    ) -> None:
+        addresses = [*words, *[ctypes.addressof(_NULL)] * _SPARE_PARAMETERS]
+        self._operands = (c_void_p * len(addresses))(*addresses)
+        grid, block = (programs, 1, 1), (binary.threads, 1, 1)
+        self._head = function, *grid, *block, binary.shared_bytes
+        operands = ctypes.addressof(self._operands)
+        self.node = byref(_NodeParameters(function, grid, block, binary.shared_bytes, operands))
+
+    def launch(self, stream: c_void_p) -> None:
+        call("cuLaunchKernel", *self._head, stream, self._operands, None)
+
+
+class Replay:
+    """Calls as a CUDA graph, which runs them in order for the cost of one launch."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls, self._nodes = calls, list[c_void_p]()
+        graph = _made_by("cuGraphCreate", 0)
+        for each in calls:
+            after = self._nodes[-1:]
+            previous, count = (c_void_p * 1)(*after), c_size_t(len(after))
+            self._nodes.append(_made_by("cuGraphAddKernelNode", graph, previous, count, each.node))
+        self._graph = _made_by("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
+        weakref.finalize(self, _driver().cuGraphDestroy, graph).atexit = False
+        weakref.finalize(self, _driver().cuGraphExecDestroy, self._graph).atexit = False
+
+    def launch(self, stream: c_void_p, changed: Iterable[int]) -> None:
+        """`changed` are the calls whose operands are not those of the last replay."""
+        for n in changed:
+            call("cuGraphExecKernelNodeSetParams", self._graph, self._nodes[n], self._calls[n].node)
+        call("cuGraphLaunch", self._graph, stream)

@@ -1,0 +1,90 @@
+"""Runs kernels in Triton's interpreter, for a machine without a GPU.
+
+The interpreter has no libdevice, does not round to bfloat16 or multiply it, and folds an element at
+a time. So NumPy stands in for those functions of the library. The kernels' own text is the same.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+from tensorweld.backends.cuda.arithmetic import LIBDEVICE
+from tensorweld.backends.cuda.compiler import define
+from tensorweld.backends.cuda.launch import Function
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.node import PRIMITIVES
+
+_UFUNCS = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+# The interpreter patches Triton's modules while it runs.
+_lock = threading.Lock()
+
+
+def _array(x: Any) -> Array:
+    data: Array = x.handle.data
+    return data.view(DType.BFLOAT16.numpy).astype(np.float32) if x.dtype.is_bf16() else data
+
+
+def _tensor(array: Array, dtype: Any) -> Any:
+    type = tl.block_type(dtype, list(array.shape)) if array.ndim == 2 else dtype
+    return tl.tensor(TensorHandle(array, dtype), type)
+
+
+def _lifted(function: Callable[..., Array]) -> Callable[..., Any]:
+    def on_tensors(first: Any, *rest: Any) -> Any:
+        result = function(*map(_array, (first, *rest)))
+        return _tensor(result.astype(first.handle.data.dtype), first.dtype)
+
+    return on_tensors
+
+
+def _dot(left: Any, right: Any, total: Any, precision: str) -> Any:
+    left, right = (_tensor(_array(x).astype(np.float32), tl.float32) for x in (left, right))
+    return tl.dot(left, right, total, input_precision=precision)
+
+
+@cache
+def _library() -> dict[str, Any]:
+    meanings = {name: PRIMITIVES["round" if name == "rint" else name] for name in LIBDEVICE}
+    names = {
+        "tl": tl,
+        "libdevice": SimpleNamespace(**{k: _lifted(op.reference) for k, op in meanings.items()}),
+        "integer_power": _lifted(PRIMITIVES["pow"].reference),
+        "dot": _dot,
+        "from_bfloat16": lambda x: _tensor(_array(x), tl.float32),
+        "to_bfloat16": lambda x: _tensor(
+            _array(x).astype(DType.BFLOAT16.numpy).view(np.uint16), tl.bfloat16
+        ),
+        # Triton's own conversion of a bound fails from NumPy 2.4 on.
+        "range": lambda count: (
+            _tensor(np.array([n], count.handle.data.dtype), count.dtype)
+            for n in range(_array(count).item())
+        ),
+    }
+    for name, ufunc in _UFUNCS.items():
+        names[f"fold_{name}"] = _lifted(partial(ufunc.reduce, axis=1, keepdims=True))
+        names[f"scan_{name}"] = _lifted(partial(ufunc.accumulate, axis=1))
+    return names
+
+
+@cache
+def _interpreted(source: str) -> Any:
+    return InterpretedFunction(define(source, _library()))
+
+
+def interpret(function: Function, words: Sequence[int], programs: int) -> None:
+    """`words` are the operands: addresses in this process, and sizes."""
+    operands = []
+    for (_, spelled), word in zip(function.signature, words, strict=True):
+        kept = np.int32 if spelled == "i32" else np.int64 if spelled == "i64" else np.uint64
+        operands.append(_tensor(np.array([word], kept), tl.str_to_ty(spelled, None)))
+    with _lock, np.errstate(all="ignore"):
+        _interpreted(function.source)[(programs,)](*operands)

@@ -1,0 +1,100 @@
+# mypy: ignore-errors
+"""The Triton functions that generated kernels call."""
+
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import JITFunction
+
+__all__ = [
+    "dot",
+    "fold_add",
+    "fold_maximum",
+    "fold_minimum",
+    "fold_mul",
+    "from_bfloat16",
+    "integer_power",
+    "libdevice",
+    "scan_add",
+    "scan_mul",
+    "tl",
+    "to_bfloat16",
+]
+
+
+@JITFunction
+def _add(x, y):
+    return x + y
+
+
+@JITFunction
+def _mul(x, y):
+    return x * y
+
+
+@JITFunction
+def _maximum(x, y):
+    return tl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@JITFunction
+def _minimum(x, y):
+    return tl.minimum(x, y, tl.PropagateNan.ALL)
+
+
+@JITFunction
+def fold_add(x):
+    return tl.reduce(x, 1, _add, keep_dims=True)
+
+
+@JITFunction
+def fold_mul(x):
+    return tl.reduce(x, 1, _mul, keep_dims=True)
+
+
+@JITFunction
+def fold_maximum(x):
+    return tl.reduce(x, 1, _maximum, keep_dims=True)
+
+
+@JITFunction
+def fold_minimum(x):
+    return tl.reduce(x, 1, _minimum, keep_dims=True)
+
+
+@JITFunction
+def scan_add(x):
+    return tl.associative_scan(x, 1, _add)
+
+
+@JITFunction
+def scan_mul(x):
+    return tl.associative_scan(x, 1, _mul)
+
+
+@JITFunction
+def dot(left, right, total, precision: tl.constexpr):
+    return tl.dot(left, right, total, input_precision=precision)
+
+
+@JITFunction
+def to_bfloat16(x):
+    return x.to(tl.bfloat16)
+
+
+@JITFunction
+def from_bfloat16(x):
+    return x.to(tl.float32)
+
+
+@JITFunction
+def integer_power(base, exponent):
+    """A negative power truncates to 0, unless the base is 1 or -1."""
+    base, exponent = tl.broadcast(base, exponent)
+    vanishes = (exponent < 0) & (base != 1) & (base + 1 != 0)
+    exponent = tl.where(exponent < 0, exponent & 1, exponent)
+    result = base * 0 + 1
+    for _ in range(base.dtype.primitive_bitwidth):
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base *= base
+        exponent >>= 1
+    return tl.where(vanishes, result * 0, result)

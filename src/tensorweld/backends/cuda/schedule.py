@@ -1,0 +1,100 @@
+"""From a kernel to its launches.
+
+Usually there is one. A stage that cannot be computed where it is read gets a launch of its own,
+ahead of the rest, and a stage alone can always be tiled. So every kernel has a schedule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tensorweld.backends.cuda.code import Code
+from tensorweld.backends.cuda.launch import ENTRY, Function, Launch, Parameters
+from tensorweld.backends.cuda.programs import Program
+from tensorweld.backends.cuda.target import Ceilings, Target
+from tensorweld.backends.cuda.tile import Unfit
+from tensorweld.backends.cuda.tiling import Part, stages_behind
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.element import Contract, Scan, Scatter, Sort, extents
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Size, product
+from tensorweld.kernel.layout import Layouts
+from tensorweld.kernel.stage import Kernel, Stage
+
+
+def schedule(
+    kernel: Kernel, layouts: Layouts, target: Target, ceiling: Ceilings, shrinks: int = 0
+) -> list[Launch]:
+    """Each of `shrinks` makes the tiles of products need less shared memory."""
+    stages = {stage.tensor: stage for stage in kernel.stages}
+    launches: list[Launch] = []
+
+    def part(results: Sequence[Stage], alone: bool) -> Part:
+        behind = stages_behind(results, stages)
+        alone |= len(results) == 1 and all(stage.is_map for stage in behind[1:])
+        own = {stage.tensor: stage for stage in behind}
+        return Part(results, own, None if alone else kernel, layouts, target, ceiling, shrinks)
+
+    stored = [x for x in kernel.stages if x.tensor in kernel.stored]
+    ordered = [x for x in kernel.stages if isinstance(x.body, Scan | Sort | Scatter)]
+    ahead = ordered[::-1]
+    while ahead or any(x.tensor in stages for x in stored):
+        results = [x for x in ahead[-1:] or stored if x.tensor in stages]
+        wanted = [x for x in results if _has_work(x, ceiling)]
+        groups = [wanted] if ahead else _independent(wanted, stages, kernel)
+        try:
+            if wanted:
+                launches.append(_launch([part(group, bool(ahead)) for group in groups]))
+        except Unfit as unfit:
+            ahead.append(unfit.stage)
+        else:
+            del ahead[-1:]
+            for stage in results:
+                del stages[stage.tensor]
+    return launches
+
+
+def _has_work(stage: Stage, ceiling: Ceilings) -> bool:
+    points = stage.depth if isinstance(stage.body, Scatter) else 1
+    return bool(ceiling(stage.tensor.size) and ceiling(points))
+
+
+def _independent(
+    results: Sequence[Stage], stages: Mapping[Tensor, Stage], kernel: Kernel
+) -> list[list[Stage]]:
+    """Results go together if they share a product or a fold, or if they can share their loads."""
+    groups: list[tuple[set[object], list[Stage]]] = []
+    for result in results:
+        folds = [x for x in stages_behind([result], stages) if not x.is_map]
+        ties: set[object] = {*folds}
+        if not any(isinstance(x.body, Contract) for x in folds):
+            ties.add(product(extents(kernel.inner_axes(result))))
+        joined = [group for group in groups if group[0] & ties]
+        groups = [group for group in groups if not group[0] & ties]
+        members = [stage for _, group in joined for stage in group]
+        groups.append((ties.union(*(group[0] for group in joined)), [*members, result]))
+    return [members for _, members in groups]
+
+
+def _launch(parts: Sequence[Part]) -> Launch:
+    """Each part has a run of the programs."""
+    parameters, lines = Parameters(), list[str]()
+    count: Size = 0
+    for number, part in enumerate(parts):
+        code = Code(f"v{number}_" if number else "v")
+        start, count = count, count + Program(part, code, parameters, count).count
+        if len(parts) == 1:
+            lines = code.lines
+            continue
+        low, high = (
+            size if isinstance(size, int) else parameters.size(size, DType.INT32).name
+            for size in (start, count)
+        )
+        lines.append(f"if (tl.program_id(0) >= {low}) & (tl.program_id(0) < {high}):")
+        lines += [f"    {line}" for line in code.lines]
+    signature = tuple(parameters.signature.values())
+    header = f"def {ENTRY}({', '.join(name for name, _ in signature)}):"
+    source = "\n    ".join([header, *lines]) + "\n"
+    warps = max(part.tiling.warps for part in parts)
+    stages = max(part.tiling.pipeline_stages for part in parts)
+    return Launch(Function(source, signature, warps, stages), tuple(parameters.signature), count)

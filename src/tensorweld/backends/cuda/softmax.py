@@ -1,0 +1,122 @@
+"""Recognises, from the flow of data alone, a product whose left side is a softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from tensorweld.ir.element import (
+    Apply,
+    Axis,
+    Contract,
+    Expr,
+    Guard,
+    Literal,
+    Load,
+    Position,
+    Reduce,
+)
+from tensorweld.ir.node import Op, Tensor
+from tensorweld.kernel.stage import Stage
+from tensorweld.kernel.traverse import Rebuilder, axes_in, loads_in
+from tensorweld.ops import maps
+
+_LONGEST = 200
+
+
+class SoftmaxProduct(NamedTuple):
+    """The left side is `exp(scores - shift)`, multiplied or divided by each of `scales`.
+
+    All are in terms of the product's axes, and only `scores` varies along its sum.
+    """
+
+    scores: Expr
+    shift: Expr
+    scales: tuple[tuple[str, Expr], ...]
+    peak: Load
+    """The largest of the scores, which `shift` is made from."""
+    total: Load | None
+    """The sum of the powers, if the kernel computes it."""
+
+
+def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> SoftmaxProduct | None:
+    body = stage.body
+    assert isinstance(body, Contract)
+    if len(body.over) != 1 or sum(len(x.expressions) for x in stages.values()) > _LONGEST:
+        return None
+    [key], flow = body.over, _Flow(stages)
+    powers, scales = _unrounded(flow.inlined(body.left)), []
+    while isinstance(powers, Apply) and powers.op in (maps.div, maps.mul):
+        varying, fixed = powers.operands
+        if powers.op is maps.mul and key in axes_in(fixed):
+            varying, fixed = fixed, varying
+        if key in axes_in(fixed):
+            return None
+        scales.append((powers.op.name, fixed))
+        powers = _unrounded(varying)
+    if not isinstance(powers, Apply) or powers.op is not maps.exp or powers.dtype.bits > 32:
+        return None
+    difference = _unrounded(powers.operands[0])
+    if not isinstance(difference, Apply) or difference.op is not maps.sub:
+        return None
+    scores, shift = difference.operands
+    if key in axes_in(shift):
+        return None
+    peak = next((x for x in loads_in(shift) if flow.folds(x, maps.maximum, scores, key)), None)
+    if peak is None:
+        return None
+    # A sum that only the result is divided by has no load here, and is then at the peak's index.
+    sums = (Load(x, peak.index) for x in stages if x.shape == peak.tensor.shape)
+    candidates = (*loads_in(*(operand for _, operand in scales)), *sums)
+    total = next((x for x in candidates if flow.folds(x, maps.add, powers, key)), None)
+    return SoftmaxProduct(scores, shift, tuple(scales), peak, total)
+
+
+def _unrounded(expr: Expr) -> Expr:
+    """What is behind copies, and casts from one float to another."""
+    while isinstance(expr, Apply) and expr.op.name in ("cast", "copy", "stop_gradient"):
+        if not expr.dtype.is_float or not expr.operands[0].dtype.is_float:
+            break
+        expr = expr.operands[0]
+    return expr
+
+
+class _Flow:
+    def __init__(self, stages: Mapping[Tensor, Stage]) -> None:
+        self._stages = stages
+        self.inlined = Rebuilder(expand=self._body_at).expr
+        self.same = cache(self._same)
+
+    def _body_at(self, load: Load) -> Expr | None:
+        stage = self._stages.get(load.tensor)
+        if stage is None or not isinstance(stage.body, Expr):
+            return None
+        return Rebuilder(dict(zip(stage.axes, load.index, strict=True))).expr(stage.body)
+
+    def folds(self, load: Load, combine: Op, terms: Expr, key: Axis) -> bool:
+        """Is the load the fold of `terms` over all of `key`?"""
+        stage = self._stages.get(load.tensor)
+        if not stage or not isinstance(body := stage.body, Reduce) or body.combine is not combine:
+            return False
+        if [axis.extent for axis in body.over] != [key.extent]:
+            return False
+        there = Rebuilder(
+            {**dict(zip(stage.axes, load.index, strict=True)), body.over[0]: key.size}
+        )
+        return self.same(_unrounded(self.inlined(there.expr(body.value))), _unrounded(terms))
+
+    def _same(self, x: Expr, y: Expr) -> bool:
+        if type(x) is not type(y) or x.dtype is not y.dtype:
+            return False
+        match x, y:
+            case Apply(), Apply():
+                return x.op is y.op and all(map(self.same, x.operands, y.operands))
+            case Load(), Load():
+                return x.tensor is y.tensor and x.index == y.index
+            case Guard(), Guard():
+                arms = self.same(x.inside, y.inside) and self.same(x.outside, y.outside)
+                return arms and x.margins == y.margins
+            case (Literal(), Literal()) | (Position(), Position()):
+                return x.value == y.value
+        return False
