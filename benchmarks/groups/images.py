@@ -7,11 +7,12 @@ import numpy as np
 from benchmarks.workload import OURS, Call, Group, Row, Work
 
 _BOXES, _HEIGHT, _WIDTH = 50, 128, 64
+SIZE = _HEIGHT, _WIDTH
 _MEAN, _DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-_SCALE, _SHIFT = 1 / (255 * _DEVIATION), -_MEAN / _DEVIATION
+SCALE, SHIFT = 1 / (255 * _DEVIATION), -_MEAN / _DEVIATION
 
 
-def _frame_and_boxes() -> tuple[np.ndarray, np.ndarray]:
+def frame_and_boxes() -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(0)
     frame = random.integers(0, 256, (1080, 1920, 3), np.uint8)
     sizes = random.integers((40, 80), (200, 400), (_BOXES, 2))
@@ -22,27 +23,29 @@ def _frame_and_boxes() -> tuple[np.ndarray, np.ndarray]:
 def _opencv() -> Call:
     import cv2
 
-    def prepare(frame, boxes):
+    def with_opencv(frame, boxes):
         crops = np.empty((len(boxes), _HEIGHT, _WIDTH, 3), np.uint8)
         for crop, (x, y, width, height) in zip(crops, boxes.tolist(), strict=True):
             cv2.resize(frame[y : y + height, x : x + width], (_WIDTH, _HEIGHT), dst=crop)
         planes = crops.transpose(0, 3, 1, 2)[:, ::-1].astype(np.float32, order="C")
-        planes *= _SCALE[:, None, None]
-        planes += _SHIFT[:, None, None]
+        planes *= SCALE[:, None, None]
+        planes += SHIFT[:, None, None]
         return planes
 
-    return partial(prepare, *_frame_and_boxes())
+    return partial(with_opencv, *frame_and_boxes())
+
+
+def prepare(frame, boxes):
+    import tensorweld as tw
+
+    crops = tw.image.crop_resize(frame, boxes, SIZE)
+    return (crops[..., ::-1] * SCALE + SHIFT).transpose(0, 3, 1, 2)
 
 
 def _ours() -> Call:
     import tensorweld as tw
 
-    @tw.jit
-    def prepare(frame, boxes):
-        crops = tw.image.crop_resize(frame, boxes, (_HEIGHT, _WIDTH))
-        return (crops[..., ::-1] * _SCALE + _SHIFT).transpose(0, 3, 1, 2)
-
-    return partial(prepare, *_frame_and_boxes())
+    return partial(tw.jit(prepare), *frame_and_boxes())
 
 
 GROUP = Group(

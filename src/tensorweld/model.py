@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from tensorweld.errors import InputError, ModelError, UnsupportedError
-from tensorweld.frontends import hub, saved
+from tensorweld.frontends import dlpack, hub, saved
 from tensorweld.frontends.plan_cache import PlanSlot
 from tensorweld.frontends.signature import Spec, checked_hints, require_names, typical_sizes
 from tensorweld.ir.checks import SizeMismatch
@@ -102,7 +102,8 @@ class Model:
             arrays = []
             for spec in self.inputs:
                 array = feeds.get(spec.name)
-                if type(array) is not np.ndarray or array.dtype != spec.dtype:
+                is_plain = type(array) is np.ndarray and array.dtype == spec.dtype
+                if not is_plain and not self._stays_on_device(array, spec):
                     break
                 arrays.append(array)
             else:
@@ -140,9 +141,18 @@ class Model:
         checked = {}
         for spec in accepted:
             if spec.name in feeds:
-                checked[spec.name] = spec.convert(feeds[spec.name])
-                spec.require_shape(checked[spec.name].shape)
+                value = feeds[spec.name]
+                stays = self._stays_on_device(value, spec)
+                checked[spec.name] = value if stays else spec.convert(value)
+                spec.require_shape(tuple(checked[spec.name].shape))
         return checked
+
+    def _stays_on_device(self, value: Any, spec: Spec) -> bool:
+        if self._parts.options.device == "cpu" or not dlpack.is_foreign(value):
+            return False
+        if (dtype := dlpack.dtype_of(value)) != spec.dtype:
+            raise InputError(f"{spec.name!r} has dtype {dtype}, but the model takes {spec.dtype}.")
+        return True
 
     def _apply_specially(
         self, action: Callable[[Executable, list[Array]], T], feeds: dict[str, Array]
@@ -156,12 +166,12 @@ class Model:
         if self._program is None:
             assert self._executable
             return action(self._executable, list(feeds.values()))
-        program = self._program()
-        plan = program.plan_for(feeds, self._executable)
+        program, known = self._program(), {k: dlpack.readable(v) for k, v in feeds.items()}
+        plan = program.plan_for(known, self._executable)
         try:
             return on(plan)
         except SizeMismatch:  # From a subgraph, whose checks are made only when it runs.
-            return on(program.plan_for(feeds, concrete=True))
+            return on(program.plan_for(known, concrete=True))
 
 
 def _run(executable: Executable, arrays: list[Array]) -> list[Array]:

@@ -116,8 +116,9 @@ class CudaExecutable(Executable):
 
     def _plan(self, stepwise: bool) -> list[_Leg]:
         runs: list[list[FusedStep | HostCall]] = []
-        for is_fused, steps in itertools.groupby(self.fused.steps, FusedStep.__instancecheck__):
-            runs += [list(steps)] if is_fused and not stepwise else [[step] for step in steps]
+        for kind, group in itertools.groupby(self.fused.steps, type):
+            steps = list(group)
+            runs += [steps] if kind is FusedStep and not stepwise else [[step] for step in steps]
         sources, needed = self.fused.sources, set(self._outputs)
         legs = []
         for run in reversed(runs):

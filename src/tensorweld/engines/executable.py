@@ -34,6 +34,10 @@ class Executable(ABC):
     def run(self, arrays: Sequence[Any], sizes: Mapping[str, int] | None = None) -> list[Any]:
         """Fresh outputs, for arrays in the order of the graph's inputs."""
 
+    def run_on_device(self, arrays: Sequence[Any]) -> list[Any]:
+        """As `run`, but the outputs stay where the kernels wrote them."""
+        return self.run(arrays)
+
     @abstractmethod
     def timed(self, arrays: Sequence[Any]) -> list[float]:
         """The seconds that each step takes in one run."""

@@ -64,7 +64,9 @@ def _conv_array(x: Array, weight: Array, *, groups: int, dtype: DType | None, **
     sliding = Sliding(**attrs)
     batch, lead = len(x), x.ndim - sliding.rank
     # A product of int16 is exact in float64, which NumPy multiplies far faster than integers.
-    x, weight = (a.astype(np.float64) if dtype else maps.widen(a) for a in (x, weight))
+    x, weight = (
+        a.astype(np.float64) if dtype is DType.INT32 else maps.widen(a) for a in (x, weight)
+    )
     outputs = weight.shape[: lead - 1]
     channels = weight.shape[lead - 1]
     windows: Any = sliding.of_array(x, 0)

@@ -78,7 +78,7 @@ def _channel_values(operand: Tensor, x: Tensor) -> Array | None:
 
 def _fold_chain(conv: Node, graph: Graph) -> _Folded | None:
     weight, x = _value(conv.inputs[1]), conv.output
-    if weight is None or x.dtype not in (DType.FLOAT32, DType.FLOAT64):
+    if weight is None or conv.inputs[1].dtype not in (DType.FLOAT32, DType.FLOAT64):
         return None
     outputs = weight.shape[: weight.ndim - len(conv.attrs["kernel"]) - 1]
     channels = int(np.prod(outputs))

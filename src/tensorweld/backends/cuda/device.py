@@ -164,9 +164,9 @@ class _Queue:
 
 
 class Interpreter(Device):
-    """It tiles as for an H100, and torch's CPU tensors stand for the device's."""
+    """torch's CPU tensors stand for the device's."""
 
-    place, target = torch.device("cpu"), Target()
+    place, target = torch.device("cpu"), Target(processors=1)
 
     def fits(self, function: Function, aligned: tuple[bool, ...]) -> bool:
         return True

@@ -152,9 +152,9 @@ class Folds:
         column = place.binding[stage.axes[body.column]]
         shape = self.tiling.rows, shape_of(self.indices.values_in([column]))[1]
         follows_fold = self.part.follows_fold(stage)
-        if follows_fold and not self.part.target.exact and not place.guards:
-            if found := match_softmax_product(stage, self.part.stages):
-                return self._online_softmax(found, body, place, shape)
+        may_stream = follows_fold and not self.part.target.exact and not place.guards
+        if may_stream and (found := match_softmax_product(stage, self.part.stages)):
+            return self._online_softmax(found, body, place, shape)
         index = tuple(place.binding[axis] for axis in stage.axes)
         twins = [] if follows_fold or place.guards else self.part.twins_of(stage)
         twins = [x for x in twins if (x.tensor, index, place.guards) not in self.tile.known]

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 from tensorweld.backends.cuda.arithmetic import LIBDEVICE
 from tensorweld.backends.cuda.compiler import define
@@ -26,6 +27,8 @@ _UFUNCS = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": 
 
 # The interpreter patches Triton's modules while it runs.
 _lock = threading.Lock()
+# Its checks for overflow take most of its time, and never report anything.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def _array(x: Any) -> Array:

@@ -183,7 +183,7 @@ class Stretch:
 def _plan_arena(
     buffers: Sequence[tuple[int, int]], users: Mapping[int, Sequence[int]]
 ) -> tuple[dict[int, int], int]:
-    """The offset of each slot's bytes, in the first gap that is free while it is used; the total."""
+    """Each slot's offset, in the first gap that is free while it is in use, and the total."""
     offsets, total = {}, 1
     live: list[tuple[int, int, int]] = []
     for slot, size in buffers:

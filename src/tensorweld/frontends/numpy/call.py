@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import InputError
+from tensorweld.frontends import dlpack
 from tensorweld.frontends.numpy import tree
 from tensorweld.frontends.numpy.captures import Survey
 from tensorweld.frontends.numpy.dispatch import Traced
@@ -30,7 +31,9 @@ class Callee:
         static: Sequence[str],
         attributes: set[str],
         restless: set[str],
+        takes_foreign: bool = False,
     ) -> None:
+        self.takes_foreign = takes_foreign
         self.function = function
         self.static = frozenset(static)
         self.name = getattr(function, "__name__", type(function).__name__)
@@ -91,7 +94,10 @@ class Call:
         self.survey = self.surveyed()
         own = [item for item, variable in zip(self.items, self.variable, strict=True) if variable]
         self.argument_count = len(own)
-        self.leaves = own + self.survey.leaves
+        self.given = self.leaves = own + self.survey.leaves
+        """`leaves` has a NumPy array standing in for each of `given` that is on a device."""
+        if callee.takes_foreign:
+            self.leaves = [dlpack.stand_in(x) if dlpack.is_foreign(x) else x for x in self.given]
         self.kinds = tuple(map(kind_of, self.leaves))
         self.shapes = tuple([getattr(leaf, "shape", ()) for leaf in self.leaves])
 
@@ -106,7 +112,8 @@ class Call:
         self.structures.append(tree.flatten(value, items))
         self.items += items
         for item in items:
-            self.variable.append(is_variable(item))
+            foreign = self.callee.takes_foreign and dlpack.is_foreign(item)
+            self.variable.append(foreign or is_variable(item))
             if not self.variable[-1]:
                 _refuse_array_like(name, item)
                 self.roots.append((name, item))

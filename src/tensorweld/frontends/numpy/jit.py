@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 from numpy import ndarray
 
 from tensorweld.errors import InputError
+from tensorweld.frontends.dlpack import is_foreign
 from tensorweld.frontends.numpy import tree
 from tensorweld.frontends.numpy.call import Call, Callee, is_variable
 from tensorweld.frontends.numpy.captures import Survey, Wrapper
@@ -43,7 +44,9 @@ class JitFunction(Wrapper):
         functools.update_wrapper(self, function, updated=())
         self._options, self._static = options, tuple(static)
         self._compiler = compiler = compiler or Compiler(options)
-        self._callee = Callee(function, static, compiler.attributes, compiler.restless)
+        self._callee = Callee(
+            function, static, compiler.attributes, compiler.restless, options.device == "cuda"
+        )
         self._ready: dict[object, Callable[[Sequence[Any]], Any]] = {}
         """Shortcuts for calls that need no survey of their arguments."""
         self._latest: Callable[..., Any] = declining
@@ -62,7 +65,7 @@ class JitFunction(Wrapper):
             return self._inline(args, kwargs)
         bound, values, call = self._compiler.find(Call(self._callee, args, kwargs))
         result = bound.run(values)
-        own = call.leaves[: call.argument_count]
+        own = call.given[: call.argument_count]
         if key and call.survey.shallow and list(map(id, own)) == list(map(id, leaves)):
             if len(self._ready) >= MOST_ENTRIES:
                 self._ready.clear()
@@ -173,6 +176,8 @@ def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[objec
             continue
         elif not by_value and is_variable(x) and not isinstance(x, ndarray):
             key.append(kind)
+        elif is_foreign(x):
+            key.append((kind, x.dtype, x.shape))
         else:
             return None, []
         leaves.append(x)

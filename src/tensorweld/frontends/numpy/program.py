@@ -120,7 +120,7 @@ class Family:
             cache[call.shapes] = candidates
         for bound in candidates:
             try:
-                return bound, bound.replay(call.leaves)
+                return bound, bound.replay(call.given)
             except Stale as reason:
                 reasons.insert(0, reason)
         raise reasons[0] if reasons else Stale("")
@@ -133,7 +133,7 @@ class Family:
         self._by_shapes = {}
         bound = Bound(program, sizes_for(recording, call.shapes, call.labels))
         try:
-            return bound, bound.replay(call.leaves)
+            return bound, bound.replay(call.given)
         except Stale:  # Only the function itself can have changed a value since it was traced.
             raise unsupported(hints.write_to("a captured array"), call.callee.origin) from None
 

@@ -69,7 +69,7 @@ class Converter:
         example = node.meta["val"]
         several = isinstance(example, list | tuple)
         examples = example if several else [example]
-        types = [None if x is None else self.sizes.type_of(x) for x in examples]
+        types = [self.sizes.type_of(x) if isinstance(x, torch.Tensor) else None for x in examples]
         call = Call(node, types, self.sizes, lambda: (self.seed(), next(self.streams)))
         args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), self.value)
         result = rule(call, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,7 @@ _OMP_PAUSE_SOFT = 1
 
 
 def require_supported(tensor: torch.Tensor) -> None:
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"tensors on {tensor.device.type} are not supported")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError("sparse and nested tensors are not supported")
@@ -39,13 +40,18 @@ class _Exported:
         return torch._C._to_dlpack(self.tensor)
 
 
-def to_array(tensor: torch.Tensor) -> Array:
+def to_array(tensor: torch.Tensor) -> Any:
+    """What an executable takes: a NumPy view, or else the CUDA tensor itself."""
+    if tensor.is_cuda:
+        return tensor
     if tensor.dtype is torch.bfloat16:
         return to_array(tensor.view(torch.int16)).view(DType.BFLOAT16.numpy)
     return np.from_dlpack(_Exported(tensor))
 
 
-def to_tensor(array: Array, dtype: DType) -> torch.Tensor:
+def to_tensor(array: Array | torch.Tensor, dtype: DType) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
     if dtype is DType.BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -53,10 +59,24 @@ def to_tensor(array: Array, dtype: DType) -> torch.Tensor:
 
 def snapshot(tensor: torch.Tensor) -> Array:
     """A copy that later changes to the tensor do not reach."""
-    return to_array(tensor).copy()
+    return np.array(to_array(tensor.detach().cpu()), order="C")
 
 
-def draw_seed() -> Array:
+def copy_of(operand: Array | torch.Tensor) -> Array:
+    return snapshot(operand) if isinstance(operand, torch.Tensor) else operand.copy()
+
+
+def devices_of(value: Any) -> list[torch.device]:
+    """Of the tensors that an operator gives."""
+    results = value if isinstance(value, list | tuple) else [value]
+    return [x.device for x in results if isinstance(x, torch.Tensor)]
+
+
+def selecting(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def draw_seed() -> Any:
     return to_array(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
 

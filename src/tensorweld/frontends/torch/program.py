@@ -23,6 +23,7 @@ from tensorweld.frontends.torch.convert import (
     operator_name,
     origin_of,
 )
+from tensorweld.frontends.torch.devices import devices_of
 from tensorweld.frontends.torch.segment import Segment
 from tensorweld.frontends.torch.settings import Settings
 from tensorweld.frontends.torch.sizes import SYMBOLIC, Expression, Sizes, python_function
@@ -43,7 +44,7 @@ class Draft:
         self.converter = Converter(self.sizes, self._load, lambda: self.seed)
         self.entries: dict[fx.Node, Entry] = {}
         self.exits: list[Exit] = []
-        self.segment = Segment(program.settings)
+        self.segment = Segment(program.settings, program.device)
         self.call: fx.Node | None = None
 
     def _load(self, node: fx.Node) -> Any:
@@ -85,6 +86,8 @@ class Program:
 
     def __init__(self, graph: fx.Graph, settings: Settings, frozen: Collection[fx.Node]) -> None:
         self.addresses_storage = any("as_strided" in str(node.target) for node in graph.nodes)
+        used = (x for node in graph.nodes for x in devices_of(node.meta.get("val")))
+        self.device = next((x for x in used if x.type == "cuda"), torch.device("cpu"))
         self.settings = settings
         self.frozen = frozen
         self.steps = fx.Graph()
@@ -120,6 +123,9 @@ class Program:
         try:
             if self.addresses_storage and not _is_view(node) and _is_part_of_storage(node):
                 raise UnsupportedError("as_strided may read the storage around its result")
+            for device in devices_of(node.meta.get("val"))[:1]:
+                if self.device.type == "cuda" and device != self.device:
+                    raise UnsupportedError(f"it is on {device}, in a graph on {self.device}")
             self.drafts[-1].converter.convert(node)
         except UnsupportedError as error:
             does_no_work = _is_view(node) or not _gives_tensors(node)

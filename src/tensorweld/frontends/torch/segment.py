@@ -1,9 +1,11 @@
 """A compiled stretch of a graph, called with torch's tensors."""
 
+import math
 import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -42,13 +44,14 @@ class _Border(NamedTuple):
 class Segment:
     """A graph whose inputs are tensors, size carriers, scalars and perhaps a seed, in order."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.options = settings.options
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.options, self.device = replace(settings.options, device=device.type), device
         self.executables: dict[tuple[int, ...], Executable] = {}
         self.lock = threading.Lock()
         self.refreezes = 0
         self.seconds = 0.0
-        self.seconds_worth_a_rest = _SECONDS_WORTH_A_REST * torch.get_num_threads()
+        threads = torch.get_num_threads() if device.type == "cpu" else math.inf
+        self.seconds_worth_a_rest = _SECONDS_WORTH_A_REST * threads
         self.border = lru_cache(maxsize=256)(self._border)
 
     def define(
@@ -86,7 +89,7 @@ class Segment:
             devices.rest_torch_threads()
         start = time.perf_counter()
         try:
-            results = executable.run(arrays)
+            results = executable.run_on_device(arrays)
         except SizeMismatch:
             raise
         except InputError as error:
@@ -113,8 +116,9 @@ class Segment:
     ) -> Executable:
         with self.lock:
             if key not in self.executables:
-                values = {n: readers[n](tensors[n]).copy() for n in frozen}
-                self.executables[key] = compile_graph(_freeze(self.graph, values), self.options)
+                values = {n: devices.copy_of(readers[n](tensors[n])) for n in frozen}
+                with devices.selecting(self.device):
+                    self.executables[key] = compile_graph(_freeze(self.graph, values), self.options)
                 for n in frozen:
                     weakref.finalize(tensors[n], _forget, weakref.ref(self), key)
             return self.executables[key]

@@ -79,6 +79,26 @@ def _attention(
     return (powers / total) @ parts.value, peak + maps.log(total)
 
 
+@lowers(
+    "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
+    "_scaled_dot_product_cudnn_attention"
+)
+def _cuda_attention(call: Call, *args: Any, **kwargs: Any) -> list[Tensor | None]:
+    """Their other results are in forms that only torch's own backward kernels read."""
+    refuse_unless(all(user.args[1:] == (0,) for user in call.node.users), "its backward pass")
+    names = (argument.name for argument in call.node.target._schema.arguments)  # type: ignore[union-attr]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    query, key, _ = operands = args[:3]
+    causal = given.get("is_causal", False)
+    # The flash kernel lines a causal mask up with the last key, and the others with the first.
+    refuse_unless(
+        not causal or "flash" not in str(call.node.target) or query.shape[2] == key.shape[2],
+        "a causal mask that is not square",
+    )
+    options = given.get("dropout_p", 0), causal, given.get("attn_bias"), given.get("scale")
+    return [_attention(call, *operands, *options)[0], *[None] * (len(call.types) - 1)]
+
+
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(
     call: Call,

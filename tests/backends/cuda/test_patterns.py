@@ -1,0 +1,161 @@
+"""Every named pattern is one launch, with the reference's values."""
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+from tests.backends.cuda.helpers import checked, floats, launches
+from tests.fusion.spellings import SPELLINGS, arguments, silu, softmax
+
+FRAME = np.random.default_rng(0).integers(0, 256, (37, 45, 3), np.uint8)
+FILTERS, STATISTICS = floats((7, 5, 3, 3))[0], np.abs(floats(*[(7,)] * 4))
+
+
+def conv_bn(x):
+    return tw.nn.batch_norm(tw.nn.conv(x, FILTERS, pads=1), *STATISTICS)
+
+
+def transform_region(frame):
+    return tw.image.resize(tw.image.resize(frame, (20, 30))[2:, ::-1], (9, 11))
+
+
+def region_prologue(frame):
+    boxes = np.int32([[3, 5, 20, 11], [30, 20, 25, 25]])
+    return np.tanh(tw.image.crop_resize(frame, boxes, (6, 9)) * 0.01 - 1)
+
+
+CASES = {name: (group[0], arguments(group[0])) for name, group in SPELLINGS.items()} | {
+    "conv_bn": (conv_bn, floats((2, 5, 6, 9))),
+    "conv_bn_activation": (lambda x: tw.nn.relu(conv_bn(x)), floats((2, 5, 6, 9))),
+    "transform_region": (transform_region, [FRAME.astype(np.float32)]),
+    "region_prologue": (region_prologue, [FRAME]),
+}
+
+
+def test_no_pattern_is_left_out():
+    assert set(CASES) >= set(tw.FusionPattern)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_pattern(place, name):
+    function, arrays = CASES[name]
+    assert name in checked(function, *arrays)[-1].patterns
+
+
+@pytest.mark.parametrize("width", [300, 16_500], ids=["held", "looped"])
+def test_rows(place, width):
+    x, gamma = floats((3, width), (width,))
+    [kernel] = checked(lambda x, gamma: softmax(tw.nn.layer_norm(x, gamma)), x, gamma)
+    source = kernel.source("triton")
+    assert ("for " in source) == (width > 16_384)
+    assert launches(kernel) == 1
+
+
+def test_long_reductions_down_columns_and_over_everything(place):
+    [x] = floats((1100, 70))
+    checked(lambda x: (x.sum(0), x.max(), softmax(x[:90], 0)), x)
+
+
+def test_a_maximum_keeps_nan(place):
+    [x] = floats((5, 70))
+    x[1, 33] = x[4, 0] = np.nan
+    checked(lambda x: (x.max(1), x.min(0), np.argsort(x, 1, kind="stable")), x, tolerance=0)
+
+
+def test_scans_and_sorts_longer_than_a_block(place):
+    x = np.random.default_rng(0).integers(-9, 9, (2, 1100)).astype(np.int32)
+    checked(lambda x: (np.cumsum(x, 1), np.sort(x[:, :150]), np.cumprod(x[:, :9], 0)), x)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 2e-6), ("float16", 2e-3), ("bfloat16", 2e-2)]
+)
+def test_products_that_share_an_input(place, dtype, tolerance):
+    arrays = floats((2, 67, 150), (150, 131), (150, 131), (150, 20), dtype=tw.DType(dtype).numpy)
+    [kernel] = checked(
+        lambda x, w, u, narrow: (silu(x @ w / 8) * (x @ u), x @ narrow),
+        *arrays,
+        tolerance=tolerance,
+    )
+    assert launches(kernel) == 1
+    assert ("mma" in kernel.source("asm")) == (dtype != "float32")
+
+
+def test_tf32_only_on_request(place, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    [kernel] = checked(lambda x, w: x @ w, *floats((70, 90), (90, 50)), tolerance=3e-3)
+    assert "tf32" in kernel.source("asm")
+
+
+def test_a_wide_deep_product_is_kept_apart_from_its_norm(place):
+    compiled = tw.jit(lambda x, w: tw.nn.layer_norm(x @ w), device="cuda")
+    arrays = floats((9, 300), (300, 270))
+    assert compiled.verify(*arrays)
+    [boundary] = compiled.report(*arrays).boundaries
+    assert "registers" in boundary.reason
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 3e-3), ("bfloat16", 2e-2)]
+)
+@pytest.mark.parametrize("zero_masked_rows", [False, True])
+def test_attention_is_one_pass_whatever_is_masked(place, dtype, tolerance, zero_masked_rows):
+    arrays = floats((2, 37, 24), (2, 201, 24), (2, 201, 40), dtype=tw.DType(dtype).numpy)
+    visible = np.random.default_rng(0).random((37, 201)) < 0.7
+    visible[3], visible[5, :140], visible[7, 60:] = False, False, False
+
+    def attend(q, k, v, visible):
+        return tw.nn.attention(q, k, v, visible, zero_masked_rows=zero_masked_rows)
+
+    [kernel] = checked(attend, *arrays, visible, tolerance=tolerance)
+    assert kernel.source("triton").count("for ") == 1
+    assert ("mma" in kernel.source("asm")) == (dtype != "float32")
+
+
+def test_attention_that_also_gives_its_weights_and_one_that_is_exact(place):
+    def attend(q, k, v):
+        weights = softmax(q @ k.T * 0.3)
+        return weights @ v, weights
+
+    arrays = floats((70, 9), (150, 9), (150, 5))
+    checked(attend, *arrays)
+    [kernel] = checked(lambda q, k, v: attend(q, k, v)[0], *arrays, exact=True)
+    assert "tl.exp" not in kernel.source("triton")
+
+
+def test_a_shift_that_is_the_peak_of_something_else_is_not_streamed(place):
+    def lookalike(q, k, v):
+        scores = q @ k.T
+        powers = np.exp(scores - (scores * 0.5).max(-1, keepdims=True))
+        return powers / (powers * powers).sum(-1, keepdims=True) @ v
+
+    checked(lookalike, *floats((70, 9), (150, 9), (150, 5)))
+
+
+def test_a_small_cnn(place):
+    def network(x, first, depthwise, grouped, last):
+        x = tw.nn.max_pool(tw.nn.relu(tw.nn.conv(x, first, strides=2, pads=1)), (2, 2))
+        x = tw.nn.conv(x, depthwise, pads=1, groups=40)
+        x = tw.nn.relu(tw.nn.conv(x, grouped, pads=2, dilations=2) * 0.1 + x)
+        return tw.nn.global_average_pool(x).reshape(len(x), -1) @ last
+
+    checked(network, *floats((2, 3, 21, 26), (40, 3, 3, 3), (40, 1, 3, 3), (40, 40, 3, 3), (40, 7)))
+
+
+def test_a_small_transformer_at_sizes_that_change(place):
+    table, qkv, out, up, down = floats((50, 48), (3, 48, 48), (48, 48), (48, 80), (80, 48))
+
+    def encoder(ids):
+        x = table[ids]
+        q, k, v = ((x @ w / 7).reshape(*ids.shape, 3, 16).swapaxes(1, 2) for w in qkv)
+        mixed = tw.nn.attention(q, k, v, causal=True).swapaxes(1, 2).reshape(x.shape)
+        x = tw.nn.layer_norm(x + mixed @ out / 7)
+        return tw.nn.layer_norm(x + tw.nn.gelu(x @ up / 7) @ down / 9)
+
+    compiled = tw.jit(encoder, device="cuda")
+    for shape in (2, 9), (3, 21), (3, 23):
+        ids = np.random.default_rng(0).integers(0, 50, shape)
+        np.testing.assert_allclose(compiled(ids), encoder(ids), rtol=1e-4, atol=1e-4)
+    assert len(compiled.compilations) == 2

@@ -1,0 +1,87 @@
+"""CUDA modules under torch.compile agree with eager mode."""
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.gpu.workloads import Encoder
+from tensorweld.frontends.torch.backend import backend
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error::tensorweld.frontends.torch.recording.FallbackWarning"),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+
+
+def assert_close(found, wanted, tolerance):
+    assert (found.dtype, found.device) == (wanted.dtype, wanted.device)
+    assert (found - wanted).abs().max() <= tolerance * wanted.abs().max()
+
+
+def small_cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(3, 48, 5, 2, 2), nn.BatchNorm2d(48), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(nn.Conv2d(48, 70, 3, 1, 1, groups=2), nn.BatchNorm2d(70), nn.SiLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(70, 11)),
+    )
+
+
+PRECISIONS = [(torch.float32, 2e-5), (torch.float16, 1e-2), (torch.bfloat16, 5e-2)]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS, ids=str)
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_an_encoder_at_sizes_that_change(dtype, tolerance, freeze):
+    model = Encoder(layers=2).to("cuda", dtype).eval()
+    compiled = torch.compile(model, backend=backend, options={"freeze": freeze})
+    for shape in (2, 70), (3, 33), (5, 200):
+        ids = torch.randint(0, 1000, shape, device="cuda")
+        assert_close(compiled(ids, ids > 100), model(ids, ids > 100), tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS, ids=str)
+@torch.no_grad()
+def test_a_cnn(dtype, tolerance):
+    model, x = small_cnn().to("cuda", dtype).eval(), torch.randn(5, 3, 67, 90).to("cuda", dtype)
+    compiled = torch.compile(model, backend=backend, options={"freeze": True})
+    assert_close(compiled(x), model(x), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@torch.no_grad()
+def test_causal_attention(dtype):
+    def attend(q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    operands = torch.randn(3, 2, 4, 333, 128, device="cuda", dtype=dtype).unbind()
+    found = torch.compile(attend, backend=backend)(*operands)
+    assert_close(found, attend(*operands), 2e-3 if dtype is torch.float16 else 1e-5)
+
+
+def test_training():
+    model, x = small_cnn().cuda(), torch.randn(5, 3, 67, 90, device="cuda")
+    weights = [p for p in model.parameters() if p.dim() > 1]
+    found, wanted = (
+        torch.autograd.grad(run(x).square().mean(), weights)
+        for run in (torch.compile(model, backend=backend), model)
+    )
+    for pair in zip(found, wanted, strict=True):
+        assert_close(*pair, 2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::tensorweld.frontends.torch.recording.FallbackWarning")
+def test_a_graph_on_both_devices():
+    def mixed(x, y):
+        return (x * 2).cuda() + y * x.sum(), (y + 1).cpu() - x
+
+    x, y = torch.randn(5, 7), torch.randn(5, 7, device="cuda")
+    for pair in zip(torch.compile(mixed, backend=backend)(x, y), mixed(x, y), strict=True):
+        assert_close(*pair, 1e-6)
