@@ -60,9 +60,11 @@ def narrow_products(exact: bool) -> Pass:
             if node.op.kind is not Kind.CONTRACT:
                 return None
             result, (left, right) = next(results), map(_narrow, node.inputs)
-            if right and result is right.dtype and not exact and _is_softmax(node.inputs[0]):
+            if right is None:
+                return None
+            if result is right.dtype and not exact and _is_softmax(node.inputs[0]):
                 left = maps.cast(node.inputs[0], right.dtype)
-            if not left or not right or left.dtype is not right.dtype:
+            if left is None or left.dtype is not right.dtype:
                 return None
             return node.op(left, right, **{**node.attrs, "dtype": DType.FLOAT32})
 

@@ -9,6 +9,8 @@ import torch
 import tensorweld as tw
 from tensorweld import pipeline
 from tensorweld.backends.cuda.stretch import _plan_arena
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import placeholder
 from tests.backends.cuda.helpers import checked, floats
 
 
@@ -72,9 +74,7 @@ def test_a_host_step_between_kernels(place):
 
 
 def test_a_node_name_does_not_reach_the_source(place):
-    from tensorweld.ir.node import placeholder
-
-    x = placeholder("x\nraise SystemExit", tw.DType.FLOAT32, ["n'); import os #", 3])
+    x = placeholder("x\nraise SystemExit", DType.FLOAT32, ["n'); import os #", 3])
     model = tw.compile(tw.Graph([x], [x * 2]), device="cuda")
     np.testing.assert_array_equal(model(np.ones((5, 3), np.float32)), 2)
     source = model.report().kernels[0].source("triton")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from tensorweld.ir.dtype import DType
 from tests.backends.cuda.helpers import checked, floats, launches
 from tests.fusion.spellings import SPELLINGS, arguments, silu, softmax
 
@@ -71,7 +72,7 @@ def test_scans_and_sorts_longer_than_a_block(place):
     ("dtype", "tolerance"), [("float32", 2e-6), ("float16", 2e-3), ("bfloat16", 2e-2)]
 )
 def test_products_that_share_an_input(place, dtype, tolerance):
-    arrays = floats((2, 67, 150), (150, 131), (150, 131), (150, 20), dtype=tw.DType(dtype).numpy)
+    arrays = floats((2, 67, 150), (150, 131), (150, 131), (150, 20), dtype=DType(dtype).numpy)
     [kernel] = checked(
         lambda x, w, u, narrow: (silu(x @ w / 8) * (x @ u), x @ narrow),
         *arrays,
@@ -102,7 +103,7 @@ def test_a_wide_deep_product_is_kept_apart_from_its_norm(place):
 )
 @pytest.mark.parametrize("zero_masked_rows", [False, True])
 def test_attention_is_one_pass_whatever_is_masked(place, dtype, tolerance, zero_masked_rows):
-    arrays = floats((2, 37, 24), (2, 201, 24), (2, 201, 40), dtype=tw.DType(dtype).numpy)
+    arrays = floats((2, 37, 24), (2, 201, 24), (2, 201, 40), dtype=DType(dtype).numpy)
     visible = np.random.default_rng(0).random((37, 201)) < 0.7
     visible[3], visible[5, :140], visible[7, 60:] = False, False, False
 
