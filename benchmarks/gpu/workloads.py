@@ -89,20 +89,29 @@ class Encoder(nn.Module):
         return x
 
 
-def _encoder(batch: int, dtype: torch.dtype) -> Contest:
+def _module(model: nn.Module, *operands: torch.Tensor) -> Contest:
     import torch._inductor.config
 
     torch._inductor.config.freezing = True
-    model = Encoder().to("cuda", dtype).eval()
-    ids = torch.randint(1000, 20000, (batch, 128), device="cuda")
-    visible = (torch.arange(128, device="cuda") < 120).repeat(batch, 1)
     engines = {
         "eager": model,
         "Inductor": torch.compile(model),
         "Inductor, CUDA graphs": torch.compile(model, mode="reduce-overhead"),
         OURS: torch.compile(model, backend=backend, options={"freeze": True}),
     }
-    return Contest({name: partial(engine, ids, visible) for name, engine in engines.items()})
+    return Contest({name: partial(engine, *operands) for name, engine in engines.items()})
+
+
+def _encoder(batch: int, dtype: torch.dtype) -> Contest:
+    ids = torch.randint(1000, 20000, (batch, 128), device="cuda")
+    visible = (torch.arange(128, device="cuda") < 120).repeat(batch, 1)
+    return _module(Encoder().to("cuda", dtype).eval(), ids, visible)
+
+
+def _convolution(dtype: torch.dtype) -> Contest:
+    model = nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU())
+    place = {"device": "cuda", "dtype": dtype, "memory_format": torch.channels_last}
+    return _module(model.to(**place).eval(), torch.randn(32, 128, 56, 56).to(**place))
 
 
 def _linear_gelu(x, w, b):
@@ -155,11 +164,6 @@ _PRODUCTS = {
         lambda q, k, v: functional.scaled_dot_product_attention(q, k, v),
         [(8, 12, 1024, 64)] * 3,
     ),
-    "relu(conv 3x3) 32x128x56x56": (
-        lambda x, w: tw.nn.relu(tw.nn.conv(x, w, pads=1)),
-        lambda x, w: functional.conv2d(x, w, padding=1).relu(),
-        [(32, 128, 56, 56), (128, 128, 3, 3)],
-    ),
 }
 _PRECISIONS = {"float16": F16, "float32": F32}
 
@@ -168,6 +172,10 @@ ROWS: dict[str, Callable[[], Contest]] = {
     **{
         f"{name} {precision}": partial(_function, *row, dtype, memory_bound=False)
         for name, row in _PRODUCTS.items()
+        for precision, dtype in _PRECISIONS.items()
+    },
+    **{
+        f"conv 3x3, batch norm, ReLU 32x128x56x56 {precision}": partial(_convolution, dtype)
         for precision, dtype in _PRECISIONS.items()
     },
     "50 boxes of 1080p to 128x64 planes": _boxes,

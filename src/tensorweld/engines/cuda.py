@@ -49,7 +49,7 @@ class CudaExecutable(Executable):
     ) -> None:
         super().__init__(source, graph, fused)
         self.device = current_device()
-        self._workshop = Workshop(self.device, fused.layouts, exact)
+        self._workshop = Workshop(self.device, fused, exact)
         self._shaped_as = {owner: x for x, owner in fused.sources.items()}
         self._outputs = [fused.sources[x] for x in fused.graph.outputs]
         self._bodies = {

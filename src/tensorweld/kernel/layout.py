@@ -26,6 +26,9 @@ class Layouts:
     def order(self, x: Tensor) -> tuple[int, ...]:
         return self._orders.get(x) or tuple(range(x.rank))
 
+    def overridden(self, orders: dict[Tensor, tuple[int, ...]]) -> Layouts:
+        return Layouts(self.typical, self._orders | orders)
+
     def offset(self, x: Tensor, index: Index) -> Size:
         order = self.order(x)
         return flatten((index[axis] for axis in order), (x.shape[axis] for axis in order))

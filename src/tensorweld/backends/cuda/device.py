@@ -107,7 +107,7 @@ class Gpu(Device):
                 f"device='cuda' needs compute capability 8.0 or later, but the {card.name} has "
                 f"{card.major}.{card.minor}."
             )
-        self._index, self._context = index, driver.Context(index)
+        self.index, self.context = index, driver.Context(index)
 
     def fits(self, function: Function, aligned: tuple[bool, ...]) -> bool:
         binary = compile_function(function, aligned, self.target.capability)
@@ -118,8 +118,8 @@ class Gpu(Device):
         for job in jobs:
             binary = compile_function(job.function, job.aligned, self.target.capability)
             words = [ctypes.addressof(frame) + 8 * slot for slot in job.slots]
-            calls.append(driver.Call(self._context.load(binary), binary, job.programs, words))
-        return _Queue(self._context, self._index, calls).send
+            calls.append(driver.Call(self.context.load(binary), binary, job.programs, words))
+        return _Queue(self, calls).send
 
     def shared_words(self, count: int) -> Buffer:
         return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -144,18 +144,19 @@ class Gpu(Device):
 class _Queue:
     """Launches one at a time at first, and replays a graph if the same work comes again."""
 
-    def __init__(self, context: driver.Context, index: int, calls: Sequence[driver.Call]) -> None:
-        self._context, self._index, self._calls = context, index, calls
+    def __init__(self, gpu: Gpu, calls: Sequence[driver.Call]) -> None:
+        self._gpu, self._calls = gpu, calls
         self._replay: driver.Replay | None = None
         self._is_repeat = False
 
     def send(self, changed: Collection[int]) -> None:
-        stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(self._index))
-        with self._context:
+        stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(self._gpu.index))
+        with self._gpu.context:
             # A graph cannot be launched while the caller records one of its own.
             if self._is_repeat and not torch.cuda.is_current_stream_capturing():
                 if self._replay is None:
-                    self._replay, changed = driver.Replay(self._calls), ()
+                    overlapping = self._gpu.target.overlaps_launches
+                    self._replay, changed = driver.Replay(self._calls, overlapping), ()
                 self._replay.launch(stream, changed)
                 return
             self._replay, self._is_repeat = None, len(self._calls) > 1

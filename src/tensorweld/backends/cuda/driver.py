@@ -7,6 +7,7 @@ lets the addresses in a graph be changed between replays.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
@@ -18,6 +19,8 @@ from tensorweld.backends.cuda.launch import ENTRY
 from tensorweld.errors import TensorweldError
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
+# A CUgraphEdgeData: the port that it leaves, the port that it enters, and its type.
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1]).ljust(8, b"\0")
 # Triton adds parameters for scratch memory, which these kernels do not use.
 _NULL, _SPARE_PARAMETERS = c_void_p(), 4
 
@@ -96,13 +99,15 @@ class Call:
 class Replay:
     """Calls as a CUDA graph, which runs them in order for the cost of one launch."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls, self._nodes = calls, list[c_void_p]()
-        graph = _made_by("cuGraphCreate", 0)
-        for each in calls:
-            after = self._nodes[-1:]
-            previous, count = (c_void_p * 1)(*after), c_size_t(len(after))
-            self._nodes.append(_made_by("cuGraphAddKernelNode", graph, previous, count, each.node))
+    def __init__(self, calls: Sequence[Call], overlapping: bool) -> None:
+        """If `overlapping`, each kernel starts early, and must itself wait for the one before."""
+        graph, self._calls = _made_by("cuGraphCreate", 0), calls
+        self._nodes = [
+            _made_by("cuGraphAddKernelNode", graph, None, c_size_t(0), x.node) for x in calls
+        ]
+        edge = _PROGRAMMATIC_EDGE if overlapping else None
+        for pair in itertools.pairwise(self._nodes):
+            call("cuGraphAddDependencies_v2", graph, *map(byref, pair), edge, c_size_t(1))
         self._graph = _made_by("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
         weakref.finalize(self, _driver().cuGraphDestroy, graph).atexit = False
         weakref.finalize(self, _driver().cuGraphExecDestroy, self._graph).atexit = False

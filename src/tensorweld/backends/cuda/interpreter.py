@@ -61,6 +61,7 @@ def _library() -> dict[str, Any]:
         "tl": tl,
         "libdevice": SimpleNamespace(**{k: _lifted(op.reference) for k, op in meanings.items()}),
         "integer_power": _lifted(PRIMITIVES["pow"].reference),
+        "await_previous_kernel": lambda: None,
         "dot": _dot,
         "from_bfloat16": lambda x: _tensor(_array(x), tl.float32),
         "to_bfloat16": lambda x: _tensor(

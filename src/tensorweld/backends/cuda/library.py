@@ -2,10 +2,11 @@
 """The Triton functions that generated kernels call."""
 
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 from triton.runtime import JITFunction
 
 __all__ = [
+    "await_previous_kernel",
     "dot",
     "fold_add",
     "fold_maximum",
@@ -19,6 +20,12 @@ __all__ = [
     "tl",
     "to_bfloat16",
 ]
+
+
+@JITFunction
+def await_previous_kernel():
+    cuda.gdc_wait()
+    cuda.gdc_launch_dependents()
 
 
 @JITFunction

@@ -94,7 +94,8 @@ def _launch(parts: Sequence[Part]) -> Launch:
         lines += [f"    {line}" for line in code.lines]
     signature = tuple(parameters.signature.values())
     header = f"def {ENTRY}({', '.join(name for name, _ in signature)}):"
-    source = "\n    ".join([header, *lines]) + "\n"
+    waiting = ["await_previous_kernel()"] * parts[0].target.overlaps_launches
+    source = "\n    ".join([header, *waiting, *lines]) + "\n"
     warps = max(part.tiling.warps for part in parts)
     stages = max(part.tiling.pipeline_stages for part in parts)
     return Launch(Function(source, signature, warps, stages), tuple(parameters.signature), count)

@@ -117,6 +117,6 @@ class _Flow:
             case Guard(), Guard():
                 arms = self.same(x.inside, y.inside) and self.same(x.outside, y.outside)
                 return arms and x.margins == y.margins
-            case (Literal(), Literal()) | (Position(), Position()):
-                return x.value == y.value
+            case Literal(a) | Position(a), Literal(b) | Position(b):
+                return a == b
         return False

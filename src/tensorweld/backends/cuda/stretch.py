@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,14 +15,15 @@ from typing import TypeAlias
 from tensorweld.backends.cuda.compiler import ALIGNMENT
 from tensorweld.backends.cuda.device import Buffer, Device, Job, allows_tf32
 from tensorweld.backends.cuda.launch import Fault, Launch
+from tensorweld.backends.cuda.packing import packed_orders
 from tensorweld.backends.cuda.schedule import schedule
 from tensorweld.backends.cuda.target import Ceilings
 from tensorweld.errors import UnsupportedError
+from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, evaluate
 from tensorweld.kernel.faults import bad_index, describe_lookups
-from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import FusedStep, Kernel
 
 Evaluator: TypeAlias = Callable[[Size], int]
@@ -46,9 +46,11 @@ def alignment_of(launch: Launch, value_of: Evaluator) -> tuple[bool, ...]:
 class Workshop:
     """Keeps what the kernels of one graph need on a device: their launches and their constants."""
 
-    def __init__(self, device: Device, layouts: Layouts, exact: bool) -> None:
-        self.device, self._layouts = device, layouts
+    def __init__(self, device: Device, fused: Partition, exact: bool) -> None:
+        self.device = device
         self._target = replace(device.target, tf32=allows_tf32() and not exact, exact=exact)
+        stages = (x for step in fused.steps if isinstance(step, FusedStep) for x in step.stages)
+        self._layouts = fused.layouts.overridden(packed_orders(stages, self._target))
         self._schedules: dict[tuple[Kernel, int], list[tuple[Ceilings, list[Launch]]]] = {}
         self._constants: dict[Tensor, Buffer] = {}
 
@@ -85,7 +87,7 @@ class Workshop:
                 for kernel in waiting
             }
             fits = dict.fromkeys((key for keys in wanted.values() for key in keys), False)
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            with ThreadPoolExecutor() as pool:
                 answers = pool.map(lambda key: self.device.fits(*key), fits)
                 for done, (key, answer) in enumerate(zip(list(fits), answers, strict=True), 1):
                     fits[key] = answer

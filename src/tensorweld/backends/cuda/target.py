@@ -20,6 +20,11 @@ class Target:
     exact: bool = False
     """No online softmax, and no atomic sums of floats."""
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """A kernel can be set up while the one before it runs, and then wait for that one."""
+        return self.capability >= 90
+
 
 def power_of_two(number: int) -> int:
     """The smallest that is at least `number`."""
