@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test slow models lint bench clean
+.PHONY: demo test slow models gpu lint bench clean
 
 demo: $(VENV)/demo.installed
 	$(RUN) examples/demo.py
@@ -18,6 +18,11 @@ slow: $(VENV)/ci.installed
 # Downloads and exports real models: a few GB.
 models: $(VENV)/test.installed
 	$(RUN) -m pytest -m models $(ARGS)
+
+# Needs an NVIDIA GPU.
+gpu: $(VENV)/test.installed
+	$(RUN) -m pytest -m gpu $(ARGS)
+	$(RUN) -m benchmarks.gpu
 
 lint: $(VENV)/ci.installed
 	$(VENV)/bin/ruff check .

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 
@@ -67,10 +68,23 @@ def test_scatters_with_repeated_indices(place, exact):
     checked(function, base, np.random.default_rng(0).integers(-7, 7, 40), updates, exact=exact)
 
 
-def test_a_host_step_between_kernels(place):
-    [x] = floats((6, 7))
-    kernels = checked(lambda x: (x * 2)[x > 0] + 1, x)
-    assert any(kernel.on_host for kernel in kernels)
+def test_an_onnx_model_with_host_steps_and_a_subgraph(place):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        main (float[n] x, bool doubles) => (float[m] y) {
+            zero = Sub(x, x)
+            positive = Greater(x, zero)
+            kept = Compress<axis = 0>(x, positive)
+            y = If(doubles) <
+                then_branch = a () => (float[m] twice) { twice = Add(kept, kept) },
+                else_branch = b () => (float[m] negated) { negated = Neg(kept) }
+            >
+        }""")
+    compiled, [x] = tw.compile(model, device="cuda"), floats((23,))
+    np.testing.assert_array_equal(compiled(x, True), 2 * x[x > 0])
+    negated = compiled(torch.from_numpy(x[:9]).to(place), False)
+    np.testing.assert_array_equal(negated.cpu(), -x[:9][x[:9] > 0])
+    assert any(kernel.on_host for kernel in compiled.report().kernels)
 
 
 def test_a_node_name_does_not_reach_the_source(place):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import tensorweld as tw
 from tensorweld.ir.dtype import DType
@@ -82,10 +83,9 @@ def test_products_that_share_an_input(place, dtype, tolerance):
     assert ("mma" in kernel.source("asm")) == (dtype != "float32")
 
 
-def test_tf32_only_on_request(place, monkeypatch):
-    import torch
-
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_only_on_request(place, request):
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     [kernel] = checked(lambda x, w: x @ w, *floats((70, 90), (90, 50)), tolerance=3e-3)
     assert "tf32" in kernel.source("asm")
 

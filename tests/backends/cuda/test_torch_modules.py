@@ -14,10 +14,11 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def fresh(monkeypatch):
+def fresh():
     torch.compiler.reset()
     torch.manual_seed(0)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 def assert_close(found, wanted, tolerance):
