@@ -3,6 +3,8 @@
 import numpy as np
 
 import tensorweld as tw
+from tensorweld.fusion.cost import CPU
+from tensorweld.fusion.partition import partition
 
 rng = np.random.default_rng(0)
 
@@ -35,3 +37,17 @@ def test_a_wide_concat():
         return np.concatenate([(x, y)[n % 2][n] for n in range(131)])
 
     assert_equals_numpy(weave, rng.standard_normal((131, 3)), rng.standard_normal((131, 5)))
+
+
+def test_concats_of_concats():
+    def grow(x):
+        pile = x
+        for _ in range(6):
+            pile = np.concatenate([x] * 15 + [pile])
+        return pile
+
+    x = rng.standard_normal((1, 3), np.float32)
+    graph = tw.jit(grow).graph(x)
+    stages = [stage for step in partition(graph, CPU).steps for stage in step.stages]
+    assert max(len(stage.expressions) for stage in stages) < 64
+    assert_equals_numpy(grow, x)

@@ -36,10 +36,9 @@ from tensorweld.ir.size import Atom, Size, atoms_of, product
 from tensorweld.kernel.stage import HostCall, Stage
 from tensorweld.kernel.traverse import Rebuilder, expressions_of, loads_in
 from tensorweld.ops.mixing import mix
-from tensorweld.passes.algebra import CONCAT_RUN
 
 # A stage stays small enough for recursion, and for LLVM, whose time is not linear.
-_DEEPEST, _MOST_NODES = 48, 400
+_DEEPEST, _MOST_NODES, _MOST_BRANCHES = 48, 400, 48
 _MOST_NESTING = 2
 """Of quotients in an index. Each reshape of a transpose adds one, and triples its length."""
 _MOST_RECOMPUTED_NODES = 8
@@ -90,6 +89,7 @@ class _Inliner:
         self.inlined: dict[tuple[Tensor, Index], Expr] = {}
         self.members: dict[Node, dict[Node, None]] = {}
         self.sizes: Counter[Node] = Counter()
+        self.branches: Counter[Node] = Counter()
 
     def estimate_chains(self) -> dict[Tensor, _Chain]:
         graph = self.borders.graph
@@ -138,13 +138,8 @@ class _Inliner:
     def is_stage(self, node: Node, demands: dict[tuple[Node, Index], _Demand]) -> bool:
         if node.op.kind not in _INLINABLE or fusion_role(node.op) is None:
             return True
-        if len(node.inputs) >= CONCAT_RUN:
+        if self.overfills_a_stage(node, demands):
             return True
-        for (root, index), demand in demands.items():
-            if node.inputs and (demand.depth > _DEEPEST or _nesting(index) > _MOST_NESTING):
-                return True
-            if node.op.kind is not Kind.VIEW and self.sizes[root] > _MOST_NODES:
-                return True
         if node.op.kind is Kind.VIEW and len(node.inputs) < 2:
             return False
         region_of = self.borders.region_of
@@ -171,9 +166,22 @@ class _Inliner:
             elements, node.output.dtype.itemsize, evaluations, chain.cost, chain.bytes_read
         )
 
+    def overfills_a_stage(self, node: Node, demands: dict[tuple[Node, Index], _Demand]) -> bool:
+        copies = Counter(root for root, _ in demands)
+        for (root, index), demand in demands.items():
+            if node.inputs and (demand.depth > _DEEPEST or _nesting(index) > _MOST_NESTING):
+                return True
+            if node.op.kind is not Kind.VIEW and self.sizes[root] > _MOST_NODES:
+                return True
+            added = copies[root] * _branches(node)
+            if added and self.branches[root] + added > _MOST_BRANCHES:
+                return True
+        return False
+
     def start_stage(self, node: Node) -> Body:
         body = _lower(node, positions(axes_over(node.output.shape, "i")))
         self.members[node] = {node: None}
+        self.branches[node] = _branches(node)
         elements = self.typical(node.output.size)
         match body:
             case Contract():
@@ -199,6 +207,7 @@ class _Inliner:
             self.inlined[node.output, index] = _lower(node, index)  # type: ignore[assignment]
         self.members[root][node] = None
         self.sizes[root] += 1
+        self.branches[root] += _branches(node)
         self.want(root, node, self.inlined[node.output, index], demand)
 
     def want(self, root: Node, node: Node, expr: Expr, demand: _Demand) -> None:
@@ -218,6 +227,11 @@ class _Inliner:
         if (number := load.tensor.scalar) is not None and all(i == 0 for i in load.index):
             return Literal(number, load.dtype)
         return self.inlined.get((load.tensor, load.index))
+
+
+def _branches(node: Node) -> int:
+    """A view of several tensors chooses among them."""
+    return max(len(node.inputs) - 1, 0) if node.op.kind is Kind.VIEW else 0
 
 
 def _nesting(sizes: Iterable[Size]) -> int:

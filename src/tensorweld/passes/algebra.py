@@ -11,7 +11,7 @@ from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ops import maps, views
 from tensorweld.passes.runner import graph_pass
 
-CONCAT_RUN = 32
+_CONCAT_RUN = 32
 """A wide concat is joined in runs of this many parts, since each part is a branch in its code."""
 
 
@@ -119,9 +119,9 @@ def _transpose(node: Node, x: Tensor) -> Tensor | None:
 def _concat(node: Node, *parts: Tensor) -> Tensor | None:
     axis = node.attrs["axis"]
     kept = [part for part in parts if part.shape[axis] != 0]
-    while len(kept) > 2 * CONCAT_RUN:
-        starts = range(0, len(kept), CONCAT_RUN)
-        kept = [views.concat(kept[start : start + CONCAT_RUN], axis) for start in starts]
+    while len(kept) > 2 * _CONCAT_RUN:
+        starts = range(0, len(kept), _CONCAT_RUN)
+        kept = [views.concat(kept[start : start + _CONCAT_RUN], axis) for start in starts]
     return views.concat(kept, axis) if 0 < len(kept) < len(parts) else None
 
 
