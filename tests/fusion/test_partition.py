@@ -74,6 +74,14 @@ def test_work_per_channel_runs_once_ahead_in_the_same_kernel():
     assert report.kernels[0].source().count("parallel for") == 2
 
 
+def test_a_sum_over_all_pairs_stores_no_partial_sums():
+    def spread(x):
+        return np.abs(x[:, None] - x).sum(1)
+
+    report = assert_matches_numpy(spread, normal(2003), kernels=1)
+    assert report.kernels[0].source().count("parallel for") == 1
+
+
 def test_a_transposed_result_is_stored_in_place():
     def heads(q, k):
         return (q @ k).transpose(1, 0, 2).reshape(7, 3 * 19)

@@ -1,5 +1,6 @@
 """The size algebra against Python's integers."""
 
+import math
 import operator
 
 import pytest
@@ -12,6 +13,7 @@ from tensorweld.ir.size import (
     floor_div,
     maximum,
     minimum,
+    product,
     provably_nonnegative,
     substitute,
     symbol,
@@ -55,6 +57,13 @@ def test_simplifying_keeps_the_value_and_proofs_are_sound(tree, a, b, row, colum
 def test_an_index_survives_a_trip_through_its_offset(shape):
     index = tuple(Axis(f"i{n}", size).position for n, size in enumerate(shape))
     assert unflatten(flatten(index, shape), shape) == index
+
+
+def test_a_product_of_many_sums_stays_short():
+    size = product(symbol(f"s{n}") + A // (n + 2) + 1 for n in range(12))
+    assert len(size.terms) < 100
+    values = {"a": 20, **{f"s{n}": n for n in range(12)}}
+    assert evaluate(size, values) == math.prod(n + 20 // (n + 2) + 1 for n in range(12))
 
 
 def test_a_remainder_is_known_to_be_in_range():

@@ -39,7 +39,9 @@ def cut_reduction(stage: Stage, layouts: Layouts, model: CostModel) -> tuple[Sta
     width = max(
         (typical(a.extent) for a in stage.axes if layouts.stride(offset, a) == 1), default=0
     )
-    if width and not any(layouts.stride(offset, axis) == 1 for axis in body.over):
+    # Only a reduction that streams through memory gains by it, and has room for the parts.
+    streams = 4 * max(typical(x.size) for x in stage.reads) >= typical(stage.points)
+    if width and streams and not any(layouts.stride(offset, axis) == 1 for axis in body.over):
         chunk = max(machine.column_chunk, machine.row_chunk // width // 4)
         if length < 8 * chunk:
             return None

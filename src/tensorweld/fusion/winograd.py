@@ -93,9 +93,9 @@ def _best_tile(node: Node, machine: Machine, typical: Typical) -> int | None:
     batch = x.shape[0] if isinstance(x.shape[0], int) else 1
 
     def seconds(rows: int, matrices: int, transformed: bool) -> float:
-        work = rows * matrices * channels * outputs
+        work: int = rows * matrices * channels * outputs
         work += transformed * rows * matrices * (channels + outputs) * _TRANSFORM_OPERATIONS
-        streaming = 4 * matrices * channels * outputs / machine.memory_bytes_per_second
+        streaming: float = 4 * matrices * channels * outputs / machine.memory_bytes_per_second
         return max(work / machine.operations_per_second, streaming)
 
     costs = {

@@ -12,6 +12,8 @@ from functools import cached_property
 from typing import TypeAlias
 
 _PROOF_DEPTH = 12
+_MOST_TERMS = 32
+"""A longer product is not multiplied out. Its factors stay whole, as quotients by 1."""
 
 
 class Atom:
@@ -153,6 +155,11 @@ class Poly:
             return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
         if not isinstance(other, Poly):
             return NotImplemented
+        if (
+            min(len(self.terms), len(other.terms)) > 1
+            and len(self.terms) * len(other.terms) > _MOST_TERMS
+        ):
+            return FloorDiv(self, 1).size * FloorDiv(other, 1).size
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in other.terms.items():

@@ -41,7 +41,7 @@ def signature(kernel: Kernel, layouts: Layouts) -> tuple[Hashable, list[Tensor]]
             case _ if isinstance(item, Body):
                 if item not in numbers:
                     parts = tuple(getattr(item, field.name) for field in fields(item))
-                    number(item, (type(item), describe(parts)))
+                    number(item, (type(item).__name__, describe(parts)))
                 return numbers[item]
         assert isinstance(item, Hashable)
         return item

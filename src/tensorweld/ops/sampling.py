@@ -22,7 +22,7 @@ BORDERS = ("constant", "edge", "reflect", "symmetric", "wrap")
 class Tap(NamedTuple):
     """One of the elements along an axis that a sample blends."""
 
-    index: Tensor
+    position: Tensor
     weight: Tensor | None = None
     inside: Tensor | None = None
     """Where this is False, the border's constant stands in for the element."""
@@ -129,7 +129,7 @@ def blend(
 
     def combine(chosen: tuple[Tap, ...]) -> Tensor:
         if len(chosen) == len(taps):
-            value = indexing.gather(x, [tap.index for tap in chosen], sources, shape, clamp=True)
+            value = indexing.gather(x, [tap.position for tap in chosen], sources, shape, clamp=True)
             value = value if weight is None else cast(value, weight.dtype)
             for tap in chosen:
                 value = value if tap.inside is None else where(tap.inside, value, fill)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,7 @@ def gather_pixels(
         code.load(code.offset(base, n), Type(DType.UINT8), None, frozen).to(DType.INT32) << 8 * n
         for n in range(channels)
     )
-    return code.select(roomy, words, reduce(Value.__or__, parts))
+    return code.select(roomy, words, reduce(operator.or_, parts))
 
 
 def channel_of(words: Value, channel: Value, dtype: DType) -> Value:
