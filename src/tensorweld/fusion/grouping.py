@@ -25,9 +25,8 @@ _STRIP = 64
 
 def _rows_at_once(group: Group, kept: Selection) -> int:
     """Rows that lie side by side in memory must be walked a strip at a time."""
-    return (
-        _STRIP if any(len(group.dims) - 1 in merged for merged in kept) and not group.product else 1
-    )
+    side_by_side = any(len(group.dims) - 1 in merged for merged in kept)
+    return _STRIP if side_by_side and not group.product else 1
 
 
 class Grouper:
@@ -100,9 +99,8 @@ class Grouper:
         else:
             return "another kernel must run in between, so fusing would close a cycle"
         match = match_rows(producer, consumer, stage, links)
-        if reason := self.unprofitable(producer, consumer, match) or self.outgrows_registers(
-            producer, consumer, stage
-        ):
+        reason = self.unprofitable(producer, consumer, match)
+        if reason := reason or self.outgrows_registers(producer, consumer, stage):
             return reason
         producer.outside_readers.remove(stage)
         self.merge(producer, consumer, match, position)
@@ -197,10 +195,8 @@ class Grouper:
         kept.rows.update(gone.rows)
         self.group_of.update(dict.fromkeys(gone.rows, kept))
         kept.position = position
-        kept.points, kept.elements = (
-            max(kept.points, gone.points),
-            max(kept.elements, gone.elements),
-        )
+        kept.points = max(kept.points, gone.points)
+        kept.elements = max(kept.elements, gone.elements)
         kept.product = kept.product or gone.product
         kept.only_maps &= gone.only_maps
         kept.outside_readers |= gone.outside_readers

@@ -204,7 +204,9 @@ class _Inliner:
 
     def inline(self, node: Node, root: Node, index: Index, demand: _Demand) -> None:
         if (node.output, index) not in self.inlined:
-            self.inlined[node.output, index] = _lower(node, index)  # type: ignore[assignment]
+            element = _lower(node, index)
+            assert isinstance(element, Expr)
+            self.inlined[node.output, index] = element
         self.members[root][node] = None
         self.sizes[root] += 1
         self.branches[root] += _branches(node)

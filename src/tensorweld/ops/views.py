@@ -160,9 +160,8 @@ def _place_element(
 ) -> Expr:
     source: list[Size] = []
     margins: list[Size] = []
-    for i, start, step, count, size in zip(
-        index, starts, steps, part.shape, base.shape, strict=True
-    ):
+    axes = zip(index, starts, steps, part.shape, base.shape, strict=True)
+    for i, start, step, count, size in axes:
         distance, stride = (i - start, step) if step > 0 else (start - i, -step)
         source.append(0 if count == 1 else distance // stride)
         if (start, step, count) != (0, 1, size):

@@ -67,11 +67,8 @@ def _value(x: Tensor) -> Array | None:
 def _channel_values(operand: Tensor, x: Tensor) -> Array | None:
     """A constant's entries, if it varies along no axis of `x` but the channels."""
     shape = (1,) * (x.rank - operand.rank) + operand.shape
-    if (
-        (value := _value(operand)) is None
-        or len(shape) != x.rank
-        or shape[1] not in (1, x.shape[1])
-    ):
+    value = _value(operand)
+    if value is None or len(shape) != x.rank or shape[1] not in (1, x.shape[1]):
         return None
     return value.astype(np.float64).ravel() if operand.size == shape[1] else None
 

@@ -25,10 +25,8 @@ def _fold(node: Node) -> Tensor | None:
     arrays = [x.value for x in node.inputs if x.value is not None]
     if len(arrays) != len(node.inputs) or node.op.kind in (Kind.HOST, Kind.REGION):
         return None
-    size = node.output.size
-    if any(isinstance(x, Poly) for x in _leaves(tuple(node.attrs.values()))) or isinstance(
-        size, Poly
-    ):
+    size, attrs = node.output.size, _leaves(tuple(node.attrs.values()))
+    if isinstance(size, Poly) or any(isinstance(x, Poly) for x in attrs):
         return None
     if node.op.name == "broadcast" and size > 1:
         return None

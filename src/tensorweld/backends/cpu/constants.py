@@ -60,9 +60,8 @@ class Constants:
         depth, (whole, left) = -(-terms // group), divmod(columns, width)
         dtype = DType.UINT16 if tile.halved else tile.operands
         packed = self._empty((batch, whole + bool(left), depth, width * group), dtype)
-        grouped = (_halves(matrices)[..., -1] if tile.halved else matrices).reshape(
-            batch, depth, group, columns
-        )
+        kept = _halves(matrices)[..., -1] if tile.halved else matrices
+        grouped = kept.reshape(batch, depth, group, columns)
         _fill(packed[:, :whole], grouped[..., : whole * width], tile)
         if left:
             padding = ((0, 0),) * 3 + ((0, width - left),)
@@ -92,9 +91,8 @@ def _fill(panels: Array, grouped: Array, tile: Tile) -> None:
         parts = (tile.vectors // 2, 2, tile.lanes)
         source = grouped.reshape(batch, depth, count, *parts).transpose(4, 0, 2, 1, 3, 5)
     else:
-        source = grouped.reshape(batch, depth, tile.group, count, tile.columns).transpose(
-            2, 0, 3, 1, 4
-        )
+        parts = (tile.group, count, tile.columns)
+        source = grouped.reshape(batch, depth, *parts).transpose(2, 0, 3, 1, 4)
     target = panels.reshape(*source.shape[1:], len(source))
     for member, part in enumerate(source):
         copy_in_pieces(target[..., member], part)
@@ -107,14 +105,10 @@ def _halves(array: Array) -> Array:
 
 def fits_bfloat16(x: Tensor) -> bool:
     """Many float32 weights were trained or published as bfloat16, and lose nothing as that."""
-    if (
-        x.value is None
-        or x.dtype not in (DType.FLOAT32, DType.BFLOAT16)
-        or x.value.size < _WORTH_HALVING
-    ):
+    if x.value is None or x.value.size < _WORTH_HALVING:
         return False
-    if x.dtype is DType.BFLOAT16:
-        return True
+    if x.dtype is not DType.FLOAT32:
+        return x.dtype is DType.BFLOAT16
     if _halves(x.value.flat[:64])[..., 0].any():
         return False
     axis = int(np.argmax(x.value.strides))

@@ -40,11 +40,9 @@ def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], P
             if not isinstance(x, Tensor):
                 return x
             x = own[x]
-            return (
-                buffers.get(x, x)
-                if x.value is None
-                else constants.laid_out(x, fused.layouts.order(x))
-            )
+            if x.value is None:
+                return buffers.get(x, x)
+            return constants.laid_out(x, fused.layouts.order(x))
 
         calls = (SweepCall(x.function, tuple(map(buffer, x.operands))) for x in sweeps)
         return NativeKernel(tuple(calls), grid)

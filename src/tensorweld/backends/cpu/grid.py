@@ -149,9 +149,8 @@ class _Cutter(NamedTuple):
             return self.by_rows(alone, shared=True)
         threads = self.useful_threads(alone)
         steps = _ceil_div(sweep.columns, sweep.column_step)
-        rows = self.even_rows(
-            self.product_rows(alone)[1] * 3 // 2, _ceil_div(2 * threads, steps or 1), threads
-        )
+        most = self.product_rows(alone)[1] * 3 // 2
+        rows = self.even_rows(most, _ceil_div(2 * threads, steps or 1), threads)
         # Each task evaluates a computed left side for itself, so then there should be few.
         tasks = threads * (2 if sweep.private_bytes_per_row > 1024 else _TASKS_PER_THREAD)
         chunks = _ceil_div(tasks, self.groups * _ceil_div(self.period, rows))

@@ -31,10 +31,8 @@ class Fold(NamedTuple):
 
     def narrow(self, x: Value, lanes: int) -> Value:
         while x.lanes > lanes:
-            half = x.lanes // 2
-            x = self(
-                x.code.shuffle(x, None, range(half)), x.code.shuffle(x, None, range(half, x.lanes))
-            )
+            low, high = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+            x = self(x.code.shuffle(x, None, low), x.code.shuffle(x, None, high))
         return x
 
 

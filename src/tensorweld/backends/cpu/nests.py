@@ -58,9 +58,9 @@ class Opaque(Atom):
 
 def probes_of(storage: Storage, roots: Iterable[Expr]) -> list[Probe]:
     def integers(expr: Expr) -> Sequence[Size]:
-        return (
-            [storage.offset(expr.tensor, expr.index)] if isinstance(expr, Load) else sizes_in(expr)
-        )
+        if isinstance(expr, Load):
+            return [storage.offset(expr.tensor, expr.index)]
+        return sizes_in(expr)
 
     def stand_in(lookup: Lookup) -> Size:
         """Lookups behind it are blank, or a chain of gathers would double its length each time."""

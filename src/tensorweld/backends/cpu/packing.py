@@ -108,9 +108,8 @@ def _pack_lines(
     code, right, width, (first, end) = point.code, x.body.right, x.tile.columns, columns
     line = (_PANEL.size * x.depth + x.term // x.tile.group) * width
     offset = (line + LANE.size) * x.tile.group + x.term % x.tile.group
-    if (
-        x.terms % x.tile.group != 0
-    ):  # An odd count of terms would leave half of the last pair unwritten.
+    if x.terms % x.tile.group != 0:
+        # An odd count of terms would leave half of the last pair unwritten.
         with code.loop(0, panels) as panel:
             last = code.maximum(point.index(x.depth) * (panel + 1) - 1, 0)
             zeros = code.vector([0] * width, x.tile.dtype)
@@ -122,9 +121,8 @@ def _pack_lines(
             whole = replace(at.at(x.column, start).at(_PANEL, panel), vector=x.column, lanes=width)
             if isinstance(right, Load) and not lookups_in(right.index):
                 ahead: dict[Atom, Size] = {axis: axis.size + _TERMS_AHEAD for axis in x.over[-1:]}
-                whole.prefetch(
-                    right.tensor, substitute(x.storage.offset(right.tensor, right.index), ahead)
-                )
+                source = x.storage.offset(right.tensor, right.index)
+                whole.prefetch(right.tensor, substitute(source, ahead))
             if x.column.extent % width == 0:
                 value = whole.value(right)
             else:

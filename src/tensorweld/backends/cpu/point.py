@@ -209,9 +209,8 @@ class Point:
         if (channel := self._channel(x, index)) is not None:
             return channel
         offset = self.sweep.storage.offset(x, index)
-        return self.read(
-            self.sweep.base(x), offset, x.dtype, self.sweep.is_frozen(x), self._is_small(x)
-        )
+        base, frozen = self.sweep.base(x), self.sweep.is_frozen(x)
+        return self.read(base, offset, x.dtype, frozen, self._is_small(x))
 
     def _channel(self, x: Tensor, index: Index) -> Value | None:
         """A gather from a pixel whose channels fit one word, if this load is one."""
@@ -272,9 +271,8 @@ class Point:
         strided = self.strided(self.resolve(offset))
         if strided and strided.step.constant == 1 and self.mask is None:
             for lane in range(0, self.lanes, CACHE_LINE // x.dtype.itemsize):
-                self.code.prefetch(
-                    self.code.offset(self.sweep.base(x), strided.first + lane, x.dtype)
-                )
+                address = self.code.offset(self.sweep.base(x), strided.first + lane, x.dtype)
+                self.code.prefetch(address)
 
     def _is_small(self, x: Tensor) -> bool:
         return x not in self.sweep.storage.scratch and provably_at_most(x.size, _SMALL)
@@ -373,11 +371,9 @@ class Point:
 
     def _fetch(self, expr: Load | Guard) -> Value:
         def fetch() -> Value:
-            return (
-                self.load(expr.tensor, expr.index)
-                if isinstance(expr, Load)
-                else self._guarded(expr)
-            )
+            if isinstance(expr, Guard):
+                return self._guarded(expr)
+            return self.load(expr.tensor, expr.index)
 
         if self.fetched is None:
             return fetch()

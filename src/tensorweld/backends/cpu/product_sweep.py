@@ -6,7 +6,7 @@ on the block as soon as the microkernel has written it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorweld.backends.cpu import arithmetic
@@ -140,7 +140,7 @@ class ProductSweep:
         block_bytes = tile.block_columns * tile.dtype.itemsize
         blocks = [self.reserve(per_row=block_bytes) for _ in self.products]
         rights = [self._right_side(x) for x in self.products]
-        lefts: dict[tuple[Expr, object], tuple[Value, Value]] = {}
+        lefts: dict[Hashable, tuple[Value, Value]] = {}
         for x in self.products:
             if (key := _left_key(x)) not in lefts:
                 lefts[key] = self._left_side(point, x, rows)
@@ -226,9 +226,8 @@ class ProductSweep:
                 if isinstance(stage.body, Expr):
                     value = here.value(stage.body)
                 else:
-                    value = arithmetic.rounded(
-                        here.read(block_of[stage], offset, tile.dtype), stage.tensor.dtype
-                    )
+                    total = here.read(block_of[stage], offset, tile.dtype)
+                    value = arithmetic.rounded(total, stage.tensor.dtype)
                 finish_stage(here, stage, value)
             return []
 
@@ -239,9 +238,9 @@ class ProductSweep:
             Loops(vectors).run_range(at, nest.axes, *columns, finish, aligned)
 
 
-def _left_key(x: Product) -> tuple[Expr, object]:
+def _left_key(x: Product) -> Hashable:
     """Equal for products that can share one packed left side."""
     left = x.body.left
     if not isinstance(left, Load):
         return left, x.stage
-    return left.tensor, (left.index, x.over, frozenset(x.binding.items()))  # type: ignore[return-value]
+    return left.tensor, left.index, x.over, frozenset(x.binding.items())

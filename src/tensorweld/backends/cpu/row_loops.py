@@ -151,9 +151,8 @@ class ShapedLoop:
     def cost_along(self, axis: Axis | None) -> float:
         cost = vector_cost(axis, self.probes, self.loop.operations, self.lanes, self.typical)
         finishing = 8 * len(self.reductions) * (axis in self.inner.axes)
-        return cost * max(self.points, 1) + finishing * self.typical(
-            product(extents(self.outer.axes))
-        )
+        lines = self.typical(product(extents(self.outer.axes)))
+        return cost * max(self.points, 1) + finishing * lines
 
     @cached_property
     def best_axis(self) -> Axis | None:
@@ -288,9 +287,8 @@ def _fold_of(stage: Stage) -> Fold:
 def _scatter(point: Point, stage: Stage, scatter: Scatter) -> None:
     x, index, value = stage.tensor, scatter.target.index, point.value(scatter.value)
     if scatter.combine:
-        value = arithmetic.apply(
-            scatter.combine.name, [point.load(x, index), value], x.dtype, x.dtype
-        )
+        operands = [point.load(x, index), value]
+        value = arithmetic.apply(scatter.combine.name, operands, x.dtype, x.dtype)
     point.store(x, index, value)
 
 

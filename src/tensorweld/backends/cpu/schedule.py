@@ -150,9 +150,9 @@ def _epilogue_columns(sweep: ProductStages, stage: Stage, kernel: Kernel) -> Dim
     links = [(mates[load.tensor], load) for load in stage.loads if load.tensor in mates]
     found = {mate.axes_read_along(sweep.columns[mate], load) for mate, load in links}
     columns = found.pop()
-    return (
-        columns if not found and columns and set(columns) == set(kernel.inner_axes(stage)) else None
-    )
+    if found or not columns:
+        return None
+    return columns if set(columns) == set(kernel.inner_axes(stage)) else None
 
 
 def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[Storage, Size]:
