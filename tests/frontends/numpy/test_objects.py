@@ -3,13 +3,15 @@
 import abc
 import collections
 import dataclasses
+import gc
 import types
+import weakref
 
 import numpy as np
 import pytest
 
 import tensorweld as tw
-from tests.frontends.numpy.helpers import assert_matches_numpy, sample
+from tests.frontends.numpy.helpers import assert_matches_numpy, assert_same, sample
 
 X = sample(3, 5)
 TABLE = sample(7, 5)
@@ -144,3 +146,86 @@ def test_an_object_is_left_as_it_was_when_a_store_is_refused():
     with pytest.raises(tw.UnsupportedError, match="stores a traced array in Relu's 'mask'"):
         layer.forward(X)
     assert vars(layer) == {"mask": None}
+
+
+def test_a_counter_that_the_result_depends_on_is_refused_at_every_call():
+    class Schedule:
+        t = 0
+
+        def rate(self):
+            return 1 / self.t
+
+        @tw.jit
+        def step(self, x):
+            self.t += 1
+            return x * self.rate()
+
+    schedule, n = Schedule(), 0
+
+    @tw.jit
+    def counted(x):
+        nonlocal n
+        n = n + 1
+        return x * n
+
+    for function in (schedule.step, counted) * 2:
+        with pytest.raises(tw.UnsupportedError, match="Step it outside"):
+            function(X)
+
+
+def test_a_refusal_that_the_function_catches_is_still_raised():
+    def forgiving(x):
+        try:
+            return x * float(x.sum())
+        except Exception:
+            return x
+
+    with pytest.raises(tw.UnsupportedError, match="needs the data of an array"):
+        tw.jit(forgiving)(X)
+
+
+class Scale:
+    shift = 1
+
+    def __init__(self, parent=None):
+        self.weight, self.parent = sample(5), parent
+
+    def __call__(self, x):
+        return x * self.weight + self.shift
+
+
+class Stack:
+    def __init__(self):
+        self.first, self.rest, self.options = Scale(self), [Scale()], {"gain": 2}
+
+    def plain(self, x):
+        for layer in (self.first, *self.rest):
+            x = layer(x)
+        return x * self.options.get("gain", 7)
+
+    forward = tw.jit(plain)
+
+
+def test_repeated_calls_of_a_method_see_each_change(monkeypatch):
+    net = Stack()
+    for change in (
+        lambda: None,
+        lambda: setattr(net.first, "weight", sample(5, seed=1)),
+        lambda: setattr(net, "first", Scale()),
+        lambda: net.rest.append(Scale()),
+        lambda: net.options.update(other=net.options.pop("gain")),
+        lambda: monkeypatch.setattr(Scale, "shift", 4),
+        lambda: setattr(net.first, "shift", 9),
+    ):
+        change()
+        for _ in range(2):
+            assert_same(net.forward(X), net.plain(X))
+
+
+def test_a_method_keeps_neither_its_object_nor_the_weights_alive():
+    net = Stack()
+    net.forward(X)
+    references = weakref.ref(net), weakref.ref(net.first.weight)
+    del net
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -6,16 +6,16 @@ else goes into a key, so that a change is never missed.
 
 import builtins
 import dataclasses
-import dis
 import sys
+import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import chain
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorweld.frontends.numpy.bytecode import facts_of
 from tensorweld.frontends.numpy.dispatch import Traced
 from tensorweld.frontends.numpy.location import INSTALLED
 
@@ -35,31 +36,6 @@ _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
 _SEQUENCES = (list, deque, UserList)
 _BUILTINS_WITH_STAND_INS = ("len", "type")
-
-
-class CodeFacts(NamedTuple):
-    globals: tuple[str, ...]
-    attributes: frozenset[str]
-    """The names that it reads, from objects or otherwise."""
-    rebinds: bool
-    """Whether it assigns to a `global` or `nonlocal` name."""
-
-
-@lru_cache(maxsize=4096)
-def facts_of(code: CodeType) -> CodeFacts:
-    inner = [facts_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    uses = [(step.opname, step.argval) for step in dis.get_instructions(code)]
-    loaded = [name for op, name in uses if op in ("LOAD_GLOBAL", "LOAD_NAME")]
-    read = [
-        name for op, name in uses if op.startswith(("LOAD", "IMPORT")) and name in code.co_names
-    ]
-    return CodeFacts(
-        tuple(dict.fromkeys([*loaded, *(name for facts in inner for name in facts.globals)])),
-        frozenset(read).union(*(facts.attributes for facts in inner)),
-        any(facts.rebinds for facts in inner)
-        or any(op == "STORE_GLOBAL" for op, _ in uses)
-        or any(op == "STORE_DEREF" and name in code.co_freevars for op, name in uses),
-    )
 
 
 @lru_cache(maxsize=4096)
@@ -126,6 +102,44 @@ def _content(cell: CellType) -> Any:
         return None
 
 
+def is_pure_python(kind: Any) -> bool:
+    return kind.__new__ is object.__new__
+
+
+def is_held_weakly(kind: type) -> bool:
+    """Whether a survey's bindings let instances die, and so can be kept for a method's `self`."""
+    return bool(kind.__weakrefoffset__) and is_pure_python(kind) and not issubclass(kind, Wrapper)
+
+
+def _items(value: Any) -> tuple[Iterable[Any], Iterable[Any]]:
+    return (value, value.values()) if isinstance(value, _MAPPINGS) else ((), value)
+
+
+def _class_items(kind: type) -> tuple[Iterable[Any], Iterable[Any]]:
+    return (), [part for base in kind.__mro__[:-1] for part in vars(base).values()]
+
+
+def _instance_items(names: Iterable[str], value: Any) -> tuple[Iterable[Any], Iterable[Any]]:
+    own = vars(value)
+    return (type(value), *own), map(own.get, names)
+
+
+class _Unchanged:
+    """Whether `read` still finds the very same keys and parts in a value."""
+
+    def __init__(self, value: Any, read: Callable[[Any], tuple[Iterable[Any], ...]]) -> None:
+        self._value = weakref.ref(value) if is_held_weakly(type(value)) else lambda: value
+        self._read = read
+        keys, parts = map(list, read(value))
+        self._ids = list(map(id, keys + parts))
+        # So that no id is reused. The other parts have a check each, which fails once they die.
+        self._kept = keys + [part for part in parts if not is_held_weakly(type(part))]
+
+    def __call__(self) -> bool:
+        value = self._value()
+        return value is not None and list(map(id, chain(*self._read(value)))) == self._ids
+
+
 class Survey:
     def __init__(
         self, roots: Sequence[tuple[str, Any]], home: str, names: set[str], restless: set[str]
@@ -146,11 +160,20 @@ class Survey:
             self.others: list[Any] = []
             self.settings: dict[str, Any] = {}
             """The keys of plain values, by label, to say what changed."""
+            self.numbers: dict[str, str] = {}
             self.bindings: list[tuple[Callable[[], Any], Any]] = []
-            self.shallow = True
+            self.guarded = True
             """Whether the survey still holds for as long as its `bindings` do."""
             self._seen: dict[int, int] = {}
             self.keys = [self._visit(value, label) for label, value in roots]
+
+    def carried(self, later: "Survey") -> list[str]:
+        """The numbers that a trace has stepped since, and that the code also has a use for."""
+        functions = [x.value for x in self.holders.values() if type(x.value) is FunctionType]
+        facts = [facts_of(function.__code__) for function in functions]
+        names = {x for fact in facts for x in fact.stepped} & {x for f in facts for x in f.used}
+        changed = [label for label, x in later.numbers.items() if self.numbers.get(label) != x]
+        return [label for label in changed if label.rpartition(".")[2] in names]
 
     def _visit(self, value: Any, label: str) -> object:
         kind = type(value)
@@ -176,8 +199,10 @@ class Survey:
         keys = []
         for name, part in parts.items():
             inner = spelling.format(label, name)
-            if inner in self._restless and _is_number(part):
-                part = parts[name] = Restless(part)
+            if _is_number(part):
+                self.numbers[inner] = repr(part)
+                if inner in self._restless:
+                    part = parts[name] = Restless(part)
             keys.append(self._visit(part, inner))
         return identity, tuple(parts), tuple(keys)
 
@@ -212,10 +237,10 @@ class Survey:
             return value.__name__, {"__self__": value.__self__}, "{}", False
         elif isinstance(value, _UNCHANGING):
             return value, None, "", False
-        self.shallow = False
         if isinstance(value, (*_MAPPINGS, *_SEQUENCES)):
             return self._open_collection(value)
         if isinstance(value, set):
+            self.guarded = False
             return frozenset(value), None, "", False
         parts = dict(self._attributes(value))
         if kind is SimpleNamespace or not is_library_class(kind, self._home):
@@ -227,6 +252,7 @@ class Survey:
     def _open_collection(self, value: Any) -> tuple[object, Any, str, bool]:
         parts = dict(value.items() if isinstance(value, _MAPPINGS) else enumerate(value))
         kind = type(value)
+        self.bindings.append((_Unchanged(value, _items), True))
         if kind is not list and kind is not dict:
             parts |= {f".{name}": part for name, part in self._attributes(value)}
         # A copy's attributes would still lead to the original's items.
@@ -265,12 +291,13 @@ class Survey:
     def _own_attributes(self, function: Any) -> dict[str, Any]:
         """What the user has stored on a function."""
         own = {k: v for k, v in vars(function).items() if k in self._names and k[0] != "_"}
-        self.shallow &= not own
+        self.guarded &= not own
         return own
 
     def _attributes(self, value: Any) -> Iterator[tuple[str, Any]]:
         everything = dataclasses.is_dataclass(value) or not self._names.isdisjoint(_REFLECTION)
         if isinstance(value, type):
+            self.bindings.append((_Unchanged(value, _class_items), True))
             for base in value.__mro__:
                 if not is_library_class(base, self._home):
                     for name, part in vars(base).items():
@@ -278,12 +305,20 @@ class Survey:
                         if name in self._names or (special and name != "__init__"):
                             yield f"{base.__name__}.{name}", part
             return
-        for name, part in getattr(value, "__dict__", {}).items():
-            if name in self._names or name == "__wrapped__" or (everything and name[:2] != "__"):
-                yield name, part
+        own = {
+            name: part
+            for name, part in getattr(value, "__dict__", {}).items()
+            if name in self._names or name == "__wrapped__" or (everything and name[:2] != "__")
+        }
+        yield from own.items()
+        if hasattr(value, "__dict__"):
+            self.bindings.append((_Unchanged(value, partial(_instance_items, tuple(own))), True))
+        else:
+            self.guarded = False
         if not is_library_class(type(value), self._home):
             for base in type(value).__mro__:
                 for name in vars(base).get("__slots__", ()):
+                    self.guarded = False
                     if name[:2] != "__" and hasattr(value, name):
                         yield name, getattr(value, name)
             yield "__class__", type(value)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorweld.frontends.numpy import hints
 from tensorweld.frontends.numpy.call import Call, kind_of
+from tensorweld.frontends.numpy.captures import Survey
 from tensorweld.frontends.numpy.location import unsupported
 from tensorweld.frontends.numpy.program import MOST_ENTRIES, Bound, Family
 from tensorweld.frontends.numpy.trace import Stale
@@ -58,9 +59,9 @@ class Compiler:
         found = family.add(call, self.options)
 
         after = call.surveyed()
-        for label in call.survey.labels:
-            if after.settings.get(label) is Tracer:
-                raise unsupported(hints.stored(repr(label)), call.callee.origin)
+        if effect := _lasting_effect(call.survey, after):
+            del self._families[self._key(call)]
+            raise unsupported(effect, call.callee.origin)
         if after.labels == call.survey.labels:
             for key, token in zip(after.keys, tokens, strict=True):
                 self._contexts.setdefault(key, token)
@@ -70,6 +71,14 @@ class Compiler:
             message = f"{call.callee.name} has been compiled {_WARN_AFTER} times. Now {reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         return *found, call
+
+
+def _lasting_effect(before: Survey, after: Survey) -> str | None:
+    """Why the function cannot be compiled, if later calls would need a side effect of the trace."""
+    stored = [label for label in before.labels if after.settings.get(label) is Tracer]
+    if stored:
+        return hints.stored(repr(stored[0]))
+    return next(map(hints.carried, before.carried(after)), None)
 
 
 def _describe(kind: Any) -> str:

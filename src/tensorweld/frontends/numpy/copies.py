@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.captures import Holder, Wrapper
+from tensorweld.frontends.numpy.captures import Holder, Wrapper, is_pure_python
 from tensorweld.frontends.numpy.scalars import plain
 from tensorweld.frontends.numpy.tracer import Tracer
 
@@ -33,14 +33,10 @@ def out_of_reach(holders: dict[int, Holder]) -> set[int]:
     return found
 
 
-def _is_pure_python(kind: Any) -> bool:
-    return kind.__new__ is object.__new__
-
-
 def _can_subclass(kind: type) -> bool:
     """Whether a subclass, and a second instance, can come and go unnoticed."""
     hooked = any(_HOOKS & vars(base).keys() for base in kind.__mro__[:-1])
-    return type(kind) in (type, ABCMeta) and _is_pure_python(kind) and not hooked
+    return type(kind) in (type, ABCMeta) and is_pure_python(kind) and not hooked
 
 
 def _is_instance(holder: Holder) -> bool:
@@ -53,7 +49,7 @@ def _shallow_copy(value: Any) -> Any:
     has_slots = any(vars(base).get("__slots__") for base in type(value).__mro__)
     if isinstance(value, ModuleType):
         twin = ModuleType(value.__name__)
-    elif isinstance(value, Wrapper) or has_slots or not _is_pure_python(type(value)):
+    elif isinstance(value, Wrapper) or has_slots or not is_pure_python(type(value)):
         return copy.copy(value)
     else:
         twin = object.__new__(type(value))

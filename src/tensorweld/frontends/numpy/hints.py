@@ -96,6 +96,13 @@ def stored(where: str) -> str:
     )
 
 
+def carried(label: str) -> str:
+    return (
+        f"the function steps {label} and uses its value, but later calls would not step it. "
+        "Step it outside the jitted function, where each new value is seen."
+    )
+
+
 def changed_container() -> str:
     return (
         "the function changes a list or dict that it was given, and a jitted function never "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
@@ -15,7 +16,7 @@ from tensorweld.errors import InputError
 from tensorweld.frontends.dlpack import is_foreign
 from tensorweld.frontends.numpy import tree
 from tensorweld.frontends.numpy.call import Call, Callee, is_variable
-from tensorweld.frontends.numpy.captures import Survey, Wrapper
+from tensorweld.frontends.numpy.captures import Survey, Wrapper, is_held_weakly
 from tensorweld.frontends.numpy.compiler import Compiler
 from tensorweld.frontends.numpy.program import MOST_ENTRIES, Bound, declining
 from tensorweld.frontends.numpy.scalars import plain
@@ -66,9 +67,13 @@ class JitFunction(Wrapper):
         bound, values, call = self._compiler.find(Call(self._callee, args, kwargs))
         result = bound.run(values)
         own = call.given[: call.argument_count]
-        if key and call.survey.shallow and list(map(id, own)) == list(map(id, leaves)):
+        if key and call.survey.guarded and list(map(id, own)) == list(map(id, leaves)):
             if len(self._ready) >= MOST_ENTRIES:
                 self._ready.clear()
+            if key not in self._ready:
+                for item in call.items:
+                    if is_held_weakly(type(item)):  # The key holds its id.
+                        weakref.finalize(item, self._ready.pop, key, None)
             self._ready[key] = _shortcut(call.survey, bound)
             only_arrays = not kwargs and all(type(x) is ndarray for x in args)
             if only_arrays and not call.survey.leaves and (entry := bound.direct_entry()):
@@ -160,7 +165,7 @@ class _Method(Wrapper):
 
 
 def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[object, list[Any]]:
-    """A key and the leaves for a call of arrays, numbers and plain values. Otherwise no key."""
+    """A key and the leaves for a call of arrays, numbers, plain values and objects, or no key."""
     items, structure = args, None
     if kwargs or any(map(tree.is_container, args)):
         items = []
@@ -178,6 +183,9 @@ def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[objec
             key.append(kind)
         elif is_foreign(x):
             key.append((kind, x.dtype, x.shape))
+        elif is_held_weakly(kind) and not by_value:
+            key.append(id(x))
+            continue
         else:
             return None, []
         leaves.append(x)

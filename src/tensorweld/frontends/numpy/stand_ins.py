@@ -189,7 +189,7 @@ def stand_in_for(value: Any) -> Any:
     if type(value) is ModuleType and value.__name__ in _MODULES:
         return _Module(value.__name__)
     for name, formula in composites.SCIPY.items():
-        if callable(value) and value is getattr(sys.modules.get("scipy.special"), name, None):
+        if value is getattr(sys.modules.get("scipy.special"), name, formula):
             return _in_place_of(value, formula)
     if id(value) in _SCALAR_TYPES and (trace := ACTIVE.get()) and trace.reaches(Reach.SCALAR_TYPES):
         return _SCALAR_TYPES[id(value)]

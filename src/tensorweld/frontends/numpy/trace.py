@@ -87,6 +87,8 @@ class Trace:
         self.size_sources: list[Tensor] = []
         self._reach = reach
         self.withheld = Reach.NONE
+        self.refusal: Exception | None = None
+        """Kept, because a function that catches it goes a way that it would not go untraced."""
         self._pinned: set[int] = set()
 
     @property

@@ -116,9 +116,11 @@ class Tracer(Traced):
 
     def known(self, refusal: Callable[[], str]) -> Array:
         """Its value in this call, which Python can have unless it comes from an argument."""
-        value = self.require_active().known_value(self.tensor)
+        trace = self.require_active()
+        value = trace.known_value(self.tensor)
         if value is None:
-            raise unsupported(refusal())
+            trace.refusal = unsupported(refusal())
+            raise trace.refusal
         return value
 
     @property  # type: ignore[misc]

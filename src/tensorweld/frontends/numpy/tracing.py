@@ -120,6 +120,8 @@ class Recorder:
         keywords = dict(zip(call.kwargs, given[len(call.args) :], strict=True))
         result = copies.of(call.callee.function)(*given[: len(call.args)], **keywords)
 
+        if self.trace.refusal:
+            raise self.trace.refusal
         after: list[Any] = []
         if tree.flatten(given, after) != structure or list(map(id, after)) != list(map(id, before)):
             raise unsupported(hints.changed_container(), origin)
