@@ -172,3 +172,11 @@ def test_a_change_to_an_arguments_container_is_refused():
 def test_a_bad_option_is_an_input_error(options):
     with pytest.raises(tw.InputError):
         tw.jit(lambda x: x, **options)
+
+
+def test_a_block_says_what_it_takes():
+    x = sample(1, 2, 3)
+    with pytest.raises(TypeError, match=r"conv\(x, weight, bias, strides.*'stride'"):
+        tw.nn.conv(x, x, stride=2)
+    with pytest.raises(tw.InputError, match="relu_add takes an array for y, not None"):
+        tw.nn.relu_add(x, None)

@@ -10,6 +10,7 @@ import numpy as np
 from tensorweld.frontends.numpy import tree
 from tensorweld.frontends.numpy.dispatch import at_user_line
 from tensorweld.frontends.numpy.jit import JitFunction
+from tensorweld.frontends.numpy.location import invalid
 from tensorweld.frontends.numpy.operands import dtype_of, promote, tensor_of
 from tensorweld.frontends.numpy.scalars import Number, plain
 from tensorweld.frontends.numpy.tracer import Tracer, is_weak
@@ -63,10 +64,17 @@ def promoting_function(
     """
     signature = inspect.signature(function)
     takes_tensor = [k for k, p in signature.parameters.items() if "Tensor" in str(p.annotation)]
+    needed = [k for k in takes_tensor if "None" not in str(signature.parameters[k].annotation)]
 
     @wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
     def on_arrays(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            names = ", ".join(signature.parameters)
+            raise TypeError(f"{function.__name__}({names}): {error}") from None
+        if absent := [name for name in needed if given.get(name, 0) is None]:
+            raise invalid(f"{function.__name__} takes an array for {absent[0]}, not None.")
         operands = [name for name in takes_tensor if given.get(name) is not None]
         with at_user_line():
             dtype = _common_dtype([given[k] for k in operands if k not in apart], integers)
