@@ -168,3 +168,10 @@ def test_padding_that_one_loop_reads_along_two_axes(first):
         return h, (h.T * 2 + padded).sum(1)
 
     assert_matches_numpy(both, normal(101, 101), normal(101, 1)[1:-1], kernels=1)
+
+
+def test_a_long_sum_of_padded_columns_with_a_short_last_chunk():
+    def total(x):
+        return np.pad(x, ((2, 3), (0, 0)), constant_values=1).sum(0)
+
+    assert_matches_numpy(total, normal(1030, 301), kernels=1)

@@ -52,7 +52,7 @@ def _least(point: Point, margin: Size, axes: Sequence[Axis]) -> Value | None:
         step, margin = split_linear(margin, axis)
         if not isinstance(step, int):
             return None
-        margin += min(step, 0) * (axis.extent - 1)
+        margin += min(step, 0) * (point.resolve(axis.extent) - 1)
     if any(axis in atoms_of(margin) for axis in axes) or provably_at_most(margin, -1):
         return None
     strided = point.strided(margin)
