@@ -82,6 +82,15 @@ def test_a_sum_over_all_pairs_stores_no_partial_sums():
     assert report.kernels[0].source().count("parallel for") == 1
 
 
+def test_a_softmax_down_columns_that_fit_the_cache_is_one_kernel():
+    def down(x):
+        e = np.exp(x - x.max(0))
+        return e / e.sum(0)
+
+    [kernel] = assert_matches_numpy(down, normal(1021, 771), kernels=1).kernels
+    assert "softmax" in kernel.patterns
+
+
 def test_a_transposed_result_is_stored_in_place():
     def heads(q, k):
         return (q @ k).transpose(1, 0, 2).reshape(7, 3 * 19)

@@ -14,6 +14,9 @@ from tensorweld.ir.size import Size
 from tensorweld.kernel.stage import FusedStep, Stage, Step
 from tensorweld.kernel.typical import Typical
 
+STRIP = 64
+"""Rows that lie side by side in memory are walked this many at a time."""
+
 
 @dataclass(frozen=True)
 class Machine:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 
-from tensorweld.fusion.cost import CostModel
+from tensorweld.fusion.cost import STRIP, CostModel
 from tensorweld.fusion.groups import Group, Match, Selection, match_rows, match_siblings
 from tensorweld.ir.element import Contract, Scatter
 from tensorweld.ir.node import Tensor
@@ -20,13 +20,12 @@ from tensorweld.kernel.traverse import loads_in
 
 SMALLER = 4
 """A loop this many times smaller than its reader is better run ahead of it than inside it."""
-_STRIP = 64
 
 
 def _rows_at_once(group: Group, kept: Selection) -> int:
     """Rows that lie side by side in memory must be walked a strip at a time."""
     side_by_side = any(len(group.dims) - 1 in merged for merged in kept)
-    return _STRIP if side_by_side and not group.product else 1
+    return STRIP if side_by_side and not group.product else 1
 
 
 class Grouper:

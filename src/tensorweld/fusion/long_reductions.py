@@ -7,7 +7,7 @@ cut depends on sizes alone, so the sum has the same bits at any thread count.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.cost import CostModel
+from tensorweld.fusion.cost import STRIP, CostModel
 from tensorweld.ir.element import (
     Axis,
     Contract,
@@ -43,7 +43,11 @@ def cut_reduction(stage: Stage, layouts: Layouts, model: CostModel) -> tuple[Sta
     streams = 4 * max(typical(x.size) for x in stage.reads) >= typical(stage.points)
     if width and streams and not any(layouts.stride(offset, axis) == 1 for axis in body.over):
         chunk = max(machine.column_chunk, machine.row_chunk // width // 4)
-        if length < 8 * chunk:
+        # Enough strips of columns that each stay in cache do as well, and can fuse with readers.
+        in_strips = (
+            8 * STRIP * length <= machine.cache_bytes and 2 * width >= STRIP * machine.parallel_rows
+        )
+        if length < 8 * chunk or in_strips:
             return None
     elif typical(stage.tensor.size) < machine.parallel_rows and length > 2 * machine.row_chunk:
         chunk = machine.row_chunk
