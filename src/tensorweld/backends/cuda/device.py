@@ -130,7 +130,7 @@ class Gpu(Device):
 
     def seconds(self, action: Callable[[], object]) -> float:
         stream = torch.cuda.current_stream(self.place)
-        start, end = (torch.Event(self.place, enable_timing=True) for _ in range(2))
+        start, end = (torch.cuda.Event(True) for _ in range(2))  # type: ignore[no-untyped-call]
         # The GPU is kept busy while the host queues the work, so that only the kernels are timed.
         with torch.cuda.device(self.place):
             torch.cuda._sleep(400_000)
@@ -138,7 +138,7 @@ class Gpu(Device):
         action()
         end.record(stream)
         end.synchronize()
-        return start.elapsed_time(end) / 1e3
+        return float(start.elapsed_time(end)) / 1e3
 
 
 class _Queue:

@@ -12,7 +12,7 @@ from tensorweld.backends.cuda.indices import Span
 from tensorweld.backends.cuda.launch import Parameters
 from tensorweld.backends.cuda.softmax import SoftmaxProduct, match_softmax_product
 from tensorweld.backends.cuda.tile import Place, Tile, Unfit
-from tensorweld.backends.cuda.tiling import SHORT_FOLD, SMALLEST_DOT, Part, is_dot
+from tensorweld.backends.cuda.tiling import SHORT_FOLD, SMALLEST_DOT, UNROLLED, Part, is_dot
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,
@@ -30,7 +30,6 @@ from tensorweld.ir.size import Atom, Size, product, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.ops import maps
 
-_UNROLLED = 9
 _MOST_REPEATS = 6
 # Below this many points, one more launch costs more than any way of computing them.
 _SLIGHT_WORK = 1 << 20
@@ -116,7 +115,7 @@ class Folds:
 
     def _serial(self, stage: Stage, body: Reduce, place: Place) -> Value:
         """Each lane folds its own terms, one after another."""
-        if isinstance(stage.depth, int) and stage.depth <= _UNROLLED:
+        if isinstance(stage.depth, int) and stage.depth <= UNROLLED:
             total, *rest = (self._term(stage, body, place, n) for n in range(stage.depth))
             for value in rest:
                 total = apply(self.code, body.combine.name, total, value)

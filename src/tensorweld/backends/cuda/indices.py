@@ -79,6 +79,8 @@ class Indices:
         return [self._values[a] for size in sizes for a in atoms_of(size) if isinstance(a, Axis)]
 
     def down(self, span: Span) -> Lanes:
+        if span.block == 1:  # As a scalar, what the row shares is read once for each thread.
+            return Lanes(self.opaque(span.start, span.extent), frozenset())
         return self._lanes(span, "[:, None]", (span.block, 1), False)
 
     def across(self, span: Span, overruns: bool = False) -> Lanes:

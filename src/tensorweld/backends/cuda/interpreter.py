@@ -27,6 +27,15 @@ _UFUNCS = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": 
 
 # The interpreter patches Triton's modules while it runs.
 _lock = threading.Lock()
+
+
+def _splat(type: Any, scalar: Any) -> Any:
+    """The interpreter's own gives the result of a comparison its operands' dtype."""
+    shape = [int(size) for size in type.shape]
+    return TensorHandle(np.full(shape, scalar.data.flat[0], scalar.data.dtype), type.scalar)
+
+
+interpreter_builder.create_splat = _splat
 # Its checks for overflow take most of its time, and never report anything.
 interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 

@@ -1,4 +1,4 @@
-"""How the results of a kernel are cut into tiles. The figures come from sweeps on an H100."""
+"""How the results of a kernel are cut into tiles."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from tensorweld.ops import maps
 SMALLEST_DOT = 16
 SHORT_FOLD = 32
 """Up to this many terms, a lane may as well fold them by itself."""
+UNROLLED = 9
 _LONGEST_HELD_ROW = 1 << 14
 _WARP = 32
 
@@ -187,14 +188,19 @@ class Part:
     @cached_property
     def _is_pointwise(self) -> bool:
         def is_short(stage: Stage) -> bool:
-            longest = SHORT_FOLD // 4 + 1 if self._is_contiguous(stage, stage.over) else SHORT_FOLD
+            longest = UNROLLED if self._least_stride(stage, stage.over) == 1 else SHORT_FOLD
             return self.ceiling(stage.depth) <= longest
 
         return not self.dots and all(map(is_short, self._row_folds))
 
-    def _is_contiguous(self, stage: Stage, axes: Iterable[Axis]) -> bool:
+    def _least_stride(self, stage: Stage, axes: Iterable[Axis]) -> float:
+        """Of the stage's main load along these axes, or 0 if it does not move."""
         offset = self.layouts.leading_offset(stage.loads) if stage.loads else 0
-        return any(self.layouts.stride(offset, axis) == 1 for axis in axes)
+        return min(filter(None, (self.layouts.stride(offset, axis) for axis in axes)), default=0)
+
+    def _lies_down(self, stage: Stage, rows: Iterable[Axis], columns: Iterable[Axis]) -> bool:
+        """Are its neighbours in memory in the next row, not the next column?"""
+        return self._least_stride(stage, rows) == 1 and self._least_stride(stage, columns) > 1
 
     def _first_column_dim(self, dims: Sequence[Dim]) -> int:
         """Columns take the trailing dims along which no address needs a division, if that pays."""
@@ -260,18 +266,16 @@ class Part:
         while elements > 4 * _WARP and rows * width < 2 * self.target.processors * elements:
             elements //= 2
         frame = self.frames[stage]
-        transposes = frame.rows and self._is_contiguous(stage, frame.rows[-1:])
+        transposes = self._lies_down(stage, frame.rows[-1:], frame.columns)
         columns = min(power_of_two(width), _WARP if transposes else elements)
-        while columns > _WARP and -width % columns > width // 8:
+        while columns > _WARP and -width % columns > width // 3:
             columns //= 2
         return Tiling(min(power_of_two(rows), elements // columns), columns)
 
     def _for_rows(self, widths: Iterable[Size], stage: Stage, most: int | None = None) -> Tiling:
         rows, width = self.ceiling(self.sizes[1]), power_of_two(max(map(self.ceiling, widths)))
         along = stage.over or self.frames[stage].columns
-        side_by_side = not self._is_contiguous(stage, along) and self._is_contiguous(
-            stage, stage.independent_axes
-        )
+        side_by_side = self._lies_down(stage, stage.independent_axes, along)
         fewest = min(power_of_two(rows), _WARP) if side_by_side else 1
         is_read_again = len(self._row_folds) > 1 or self._has_inner_axes
         held = most or (_LONGEST_HELD_ROW if is_read_again else 4096)
@@ -279,7 +283,8 @@ class Part:
         count = max(min(power_of_two(rows), 1024 // block), fewest)
         while count > fewest and rows < 2 * self.target.processors * count:
             count //= 2
-        warps = min(max(count * block // (8 * _WARP), 1), 4 if count * block <= 2048 else 16)
+        each = 8 if count * block <= 1024 else 16
+        warps = min(max(count * block // (each * _WARP), 1), 16)
         return Tiling(count, block, block, spreads_columns=False, warps=warps)
 
     @property

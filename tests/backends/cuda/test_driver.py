@@ -1,0 +1,113 @@
+"""The launches that reach the driver, seen by a stand-in that has its C prototypes."""
+
+import ctypes
+import itertools
+from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_size_t, c_uint, c_uint64
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tensorweld.backends.cuda import device, driver
+from tensorweld.backends.cuda.compiler import Binary
+from tensorweld.backends.cuda.device import Gpu, Job
+from tensorweld.errors import TensorweldError
+
+P, OUT, STREAM = ctypes.c_void_p, POINTER(ctypes.c_void_p), 2**40 + 7
+
+
+class Node(ctypes.Structure):
+    _fields_ = (("function", P), ("sizes", c_uint * 7), ("operands", POINTER(POINTER(c_int64))))
+
+
+class FakeDriver:
+    """Like the real one, it copies a node's operands when it is told of them."""
+
+    def __init__(self):
+        self.ran, self.nodes, self.edges, self.replays = [], {}, [], 0
+        handles = itertools.count(2**40)
+
+        def make(out, *_):
+            out[0] = next(handles)
+
+        def describe(_, handle, node):
+            self.nodes[handle] = node[0].sizes[0], node[0].operands[0][0]
+
+        def add(out, graph, _, count, node):
+            make(out)
+            describe(graph, out[0], node)
+
+        def launch(function, programs, *rest):
+            assert rest[-3] == STREAM
+            self.ran.append((programs, rest[-2][0][0]))
+
+        def replay(graph, stream):
+            self.replays += stream == STREAM
+            self.ran += self.nodes.values()
+
+        def link(graph, first, second, edge, count):
+            self.edges.append((second[0] - first[0], ctypes.string_at(edge, 3)))
+
+        def nothing(*_):
+            pass
+
+        for name, (action, *types) in {
+            "cuDeviceGet": (nothing, P, c_int),
+            "cuDevicePrimaryCtxRetain": (make, OUT, c_int),
+            "cuCtxPushCurrent_v2": (nothing, P),
+            "cuCtxPopCurrent_v2": (nothing, P),
+            "cuModuleLoadData": (make, OUT, P),
+            "cuModuleGetFunction": (make, OUT, P, P),
+            "cuFuncSetAttribute": (nothing, P, c_int, c_int),
+            "cuLaunchKernel": (launch, P, *[c_uint] * 7, P, POINTER(POINTER(c_int64)), P),
+            "cuGraphCreate": (make, OUT, c_uint),
+            "cuGraphAddKernelNode": (add, OUT, P, P, c_size_t, POINTER(Node)),
+            "cuGraphAddDependencies_v2": (link, P, OUT, OUT, P, c_size_t),
+            "cuGraphInstantiateWithFlags": (make, OUT, P, c_uint64),
+            "cuGraphExecKernelNodeSetParams": (describe, P, P, POINTER(Node)),
+            "cuGraphLaunch": (replay, P, P),
+            "cuGraphDestroy": (nothing, P),
+            "cuGraphExecDestroy": (nothing, P),
+            "cuGetErrorString": (nothing, c_int, P),
+        }.items():
+            setattr(self, name, _exported(action, types))
+
+
+def _exported(action, types):
+    """Without argument types on the calling side, as a function of a real library has none."""
+    callback = CFUNCTYPE(c_int, *types)(lambda *arguments: action(*arguments) or 0)
+    function = ctypes.cast(callback, CFUNCTYPE(c_int))
+    function.argtypes = None
+    return function
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    fake = FakeDriver()
+    card = SimpleNamespace(
+        major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=1 << 17
+    )
+    monkeypatch.setattr(driver, "_driver", lambda: fake)
+    monkeypatch.setattr(device, "compile_function", lambda *_: Binary(b"cubin", 0, 128, {}))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
+    return fake
+
+
+def test_a_repeated_call_replays_a_graph_with_its_own_addresses(fake):
+    frame = (c_int64 * 2)(10, 20)
+    send = Gpu(0).sender([Job(None, (), (1,), 5), Job(None, (), (0,), 6)], frame)
+    send([0, 1])
+    frame[0] = 2**45
+    send([1])
+    frame[1] = 21
+    send([0])
+    assert fake.ran == [(5, 20), (6, 10), (5, 20), (6, 2**45), (5, 21), (6, 2**45)]
+    assert (fake.replays, fake.edges) == (2, [(1, b"\1\0\1")])
+
+
+def test_a_refusal_is_an_error(fake):
+    fake.cuDeviceGet = lambda *_: 101
+    with pytest.raises(TensorweldError, match="refused cuDeviceGet"):
+        Gpu(0)
