@@ -126,6 +126,17 @@ def test_attention_that_also_gives_its_weights_and_one_that_is_exact(place):
     assert "tl.exp" not in kernel.source("triton")
 
 
+def test_attention_as_torch_exports_it_is_one_pass(place):
+    def attend(q, k, v, bias):
+        weights = softmax(q @ k.T + bias)
+        return np.where(np.isnan(weights), 0, weights) @ v
+
+    *arrays, bias = floats((20, 9), (150, 9), (150, 5), (20, 150))
+    bias[2], bias[4, 100], bias[6, 3], bias[8, :90] = -np.inf, np.nan, np.inf, -np.inf
+    [kernel] = checked(attend, *arrays, bias)
+    assert kernel.source("triton").count("for ") == 1
+
+
 def test_a_shift_that_is_the_peak_of_something_else_is_not_streamed(place):
     def lookalike(q, k, v):
         scores = q @ k.T

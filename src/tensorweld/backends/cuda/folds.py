@@ -255,6 +255,9 @@ class Folds:
         remember(found.total, apply(code, "mul", total, factor))
         for name, operand in found.scales:
             factor = apply(code, name, factor, cast(code, tile.value(operand, place), F32))
+        if found.zeroes_nan:
+            mixed = code.let('tl.where({} < float("inf"), {}, 0.0)', F32, peak, mixed)
+            factor = code.let("tl.where({0} == {0}, {0}, 0.0)", F32, factor)
         return apply(code, "mul", mixed, factor)
 
 

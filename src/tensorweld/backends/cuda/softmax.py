@@ -38,6 +38,8 @@ class SoftmaxProduct(NamedTuple):
     """The largest of the scores, which `shift` is made from."""
     total: Load | None
     """The sum of the powers, if the kernel computes it."""
+    zeroes_nan: bool
+    """NaN weights become 0, as in torch's exports. A softmax has those only in whole rows."""
 
 
 def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> SoftmaxProduct | None:
@@ -46,7 +48,9 @@ def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> Softm
     if len(body.over) != 1 or sum(len(x.expressions) for x in stages.values()) > _LONGEST:
         return None
     [key], flow = body.over, _Flow(stages)
-    powers, scales = _unrounded(flow.inlined(body.left)), []
+    weights = _unrounded(flow.inlined(body.left))
+    powers, scales = flow.behind_nan_to_zero(weights), []
+    zeroes_nan = powers is not weights
     while isinstance(powers, Apply) and powers.op in (maps.div, maps.mul):
         varying, fixed = powers.operands
         if powers.op is maps.mul and key in axes_in(fixed):
@@ -70,7 +74,12 @@ def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> Softm
     sums = (Load(x, peak.index) for x in stages if x.shape == peak.tensor.shape)
     candidates = (*loads_in(*(operand for _, operand in scales)), *sums)
     total = next((x for x in candidates if flow.folds(x, maps.add, powers, key)), None)
-    return SoftmaxProduct(scores, shift, tuple(scales), peak, total)
+    is_plain = _unrounded(shift) is peak and [(x, _unrounded(y)) for x, y in scales] == [
+        ("div", total)
+    ]
+    if zeroes_nan and not is_plain:
+        return None
+    return SoftmaxProduct(scores, shift, tuple(scales), peak, total, zeroes_nan)
 
 
 def _unrounded(expr: Expr) -> Expr:
@@ -93,6 +102,13 @@ class _Flow:
         if stage is None or not isinstance(stage.body, Expr):
             return None
         return Rebuilder(dict(zip(stage.axes, load.index, strict=True))).expr(stage.body)
+
+    def behind_nan_to_zero(self, expr: Expr) -> Expr:
+        match expr:
+            case Apply(maps.where, (Apply(maps.not_equal, tested), Literal(0), kept)):
+                if all(self.same(x, kept) for x in tested):
+                    return _unrounded(kept)
+        return expr
 
     def folds(self, load: Load, combine: Op, terms: Expr, key: Axis) -> bool:
         """Is the load the fold of `terms` over all of `key`?"""
