@@ -28,6 +28,7 @@ def assert_matches_peer(path, *all_feeds, tolerance=2e-4):
         for (name, got), wanted in zip(model.run(feeds).items(), theirs(feeds), strict=True):
             assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
             assert np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max(), name
+    return model
 
 
 def distance(got, wanted):
@@ -46,9 +47,14 @@ def test_an_export_matches_onnx_runtime(export, dynamo):
     assert_matches_peer(export.path(dynamo), export.feeds(), export.feeds(batch=3))
 
 
-def test_minilm_matches_onnx_runtime():
+def test_one_compilation_of_minilm_matches_onnx_runtime_at_every_size():
     minilm = MODELS["minilm"]
-    assert_matches_peer(minilm.path(), minilm.feeds(1, 16), minilm.feeds(3, 77))
+    all_feeds = [minilm.feeds(*shape) for shape in [(1, 1), (1, 16), (3, 77), (32, 512)]]
+    for feeds in all_feeds[2:]:
+        feeds["attention_mask"][1::2, 41:] = 0
+    model = assert_matches_peer(minilm.path(), *all_feeds, tolerance=1e-4)
+    assert model._latest is model._executable
+    assert len(model.report().kernels) <= 50
 
 
 def test_minilm_optimised_for_onnx_runtime_matches_it(tmp_path):
