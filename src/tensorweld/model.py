@@ -99,7 +99,7 @@ class Model:
 
     def _apply(self, action: Callable[[Executable, list[Array]], T], feeds: Feeds) -> T:
         if self._executable and type(feeds) is dict and len(feeds) == len(self.inputs):
-            arrays = []
+            arrays: list[Any] = []
             for spec in self.inputs:
                 array = feeds.get(spec.name)
                 is_plain = type(array) is np.ndarray and array.dtype == spec.dtype

@@ -40,7 +40,7 @@ __all__ = ["Executable", "compile_graph", "run_passes"]
 
 def built_in_passes(options: Options) -> list[Pass]:
     clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
-    rewrites = [integer_products, *clean_up, fold_conv_scales]
+    rewrites: list[Pass] = [integer_products, *clean_up, fold_conv_scales]
     if options.device == "cuda":
         rewrites.insert(0, narrow_products(options.exact))
     elif not options.exact:

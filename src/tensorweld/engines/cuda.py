@@ -129,7 +129,8 @@ class CudaExecutable(Executable):
             made = tuple(x for x in results if x in needed or host or stepwise)
             spent = tuple(x for x in (*taken, *made) if x not in needed)
             shapes = [self._shaped_as.get(x, x).shape for x in made]
-            bind = partial(_bind, self._workshop, run, (*taken, *made), shapes)
+            fused = [step for step in run if isinstance(step, FusedStep)]
+            bind = partial(_bind, self._workshop, fused, (*taken, *made), shapes)
             legs.append(_Leg(host, taken, made, spent, lru_cache(_SHAPES_KEPT)(bind)))
             needed.update(taken)
         return legs[::-1]

@@ -82,7 +82,7 @@ class Device(ABC):
         if not isinstance(value, torch.Tensor):
             if isinstance(value, np.ndarray | np.generic):
                 return self.upload(np.asarray(value))
-            value = torch.from_dlpack(value)
+            value = torch.from_dlpack(value)  # type: ignore[attr-defined]
         tensor: Buffer = value
         if tensor.dtype is not _TORCH_TYPES[dtype]:
             raise InputError(f"{name!r} has dtype {tensor.dtype}, but should have {dtype}.")
@@ -95,7 +95,7 @@ class Device(ABC):
 
 class Gpu(Device):
     def __init__(self, index: int) -> None:
-        card = torch.cuda.get_device_properties(index)
+        card: Any = torch.cuda.get_device_properties(index)
         self.place = torch.device("cuda", index)
         self.target = Target(
             10 * card.major + card.minor,
@@ -133,7 +133,7 @@ class Gpu(Device):
         start, end = (torch.cuda.Event(True) for _ in range(2))  # type: ignore[no-untyped-call]
         # The GPU is kept busy while the host queues the work, so that only the kernels are timed.
         with torch.cuda.device(self.place):
-            torch.cuda._sleep(400_000)
+            torch.cuda._sleep(400_000)  # type: ignore[no-untyped-call]
         start.record(stream)
         action()
         end.record(stream)

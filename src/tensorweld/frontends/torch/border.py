@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -103,7 +103,7 @@ class Entry:
         strides = evaluate_shape(self.layout.strides, symbols)
         span = evaluate(self.input.size, symbols)
 
-        def read(x: torch.Tensor) -> Array:
+        def read(x: torch.Tensor) -> Any:
             if self.repeated:
                 x = x.as_strided(shape, x.stride()) if x.numel() else x.new_empty(shape)
             if not self.by_span:

@@ -88,7 +88,7 @@ def _cuda_attention(call: Call, *args: Any, **kwargs: Any) -> list[Tensor | None
     refuse_unless(all(user.args[1:] == (0,) for user in call.node.users), "its backward pass")
     names = (argument.name for argument in call.node.target._schema.arguments)  # type: ignore[union-attr]
     given = dict(zip(names, args, strict=False)) | kwargs
-    query, key, _ = operands = args[:3]
+    query, key, value = args[:3]
     causal = given.get("is_causal", False)
     # The flash kernel lines a causal mask up with the last key, and the others with the first.
     refuse_unless(
@@ -96,7 +96,7 @@ def _cuda_attention(call: Call, *args: Any, **kwargs: Any) -> list[Tensor | None
         "a causal mask that is not square",
     )
     options = given.get("dropout_p", 0), causal, given.get("attn_bias"), given.get("scale")
-    return [_attention(call, *operands, *options)[0], *[None] * (len(call.types) - 1)]
+    return [_attention(call, query, key, value, *options)[0], *[None] * (len(call.types) - 1)]
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
