@@ -1,16 +1,19 @@
 """CUDA modules under torch.compile agree with eager mode."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 from benchmarks.gpu.workloads import Encoder
+from tensorweld.frontends.torch import segment
 from tensorweld.frontends.torch.backend import backend
+from tensorweld.frontends.torch.recording import recording
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.filterwarnings("error::tensorweld.frontends.torch.recording.FallbackWarning"),
-]
+pytestmark = pytest.mark.filterwarnings(
+    "error::tensorweld.frontends.torch.recording.FallbackWarning"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -34,9 +37,23 @@ def small_cnn():
     )
 
 
+@torch.no_grad()
+def test_a_small_half_precision_encoder(place, monkeypatch):
+    if place == "cpu":  # The interpreter's tensors would otherwise choose the CPU back end.
+        monkeypatch.setattr(segment, "replace", lambda x, device: replace(x, device="cuda"))
+    model = Encoder(layers=1, width=32, heads=2).to(place, torch.float16).eval()
+    compiled = torch.compile(model, backend=backend, options={"freeze": True})
+    ids = torch.randint(0, 1000, (2, 19), device=place)
+    with recording() as steps:
+        assert_close(compiled(ids, ids > 100), model(ids, ids > 100), 1e-2)
+    kernels = steps[0].executable.report().kernels
+    assert all("mma" in x.source("asm") for x in kernels if "matmul" in x.ops)
+
+
 PRECISIONS = [(torch.float32, 2e-5), (torch.float16, 1e-2), (torch.bfloat16, 5e-2)]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS, ids=str)
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
@@ -48,6 +65,7 @@ def test_an_encoder_at_sizes_that_change(dtype, tolerance, freeze):
         assert_close(compiled(ids, ids > 100), model(ids, ids > 100), tolerance)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS, ids=str)
 @torch.no_grad()
 def test_a_cnn(dtype, tolerance):
@@ -56,6 +74,7 @@ def test_a_cnn(dtype, tolerance):
     assert_close(compiled(x), model(x), tolerance)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @torch.no_grad()
 def test_causal_attention(dtype):
@@ -67,6 +86,7 @@ def test_causal_attention(dtype):
     assert_close(found, attend(*operands), 2e-3 if dtype is torch.float16 else 1e-5)
 
 
+@pytest.mark.gpu
 def test_training():
     model, x = small_cnn().cuda(), torch.randn(5, 3, 67, 90, device="cuda")
     weights = [p for p in model.parameters() if p.dim() > 1]
@@ -78,6 +98,7 @@ def test_training():
         assert_close(*pair, 2e-3)
 
 
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::tensorweld.frontends.torch.recording.FallbackWarning")
 def test_a_graph_on_both_devices():
     def mixed(x, y):
