@@ -17,6 +17,8 @@ from tensorweld.ir.size import Size
 
 DEPTH_BLOCK = 768
 """The rows and a panel of this depth stay in the second-level cache."""
+_RUN = 384
+"""Terms that are summed from zero before they join the total. Longer runs round more."""
 _UNROLL = 4
 _BLOCK_COLUMNS = 64
 
@@ -123,26 +125,30 @@ def register_tile(target: Target, tile: Tile) -> Function:
                     _multiply_add(code, tile, code.splat(element, tile.lanes), weight, total.get())
                 )
 
-    whole, coming = depth & -_UNROLL, code.variable(ahead)
-    with code.loop(0, whole, _UNROLL) as k:
-        for extra in range(_UNROLL):
-            if extra % 2 == 0:
-                code.prefetch(coming.get(), nearness=2)
-                coming.set(code.offset(coming.get(), ahead_step))
-            step(k, extra)
-    with code.loop(whole, depth) as k:
-        step(k, 0)
-
     cells = [
         (code.offset(result, result_pitch * row + n * tile.lanes, dtype), total)
         for row, totals in enumerate(sums)
         for n, total in enumerate(totals)
     ]
-    with code.when(resume.differs(0)):
+    coming = code.variable(ahead)
+    with code.loop(0, code.maximum(depth, 1), _RUN) as start:
+        end = code.minimum(start + _RUN, depth)
+        whole = end & -_UNROLL
+        for _, total in cells:
+            total.set(0)
+        with code.loop(start, whole, _UNROLL) as k:
+            for extra in range(_UNROLL):
+                if extra % 2 == 0:
+                    code.prefetch(coming.get(), nearness=2)
+                    coming.set(code.offset(coming.get(), ahead_step))
+                step(k, extra)
+        with code.loop(whole, end) as k:
+            step(k, 0)
+        with code.when((resume | start).differs(0)):
+            for address, total in cells:
+                total.set(code.load(address, vector) + total.get())
         for address, total in cells:
-            total.set(code.load(address, vector) + total.get())
-    for address, total in cells:
-        code.store(address, total.get())
+            code.store(address, total.get())
     return code.finish(f"tile{tile.rows}x{tile.columns}")
 
 
