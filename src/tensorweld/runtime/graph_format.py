@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -36,7 +36,15 @@ from tensorweld.runtime.container import Reader, Writer
 from tensorweld.runtime.format_rules import require_well_formed
 
 T = TypeVar("T")
-_SIZE_FUNCTIONS = {"floor_div": floor_div, "min": minimum}
+
+
+def _quotient(dividend: Size, divisor: Size) -> Size:
+    """A quotient by 1 is a factor that was kept whole, and would otherwise be multiplied out."""
+    whole = divisor == 1 and isinstance(dividend, Poly)
+    return FloorDiv(dividend, 1).size if whole else floor_div(dividend, divisor)
+
+
+_SIZE_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {"floor_div": _quotient, "min": minimum}
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 
 
