@@ -25,6 +25,7 @@ from tensorweld.ir.element import (
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Shape, minimum, product
 from tensorweld.ops import maps, reductions, views
+from tensorweld.ops.orders import highest_order
 from tensorweld.ops.shapes import (
     common_dtype,
     normalize_axis,
@@ -173,26 +174,26 @@ def _scatter_vjp(
     def into(x: Tensor, values: Tensor, how: Combine) -> Tensor:
         return scatter(x, values, indices, sources, how, clamp)
 
-    def sum_of_others(values: Tensor) -> Tensor:
-        return at_updates(into(views.full(base.shape, 0, values.dtype), values, "add")) - values
+    def highest(numbers: Tensor) -> Tensor:
+        return into(views.full(base.shape, -1, DType.INT64), numbers, "maximum")
 
+    order = views.reshape(views.iota(updates.size), updates.shape)
     if combine == "add":
         grads = grad, at_updates(grad)
     elif combine == "replace":  # Of several updates to one place, only the last counts.
-        order = views.reshape(views.iota(updates.size), updates.shape)
-        winner = into(views.full(base.shape, -1, DType.INT64), order, "replace")
+        last = highest(order)
         grads = (
-            maps.where(winner < 0, grad, 0),
-            maps.where(maps.equal(at_updates(winner), order), at_updates(grad), 0),
+            maps.where(last < 0, grad, 0),
+            maps.where(maps.equal(at_updates(last), order), at_updates(grad), 0),
         )
-    elif combine == "mul":
+    elif combine == "mul":  # As for cumprod: divide each update out, or leave it out if it is 0.
         zero = maps.equal(updates, 0)
-        nonzero = maps.where(zero, 1, updates)
-        others = at_updates(grad * into(base, nonzero, "mul")) / nonzero
-        other_zeros = sum_of_others(maps.cast(zero, DType.INT64))
-        # A lone other zero stays a factor, because the second derivative by it is not 0.
-        others *= maps.where(other_zeros > 0, sum_of_others(maps.where(zero, updates, 0)), 1)
-        grads = into(grad, updates, "mul"), maps.where(other_zeros > 1, 0, others)
+        others = at_updates(grad * out) / maps.where(zero, 1, updates)
+        for _ in range(highest_order()):
+            left_out = maps.equal(at_updates(highest(maps.where(zero, order, -1))), order)
+            rest = into(base, maps.where(left_out, 1, updates), "mul")
+            others, zero = maps.where(left_out, at_updates(grad * rest), others), zero & ~left_out
+        grads = into(grad, updates, "mul"), others
     else:  # Ties share the gradient equally.
         kept = maps.cast(maps.equal(base, out), base.dtype)
         taken = maps.cast(maps.equal(updates, at_updates(out)), base.dtype)

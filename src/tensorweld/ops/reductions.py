@@ -11,6 +11,7 @@ from tensorweld.ir.node import Kind, Op, Tensor, TensorType, as_tensor, primitiv
 from tensorweld.ir.size import Shape, product
 from tensorweld.ops import maps, views
 from tensorweld.ops.maps import cast, equal, where, widen
+from tensorweld.ops.orders import highest_order
 from tensorweld.ops.shapes import common_dtype, normalize_axes, normalize_axis
 
 Axes: TypeAlias = int | Iterable[int] | None
@@ -155,12 +156,12 @@ def _sum_from_end(x: Tensor, axis: int) -> Tensor:
 def _cumprod_vjp(grad: Tensor, out: Tensor, x: Tensor, axis: int) -> tuple[Tensor]:
     """Divides each element out of the products, except the zeros, which are left out instead.
 
-    Past the second zero of a line, both the first and the second derivative are 0 either way.
+    Past the nth zero of a line, the first n derivatives are 0 either way.
     """
     zero = equal(x, 0)
     zeros_so_far = cumsum(cast(zero, DType.INT64), axis)
     result = _sum_from_end(grad * out, axis) / where(zero, 1, x)
-    for count in (1, 2):
+    for count in range(1, highest_order() + 1):
         left_out = zero & equal(zeros_so_far, count)
         others = cumprod(where(left_out, 1, x), axis)
         result = where(left_out, _sum_from_end(grad * others, axis), result)

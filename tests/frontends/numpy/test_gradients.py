@@ -169,3 +169,19 @@ def test_the_training_example_reaches_its_loss():
     example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "train.py"))
     assert example["train"]() < example["TARGET_LOSS"]
     assert example["step"].compilations == ["the first call"]
+
+
+def scattered_product(x):
+    totals = np.ones_like(x, shape=2)
+    np.multiply.at(totals, [1, 1, 0, 1, 1], x)
+    return totals[1] * x[2]
+
+
+@pytest.mark.parametrize("product", [np.prod, lambda x: np.cumprod(x)[-1], scattered_product])
+def test_a_product_with_many_zeros_has_a_derivative_by_all_of_them(product):
+    def by(position, function):
+        return lambda x: tw.grad(function)(x)[position]
+
+    for position in (4, 0, 1):
+        product = by(position, product)
+    assert tw.jit(product)(np.array([0.0, 0.0, 5.0, 7.0, 0.0])) == 35
