@@ -1,5 +1,6 @@
 """A jitted function sees what the plain one would see, however its surroundings change."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -229,3 +230,46 @@ def test_an_update_of_a_nonlocal_array_is_refused():
     assert weight is before
     with pytest.raises(tw.UnsupportedError, match="writes to a captured array"):
         tw.jit(decay)(X)
+
+
+@pytest.mark.parametrize(
+    "items", [[X, X + 1], [1, 2], {"a": X, "b": 2}, {1, 2}, collections.deque([X, X + 1])]
+)
+def test_taking_items_out_of_a_captured_collection_is_refused(items):
+    def function(x):
+        return x + (items.pop("a") if isinstance(items, dict) else items.pop())
+
+    with pytest.raises(tw.UnsupportedError, match=f"takes items out of a {type(items).__name__}"):
+        tw.jit(function)(X)
+
+
+def test_a_named_item_may_be_stepped_only_if_its_value_is_not_used():
+    state = {"calls": 0, "step": 0}
+
+    def counts(x):
+        state["calls"] += 1
+        return x * state["step"]
+
+    def steps(x):
+        state["step"] += 1
+        return x * state["step"]
+
+    assert_matches_numpy(counts, X)
+    with pytest.raises(tw.UnsupportedError, match=r"steps state\['step'\]"):
+        tw.jit(steps)(X)
+
+
+def test_a_function_can_tell_that_two_arrays_are_one():
+    def function(query, key):
+        return query * 2 if query is key else query - key
+
+    def with_captured(x):
+        return x + (x is X)
+
+    other = X + 1
+    jitted, second = tw.jit(function), tw.jit(with_captured)
+    for a, b in [(X, other), (X, other), (X, X), (X, X), (other, X), (other, other)]:
+        assert_matches_numpy(function, a, b, jitted=jitted)
+        assert_matches_numpy(with_captured, a, jitted=second)
+    assert len(jitted.compilations) == 2
+    assert_same(tw.compile(jitted.graph(X, X))(X, other), X - other)

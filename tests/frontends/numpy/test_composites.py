@@ -69,3 +69,28 @@ def test_scipys_normalisations_however_they_are_imported():
     assert_gradients_match(normalised, X.astype(float), Y.astype(float))
     [kernel] = tw.jit(lambda x: softmax(x, axis=-1)).report(X).kernels
     assert "softmax" in kernel.patterns
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_rare_forms_of_arguments():
+    expressions = [
+        "np.isclose(x[0, :3], [1, 2, 3], atol=2)",
+        "np.cov(x, ddof=9)",
+        "np.nanvar(np.where(x > 0, x, np.nan), 0, ddof=2)",
+        "np.nanstd(x, 0, ddof=3, keepdims=True)",
+        "np.quantile((x * 9).astype(np.int8), [0, 1], axis=1)",
+        "np.quantile(x, 1)",
+    ]
+    assert_matches_numpy(evaluating(expressions), X)
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.4.0", reason="forms that are new")
+def test_widths_by_axis_and_the_size_of_several_axes():
+    expressions = ["np.pad(x, {0: 1})", "np.pad(x, {-1: (2, 1)}, 'edge')", "np.size(x, (0, -1))"]
+    assert_matches_numpy(evaluating(expressions), X)
+
+
+def test_astype_keeps_track_of_the_order_that_it_is_given():
+    with pytest.raises(tw.UnsupportedError, match="memory layout"):
+        tw.jit(lambda x: x.astype(float, order="F").ravel("K"))(X)
+    assert_matches_numpy(lambda x: x.T.astype(float, order="C").ravel("K"), X)

@@ -2,13 +2,21 @@
 
 import dis
 from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _GLOBAL_READS = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
 _READS = _GLOBAL_READS | {"LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _WRITES = frozenset({"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"})
+
+
+class _Step(NamedTuple):
+    op: str
+    argument: Any
+    line: int | None
 
 
 class CodeFacts(NamedTuple):
@@ -18,21 +26,22 @@ class CodeFacts(NamedTuple):
     rebinds: bool
     """Whether it assigns to a `global` or `nonlocal` name."""
     stepped: frozenset[str]
-    """The names that one line reads and writes, as `self.count += 1` does."""
+    """The names that one line reads and writes, as `self.count += 1` does. A key is `['count']`."""
     used: frozenset[str]
-    """The names that some line reads more often than it writes."""
+    """The names and keys that some line reads more often than it writes."""
+    compares_identity: bool
+    """Whether it could tell one array that is passed twice from two equal ones."""
 
 
 @lru_cache(maxsize=4096)
 def facts_of(code: CodeType) -> CodeFacts:
     inner = [facts_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     steps = [
-        (step.opname, step.argval, step.positions and step.positions.lineno)
+        _Step(step.opname, step.argval, step.positions and step.positions.lineno)
         for step in dis.get_instructions(code)
     ]
     loaded = [name for op, name, _ in steps if op in _GLOBAL_READS]
-    reads = Counter((name, line) for op, name, line in steps if op in _READS)
-    writes = Counter((name, line) for op, name, line in steps if op in _WRITES)
+    reads, writes = _accesses(steps)
     return CodeFacts(
         tuple(dict.fromkeys([*loaded, *(name for facts in inner for name in facts.globals)])),
         frozenset(name for name, _ in reads if name in code.co_names).union(
@@ -43,4 +52,22 @@ def facts_of(code: CodeType) -> CodeFacts:
         or any(op == "STORE_DEREF" and name in code.co_freevars for op, name, _ in steps),
         frozenset(name for name, _ in reads & writes).union(*(facts.stepped for facts in inner)),
         frozenset(name for name, _ in reads - writes).union(*(facts.used for facts in inner)),
+        any(facts.compares_identity for facts in inner)
+        or "id" in loaded
+        or any(b.op == "IS_OP" and a.op != "LOAD_CONST" for a, b in pairwise(steps)),
     )
+
+
+def _accesses(steps: Sequence[_Step]) -> list[Counter[tuple[str, int | None]]]:
+    """How often each line reads each name, and how often it writes it.
+
+    A string counts as a key that is read, and also as written if its line computes an item.
+    """
+    reads = Counter((name, line) for op, name, line in steps if op in _READS)
+    writes = Counter((name, line) for op, name, line in steps if op in _WRITES)
+    ops = {(op, line) for op, _, line in steps}
+    for op, key, line in steps:
+        if op == "LOAD_CONST" and type(key) is str:
+            reads[f"[{key!r}]", line] += 1
+            writes[f"[{key!r}]", line] += {("STORE_SUBSCR", line), ("BINARY_OP", line)} <= ops
+    return [reads, writes]

@@ -80,6 +80,12 @@ def is_variable(value: Any) -> bool:
     return kind in PLAIN_ARRAYS or kind is float or kind is int or issubclass(kind, np.number)
 
 
+def twins_among(leaves: Sequence[Any]) -> tuple[int, ...]:
+    """For each array, the first position that holds the very same one."""
+    first: dict[int, int] = {}
+    return tuple(n if np.isscalar(x) else first.setdefault(id(x), n) for n, x in enumerate(leaves))
+
+
 class Call:
     def __init__(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.callee, self.args, self.kwargs = callee, args, kwargs
@@ -99,6 +105,7 @@ class Call:
         if callee.takes_foreign:
             self.leaves = [dlpack.stand_in(x) if dlpack.is_foreign(x) else x for x in self.given]
         self.kinds = tuple(map(kind_of, self.leaves))
+        self.twins = twins_among(self.given) if self.survey.compares_identity else ()
         self.shapes = tuple([getattr(leaf, "shape", ()) for leaf in self.leaves])
 
     def _add(self, name: str, value: Any) -> None:
@@ -125,7 +132,8 @@ class Call:
     @property
     def form(self) -> object:
         """All that two calls must share, besides their surveys' keys, to share a graph."""
-        return tuple(self.structures), tuple(self.kwargs), tuple(self.variable), self.kinds
+        containers = tuple(self.structures), tuple(self.kwargs), tuple(self.variable)
+        return containers, self.kinds, self.twins
 
     @cached_property
     def labels(self) -> list[str]:

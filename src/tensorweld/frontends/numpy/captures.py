@@ -35,6 +35,7 @@ _UNCHANGING = (BuiltinMethodType, np.ufunc, type(np.sum), np.dtype, frozenset)
 _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
 _SEQUENCES = (list, deque, UserList)
+COLLECTIONS = (*_MAPPINGS, *_SEQUENCES, set)
 _BUILTINS_WITH_STAND_INS = ("len", "type")
 
 
@@ -164,6 +165,7 @@ class Survey:
             self.bindings: list[tuple[Callable[[], Any], Any]] = []
             self.guarded = True
             """Whether the survey still holds for as long as its `bindings` do."""
+            self.compares_identity = False
             self._seen: dict[int, int] = {}
             self.keys = [self._visit(value, label) for label, value in roots]
 
@@ -173,7 +175,8 @@ class Survey:
         facts = [facts_of(function.__code__) for function in functions]
         names = {x for fact in facts for x in fact.stepped} & {x for f in facts for x in f.used}
         changed = [label for label, x in later.numbers.items() if self.numbers.get(label) != x]
-        return [label for label in changed if label.rpartition(".")[2] in names]
+        endings = tuple(name if name[0] == "[" else f".{name}" for name in names)
+        return [label for label in changed if f".{label}".endswith(endings)]
 
     def _visit(self, value: Any, label: str) -> object:
         kind = type(value)
@@ -272,6 +275,7 @@ class Survey:
         if not library:
             facts = facts_of(code)
             self._names |= facts.attributes
+            self.compares_identity |= facts.compares_identity
             for name in facts.globals:
                 if name in function.__globals__:
                     readers[name] = partial(function.__globals__.get, name)

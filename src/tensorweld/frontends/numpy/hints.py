@@ -108,3 +108,10 @@ def changed_container() -> str:
         "the function changes a list or dict that it was given, and a jitted function never "
         "changes its inputs. Build a new one, as in {**params, 'w': w}, and return it."
     )
+
+
+def taken_from(kind: str) -> str:
+    return (
+        f"the function takes items out of a {kind}, which later calls would not do. "
+        "Take them out before the call, and pass them in as arguments."
+    )

@@ -15,8 +15,8 @@ from numpy import ndarray
 from tensorweld.errors import InputError
 from tensorweld.frontends.dlpack import is_foreign
 from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.call import Call, Callee, is_variable
-from tensorweld.frontends.numpy.captures import Survey, Wrapper, is_held_weakly
+from tensorweld.frontends.numpy.call import Call, Callee, is_variable, twins_among
+from tensorweld.frontends.numpy.captures import Wrapper, is_held_weakly
 from tensorweld.frontends.numpy.compiler import Compiler
 from tensorweld.frontends.numpy.program import MOST_ENTRIES, Bound, declining
 from tensorweld.frontends.numpy.scalars import plain
@@ -74,9 +74,10 @@ class JitFunction(Wrapper):
                 for item in call.items:
                     if is_held_weakly(type(item)):  # The key holds its id.
                         weakref.finalize(item, self._ready.pop, key, None)
-            self._ready[key] = _shortcut(call.survey, bound)
+            self._ready[key] = _shortcut(call, bound)
             only_arrays = not kwargs and all(type(x) is ndarray for x in args)
-            if only_arrays and not call.survey.leaves and (entry := bound.direct_entry()):
+            unconditional = only_arrays and not call.survey.leaves and not call.twins
+            if unconditional and (entry := bound.direct_entry()):
                 self._latest = _guarded(call.survey.bindings, entry)
         return result
 
@@ -192,9 +193,9 @@ def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[objec
     return tuple(key), leaves
 
 
-def _shortcut(survey: Survey, bound: Bound) -> Callable[[Sequence[Any]], Any]:
+def _shortcut(call: Call, bound: Bound) -> Callable[[Sequence[Any]], Any]:
     """From the arguments to the result, for as long as the survey holds."""
-    bindings, hidden = survey.bindings, survey.leaves
+    bindings, hidden, twins = call.survey.bindings, call.survey.leaves, call.twins
     arrays = [(x, (x.dtype, x.shape, x.strides)) for x in hidden if isinstance(x, ndarray)]
 
     def run(args: Sequence[Any]) -> Any:
@@ -204,7 +205,10 @@ def _shortcut(survey: Survey, bound: Bound) -> Callable[[Sequence[Any]], Any]:
         for x, key in arrays:
             if (x.dtype, x.shape, x.strides) != key:
                 raise Stale
-        return bound.run(bound.replay([*args, *hidden]))
+        leaves = [*args, *hidden]
+        if twins and twins_among(leaves) != twins:
+            raise Stale
+        return bound.run(bound.replay(leaves))
 
     return run
 

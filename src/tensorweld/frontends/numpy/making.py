@@ -1,5 +1,6 @@
 """Functions that make arrays, copy them or change their dtype."""
 
+import math
 import operator
 from typing import Any
 
@@ -21,7 +22,7 @@ from tensorweld.frontends.numpy.operands import (
     tracer_of,
     view_of,
 )
-from tensorweld.frontends.numpy.scalars import from_size, to_shape, to_size
+from tensorweld.frontends.numpy.scalars import from_size, to_axes, to_shape, to_size
 from tensorweld.frontends.numpy.tracer import Layout, Tracer, is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import maximum
@@ -39,12 +40,16 @@ def _layout(order: Any, like: Any, rank: int) -> Layout:
 
 implements(np.shape)(lambda a: tracer_of(a).shape)
 implements(np.ndim)(lambda a: tracer_of(a).ndim)
-implements(np.size)(lambda a, axis=None: tracer_of(a).size if axis is None else a.shape[axis])
 implements(np.result_type)(lambda *operands: np.result_type(*map(_sample, operands)))
 implements(np.iscomplexobj)(lambda x: False)
 implements(np.isrealobj)(lambda x: True)
 implements(np.real)(lambda val: val)
 implements(np.imag)(lambda val: np.zeros_like(val))
+
+
+@implements(np.size)
+def size(a: Any, axis: Any = None) -> Any:
+    return tracer_of(a).size if axis is None else math.prod(a.shape[n] for n in to_axes(axis))
 
 
 def _sample(value: Any) -> Any:

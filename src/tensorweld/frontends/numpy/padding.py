@@ -15,11 +15,15 @@ from tensorweld.frontends.numpy.trace import active_trace
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import indexing, maps, views
 from tensorweld.ops import math as derived
+from tensorweld.ops.shapes import normalize_axis
 
 
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     x = tensor_of(array)
+    if isinstance(pad_width, dict):
+        by_axis = {normalize_axis(axis, x.rank): width for axis, width in pad_width.items()}
+        pad_width = [_pairs(by_axis.get(axis, 0), 1)[0] for axis in range(x.rank)]
     for axis, (widths, fills) in enumerate(
         zip(_pairs(pad_width, x.rank), _pairs(constant_values, x.rank), strict=True)
     ):

@@ -154,4 +154,4 @@ def cov(m: Any, *, rowvar: Any = True, bias: Any = False, ddof: Any = None) -> A
     rows = np.atleast_2d(m if rowvar else m.T).astype(np.float64)
     centred = rows - rows.mean(axis=1, keepdims=True)
     lost = (0 if bias else 1) if ddof is None else ddof
-    return np.squeeze(centred @ centred.T / (rows.shape[1] - lost))
+    return np.squeeze(centred @ centred.T / max(rows.shape[1] - lost, 0))

@@ -193,8 +193,18 @@ def _nan_extreme(function: Any, reduce: Any, neutral: float) -> None:
         return np.where(np.all(missing, axis, keepdims=keepdims), np.nan, found)[()]
 
 
-for _name in ("sum", "prod", "mean", "var", "std"):
-    _skipping_nan(getattr(np, f"nan{_name}"), getattr(np, _name))
+def _var_or_nan(a: Any, axis: Any, *args: Any, where: Any, **options: Any) -> Any:
+    """With no degrees of freedom left, `nanvar` gives NaN where `var` gives infinity."""
+    found = np.var(a, axis, *args, where=where, **options)
+    count = np.sum(where, axis, keepdims=options.get("keepdims", False))
+    return np.where(count > options.get("correction", options.get("ddof", 0)), found, np.nan)[()]
+
+
+_skipping_nan(np.nansum, np.sum)
+_skipping_nan(np.nanprod, np.prod)
+_skipping_nan(np.nanmean, np.mean)
+_skipping_nan(np.nanvar, _var_or_nan)
+implements(np.nanstd)(lambda *args, **options: np.sqrt(np.nanvar(*args, **options)))
 _nan_extreme(np.nanmax, np.max, -math.inf)
 _nan_extreme(np.nanmin, np.min, math.inf)
 

@@ -18,6 +18,7 @@ from tensorweld.frontends.numpy.operands import (
 )
 from tensorweld.frontends.numpy.scalars import to_axes
 from tensorweld.frontends.numpy.shaping import along
+from tensorweld.frontends.numpy.tracer import is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ops import maps
 from tensorweld.ops import math as derived
@@ -93,7 +94,7 @@ def sinc(x: Any) -> Any:
 
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: Any = False) -> Any:
-    b = b * 1.0
+    b = (b if is_weak(b) else tracer_of(b)) * 1.0
     close = (abs(np.subtract(a, b)) <= atol + rtol * abs(b)) & np.isfinite(b) | np.equal(a, b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 

@@ -9,6 +9,7 @@ from tensorweld.frontends.numpy import hints
 from tensorweld.frontends.numpy.dispatch import FUNCTIONS, implements
 from tensorweld.frontends.numpy.location import invalid
 from tensorweld.frontends.numpy.operands import (
+    dtype_of,
     fresh,
     promote,
     promoted,
@@ -79,6 +80,8 @@ def quantile(a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 
     def between(ordered: Any) -> Any:
         last = ordered.shape[0] - 1
+        if dtype_of(q).kind in "iu":  # The two ends are picked, and keep their dtype.
+            return ordered[tracer_of(q) * last]
         position = fraction * last
         below = np.floor(position).astype(np.int64)
         values = ordered.astype(promote(a, 0.0).numpy)

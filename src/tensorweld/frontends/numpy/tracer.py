@@ -206,7 +206,8 @@ class Tracer(Traced):
         self: Any, dtype: Any, order: Any = "K", casting: Any = "unsafe", **options: Any
     ) -> Any:
         np.empty(0, self.dtype).astype(dtype, order, casting, **options)
-        return np.astype(self, dtype, copy=options.get("copy", True))
+        converted = np.array(self, dtype, copy=options.get("copy", True), order=order, like=self)
+        return converted[()] if self.is_scalar else converted
 
     def copy(self, order: Any = "C") -> Any:
         return self if self.is_scalar else np.copy(self, order)

@@ -11,7 +11,7 @@ import numpy as np
 from tensorweld.errors import TensorweldError, UnsupportedError
 from tensorweld.frontends.numpy import hints, tree
 from tensorweld.frontends.numpy.call import Call, memory_order
-from tensorweld.frontends.numpy.captures import Restless
+from tensorweld.frontends.numpy.captures import COLLECTIONS, Restless
 from tensorweld.frontends.numpy.copies import Copies, out_of_reach
 from tensorweld.frontends.numpy.location import unsupported
 from tensorweld.frontends.numpy.operands import PLAIN_ARRAYS, TRACEABLE, tensor_of
@@ -103,21 +103,30 @@ class Recorder:
         values = [*survey.others, *(holder.value for holder in survey.holders.values())]
         stand_ins = {id(value): found for value in values if (found := stand_in_for(value))}
         arguments = [self._stand_in(slot) for slot in range(count)]
+        twins = () if self.closed else call.twins  # A closed graph's inputs are independent.
+        arguments = [arguments[first] for first in twins[:count]] or arguments
         for slot, found in enumerate(survey.found, count):
             is_array = type(found) in PLAIN_ARRAYS and found.dtype.name in TRACEABLE
             if is_array or type(found) is Restless:
-                stand_ins[id(found)] = self._stand_in(slot)
+                first = twins[slot] if twins else slot
+                stand_ins[id(found)] = arguments[first] if first < count else self._stand_in(slot)
             if id(found) in unreachable or id(found) not in stand_ins:
                 self.trace.pin(slot, call.labels[slot], origin)
         has_classes = any(isinstance(holder.value, type) for holder in survey.holders.values())
         methods = has_classes and self.trace.reaches(Reach.METHODS)
         copies = Copies(survey.holders, stand_ins, methods)
-        given = call.rebuilt(iter(arguments), copies.of)
+        return self._call(copies, call.rebuilt(iter(arguments), copies.of), values)
+
+    def _call(self, copies: Copies, given: list[Any], captured: list[Any]) -> Any:
+        """Call the function, and refuse side effects that later calls would go wrong without."""
+        call, origin = self.call, self.call.callee.origin
         before: list[Any] = []
         structure = tree.flatten(given, before)
-        states = random_states(values, call.callee.attributes)
-
+        states = random_states(captured, call.callee.attributes)
+        collections = [x for x in captured if isinstance(x, COLLECTIONS)]
+        lengths = [(x, len(x)) for x in (*collections, *map(copies.of, collections))]
         keywords = dict(zip(call.kwargs, given[len(call.args) :], strict=True))
+
         result = copies.of(call.callee.function)(*given[: len(call.args)], **keywords)
 
         if self.trace.refusal:
@@ -125,9 +134,11 @@ class Recorder:
         after: list[Any] = []
         if tree.flatten(given, after) != structure or list(map(id, after)) != list(map(id, before)):
             raise unsupported(hints.changed_container(), origin)
+        if emptied := [type(x).__name__ for x, length in lengths if len(x) < length]:
+            raise unsupported(hints.taken_from(emptied[0]), origin)
         if where := copies.write_back():
             raise unsupported(hints.stored(where), origin)
-        if random_states(values, call.callee.attributes)[: len(states)] != states:
+        if random_states(captured, call.callee.attributes)[: len(states)] != states:
             raise unsupported(hints.randomness(), origin)
         return result
 
