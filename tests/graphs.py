@@ -9,7 +9,14 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import Kind, Op, constant, placeholder
-from tensorweld.ir.size import evaluate, evaluate_shape, symbol
+from tensorweld.ir.size import (
+    evaluate,
+    evaluate_shape,
+    maximum,
+    minimum,
+    provably_nonnegative,
+    symbol,
+)
 from tensorweld.ops import conv, indexing, maps, matmul, reductions, regions, views, windows
 from tensorweld.ops.mixing import mix
 from tensorweld.options import Options
@@ -20,6 +27,30 @@ _MOST_ELEMENTS = 60_000
 _EXACT_LIMIT = 64
 _INDEX_TYPES = [DType.INT32, DType.INT64] * 2 + [DType.INT8, DType.UINT16, DType.UINT64]
 _ON_HOST = Op("on_host", Kind.HOST, lambda x: x.type, np.flip)
+
+
+def slice_bounds(size, start, stop, step):
+    """The first position and the count of a Python slice.
+
+    A symbolic bound counts from the end if it is provably not positive, else from the front.
+    """
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def resolve(bound, default):
+        """The bound clamped at both ends, at the low one only, and at the high one only."""
+        if bound is None:
+            return default, default, default
+        if bound != 0 and provably_nonnegative(-bound):
+            clamped = maximum(bound + size, low)
+            return clamped, clamped, bound + size
+        clamped = minimum(bound, high)
+        return clamped, bound, clamped
+
+    first, *firsts = resolve(start, low if step > 0 else high)
+    _, *ends = resolve(stop, high if step > 0 else low)
+    # The other two clamps matter only to an empty slice, and would make its size a longer formula.
+    distance, stride = (ends[1] - firsts[0], step) if step > 0 else (firsts[1] - ends[0], -step)
+    return first, (maximum(distance, 0) + stride - 1) // stride
 
 
 def small_numbers(rng, dtype, shape):
@@ -167,7 +198,7 @@ class RandomGraph:
             return None
         axis, step = self.axis(x), self.random.choice([1, 1, 2, 3, 7, -1, -2])
         start, stop = self.random.choices([None, None, 0, 1, 3, -1, -4, 20], k=2)
-        return views.narrow(x, axis, *views.slice_bounds(x.shape[axis], start, stop, step), step)
+        return views.narrow(x, axis, *slice_bounds(x.shape[axis], start, stop, step), step)
 
     def move_pad(self, x):
         return views.pad(x, [self.random.choices([0, 0, 0, 1, 3], k=2) for _ in x.shape], 1)
@@ -206,9 +237,7 @@ class RandomGraph:
         if not x.rank:
             return None
         axis, step = self.axis(x), self.random.choice([1, 2, 3, -1, -2])
-        start, count = views.slice_bounds(
-            x.shape[axis], self.random.choice([None, 1, -2]), None, step
-        )
+        start, count = slice_bounds(x.shape[axis], self.random.choice([None, 1, -2]), None, step)
         part = self.fresh([count if n == axis else size for n, size in enumerate(x.shape)], x.dtype)
         starts = [start if n == axis else 0 for n in range(x.rank)]
         return views.place(x, part, starts, [step if n == axis else 1 for n in range(x.rank)])

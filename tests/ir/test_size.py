@@ -18,7 +18,7 @@ from tensorweld.ir.size import (
     substitute,
     symbol,
 )
-from tensorweld.ops.views import slice_bounds
+from tests.graphs import slice_bounds
 
 A, B = symbol("a"), symbol("b")
 ROW, COLUMN = Axis("row", A), Axis("column", 12)

@@ -18,11 +18,11 @@ import numpy as np
 from tensorweld.errors import ModelError
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import NUMBERS, Array, DType
-from tensorweld.ir.element import Apply, Contract, Expr, Index, Load, Reduce, axes_over, positions
-from tensorweld.ir.node import PRIMITIVES, Kind, Op, Tensor, TensorType, primitive
+from tensorweld.ir.element import Contract, Index, Load, Reduce, axes_over, positions
+from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Shape, Size, ceil_div, product
 from tensorweld.ops import maps, views
-from tensorweld.ops.matmul import require_widening
+from tensorweld.ops.matmul import require_widening, sum_of_products
 from tensorweld.ops.regions import block
 from tensorweld.ops.shapes import common_dtype, replace_at
 from tensorweld.ops.windows import (
@@ -65,7 +65,7 @@ def _conv_array(x: Array, weight: Array, *, groups: int, dtype: DType | None, **
     batch, lead = len(x), x.ndim - sliding.rank
     # A product of int16 is exact in float64, which NumPy multiplies far faster than integers.
     x, weight = (
-        a.astype(np.float64) if dtype is DType.INT32 else maps.widen(a) for a in (x, weight)
+        a.astype(np.float64) if dtype is DType.INT32 else maps.widen_array(a) for a in (x, weight)
     )
     outputs = weight.shape[: lead - 1]
     channels = weight.shape[lead - 1]
@@ -92,11 +92,7 @@ def _conv_element(
     if not depthwise and weight.shape[column - 1] != 1:
         return Contract(over, left, right, column)
     # No two output channels share their input, so this is an ordinary sum.
-    wide = dtype or x.dtype.widened
-    factors: tuple[Expr, ...] = (left, right)
-    if wide is not x.dtype:
-        factors = tuple(Apply(PRIMITIVES["cast"], (factor,), wide) for factor in factors)
-    return Reduce(maps.add, 0, over[:-1] if depthwise else over, Apply(maps.mul, factors, wide))
+    return sum_of_products(over[:-1] if depthwise else over, left, right, dtype)
 
 
 def _conv_vjp(

@@ -13,7 +13,7 @@ from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import FLOATS, Array, DType
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Size, symbol
-from tensorweld.ops.maps import widen
+from tensorweld.ops.maps import widen_array
 from tensorweld.ops.shapes import common_dtype, replace_at
 
 
@@ -51,7 +51,7 @@ def _unique_type(x: Tensor, *, count: str, by_value: bool) -> list[TensorType]:
 
 
 def _unique_arrays(x: Array, *, count: str, by_value: bool) -> list[Array]:
-    _, first, inverse, counts = np.unique(widen(x), True, True, True, axis=0)
+    _, first, inverse, counts = np.unique(widen_array(x), True, True, True, axis=0)
     order = np.arange(len(first)) if by_value else np.argsort(first)
     return [first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]]
 
@@ -103,7 +103,7 @@ def _determinant_type(x: Tensor) -> TensorType:
 
 
 determinant = primitive(
-    Op("determinant", Kind.HOST, _determinant_type, lambda x: np.linalg.det(widen(x)))
+    Op("determinant", Kind.HOST, _determinant_type, lambda x: np.linalg.det(widen_array(x)))
 )
 
 
@@ -119,7 +119,7 @@ def _fourier_type(
 
 
 def _fourier_array(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> Array:
-    x = widen(x)
+    x = widen_array(x)
     signal = x[..., 0] + 1j * (x[..., 1] if x.shape[-1] == 2 else 0)
     if inverse and onesided:
         return np.fft.irfft(signal, length, axis)[..., None]

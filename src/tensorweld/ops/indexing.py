@@ -5,7 +5,7 @@ the grid axis that it follows, or None where the next index operand gives the po
 operands broadcast to the grid.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -23,10 +23,11 @@ from tensorweld.ir.element import (
     positions,
 )
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
-from tensorweld.ir.size import Shape, minimum, product
+from tensorweld.ir.size import Shape, Size, minimum, product
 from tensorweld.ops import maps, reductions, views
 from tensorweld.ops.orders import highest_order
 from tensorweld.ops.shapes import (
+    broadcast_shapes,
     common_dtype,
     normalize_axis,
     replace_at,
@@ -177,7 +178,7 @@ def _scatter_vjp(
     def highest(numbers: Tensor) -> Tensor:
         return into(views.full(base.shape, -1, DType.INT64), numbers, "maximum")
 
-    order = views.reshape(views.iota(updates.size), updates.shape)
+    order = views.numbered(updates.shape)
     if combine == "add":
         grads = grad, at_updates(grad)
     elif combine == "replace":  # Of several updates to one place, only the last counts.
@@ -237,6 +238,23 @@ def take(x: Tensor, index: Tensor, axis: int, clamp: bool = False) -> Tensor:
     sources = (*range(axis), None, *range(axis + index.rank, axis + index.rank + after))
     spread = views.reshape(index, index.shape + (1,) * after)
     return gather(x, [spread], sources, replace_at(x.shape, axis, *index.shape), clamp)
+
+
+def subscript(
+    shape: Sequence[Size], indices: Mapping[int, Tensor], lead: int
+) -> tuple[list[Tensor], Sources, Shape]:
+    """The index operands, sources and grid of NumPy's indexing by an array for some axes.
+
+    The arrays broadcast to one block of axes, which comes after `lead` of the other axes.
+    """
+    block = broadcast_shapes(*(index.shape for index in indices.values()))
+    kept = [size for axis, size in enumerate(shape) if axis not in indices]
+    grid = (*kept[:lead], *block, *kept[lead:])
+    follow = iter([*range(lead), *range(lead + len(block), len(grid))])
+    sources = tuple(None if axis in indices else next(follow) for axis in range(len(shape)))
+    after = (1,) * (len(kept) - lead)
+    operands = [views.reshape(x, x.shape + after) if x.rank else x for x in indices.values()]
+    return operands, sources, grid
 
 
 def along_axis(rank: int, axis: int) -> Sources:

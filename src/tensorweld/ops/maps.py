@@ -47,10 +47,10 @@ def elementwise(
         dtype = common_dtype(operands, dtypes)
         return result or dtype
 
-    return _map(name, dtype_of, lambda *xs: reference(*map(widen, xs)), vjp, cost)
+    return _map(name, dtype_of, lambda *xs: reference(*map(widen_array, xs)), vjp, cost)
 
 
-def widen(array: Array) -> Array:
+def widen_array(array: Array) -> Array:
     return array.astype(DType.of(array.dtype).widened.numpy, copy=False)
 
 
@@ -176,7 +176,7 @@ where: Op = _map(
 _cast = _map(
     "cast",
     lambda x, dtype: dtype,
-    lambda x, dtype: widen(x).astype(dtype.numpy),
+    lambda x, dtype: widen_array(x).astype(dtype.numpy),
     lambda g, out, x, dtype: (cast(g, x.dtype) if x.dtype.is_float else None,),
     cost=1,
 )
@@ -196,3 +196,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else _bitcast(x, dtype=dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    """A 16-bit float as float32, and anything else as it is."""
+    return cast(x, x.dtype.widened)

@@ -30,7 +30,7 @@ def widened(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Compute on 16-bit floats in float32, and round once, to the first tensor's dtype."""
 
     def widen(value: Any) -> Any:
-        return cast(value, value.dtype.widened) if isinstance(value, Tensor) else value
+        return maps.widen(value) if isinstance(value, Tensor) else value
 
     @wraps(function)
     def in_float32(*args: Any, **kwargs: Any) -> Tensor:

@@ -23,6 +23,15 @@ def require_widening(operands: DType, result: DType | None) -> None:
         raise ModelError("only 16-bit operands can have a wider result, of int32 or float32")
 
 
+def sum_of_products(over: tuple[Axis, ...], left: Expr, right: Expr, dtype: DType | None) -> Reduce:
+    """A contraction as an ordinary sum, in `dtype` or else in the operands' widened one."""
+    wide = dtype or left.dtype.widened
+    factors: tuple[Expr, ...] = (left, right)
+    if wide is not left.dtype:
+        factors = tuple(Apply(PRIMITIVES["cast"], (x,), wide) for x in factors)
+    return Reduce(maps.add, 0, over, Apply(maps.mul, factors, wide))
+
+
 def _matmul_type(left: Tensor, right: Tensor, *, dtype: DType | None = None) -> TensorType:
     if left.rank < 2 or right.rank < 2:
         raise ModelError("both operands must have two axes or more")
@@ -36,7 +45,7 @@ def _matmul_type(left: Tensor, right: Tensor, *, dtype: DType | None = None) -> 
 def _matmul_array(left: Array, right: Array, dtype: DType | None = None) -> Any:
     if dtype is DType.INT32:  # Exact in float64, which NumPy multiplies far faster than integers.
         return np.matmul(left, right, dtype=np.float64).astype(np.int64)
-    return np.matmul(maps.widen(left), maps.widen(right))
+    return np.matmul(maps.widen_array(left), maps.widen_array(right))
 
 
 def _matmul_element(
@@ -51,11 +60,7 @@ def _matmul_element(
     tiny = right.shape[-1] in range(_FEW + 1) and left.shape[-1] in range(_FEW + 1)
     if right.shape[-1] != 1 and not one_row and not tiny:
         return Contract((depth,), a, b, len(index) - 1)
-    wide = dtype or left.dtype.widened
-    factors: tuple[Expr, ...] = (a, b)
-    if wide is not left.dtype:
-        factors = tuple(Apply(PRIMITIVES["cast"], (x,), wide) for x in factors)
-    return Reduce(maps.add, 0, (depth,), Apply(maps.mul, factors, wide))
+    return sum_of_products((depth,), a, b, dtype)
 
 
 def _matmul_vjp(grad: Tensor, out: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,16 +79,20 @@ _matmul = primitive(
 )
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`np.matmul`, vectors included. The `@` of two tensors takes only matrices."""
+def _with_vectors(left: Tensor, right: Tensor, **attrs: DType) -> Tensor:
     if left.rank == 1 and right.rank > 0:
-        result = matmul(views.expand_dims(left, 0), right)
+        result = _with_vectors(views.expand_dims(left, 0), right, **attrs)
         return views.squeeze(result, -2 if right.rank > 1 else -1)
     if right.rank == 1:
-        return views.squeeze(left @ views.expand_dims(right, 1), -1)
-    return left @ right
+        return views.squeeze(_matmul(left, views.expand_dims(right, 1), **attrs), -1)
+    return _matmul(left, right, **attrs)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`np.matmul`, vectors included. The `@` of two tensors takes only matrices."""
+    return _with_vectors(left, right)
 
 
 def widening_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """The product of int16 matrices, summed in int32: the core of a quantised layer."""
-    return _matmul(left, right, dtype=DType.INT32)
+    """`matmul` of int16, summed exactly in int32: the core of a quantised layer."""
+    return _with_vectors(left, right, dtype=DType.INT32)

@@ -35,10 +35,6 @@ def _last(count: int) -> range:
     return range(-count, 0)
 
 
-def _places(sizes: Shape) -> Tensor:
-    return views.reshape(views.iota(product(sizes)), sizes)
-
-
 def _max_and_place(taps: Tensor, places: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """The maximum of each window, and the first of `places` that holds it. NaN is the maximum."""
     best = reductions.max(taps, _last(rank))
@@ -71,7 +67,7 @@ def max_pool_with_indices(
     """Also where each maximum first occurs, as a row-major offset into its own plane."""
     sizes = _spatial(x, len(kernel))
     sliding = _sliding(sizes, kernel, strides, pads, dilations, ceil_mode)
-    places = window(_places(sizes), sliding, DType.INT64.highest)
+    places = window(views.numbered(sizes), sliding, DType.INT64.highest)
     return _max_and_place(window(x, sliding, x.dtype.lowest), places, sliding.rank)
 
 
@@ -88,7 +84,7 @@ def max_pool_gradient(
     """Send each window's gradient to its entry of `indices`, in planes of `sizes`."""
     sliding = _sliding(tuple(sizes), kernel, strides, pads, dilations, ceil_mode)
     taps = _last(sliding.rank)
-    chosen = equal(window(_places(tuple(sizes)), sliding, -1), views.expand_dims(indices, taps))
+    chosen = equal(window(views.numbered(sizes), sliding, -1), views.expand_dims(indices, taps))
     return overlap_add(where(chosen, views.expand_dims(grad, taps), 0), sliding, sizes)
 
 
@@ -134,7 +130,7 @@ def average_pool(
     """What `ceil_mode` reaches beyond the padding is never counted."""
     sizes = _spatial(x, len(kernel))
     sliding = _sliding(sizes, kernel, strides, pads, dilations, ceil_mode)
-    total = reductions.sum(window(cast(x, x.dtype.widened), sliding), _last(sliding.rank))
+    total = reductions.sum(window(maps.widen(x), sliding), _last(sliding.rank))
     if count_padding:
         pairs = zip(sizes, pad_pairs(pads, sliding.rank), strict=True)
         sizes = tuple(size + before + after for size, (before, after) in pairs)
@@ -156,7 +152,7 @@ def lp_pool(
     if p <= 0:
         raise ModelError(f"the p of a norm must be positive, not {p}")
     sliding = _sliding(_spatial(x, len(kernel)), kernel, strides, pads, dilations, ceil_mode)
-    taps = window(cast(x, x.dtype.widened), sliding)
+    taps = window(maps.widen(x), sliding)
     powers = taps * taps if p == 2 else maps.abs(taps) if p == 1 else maps.abs(taps) ** p
     total = reductions.sum(powers, _last(sliding.rank))
     return cast(maps.sqrt(total) if p == 2 else total if p == 1 else total ** (1 / p), x.dtype)
@@ -187,7 +183,7 @@ def _adaptive_windows(x: Tensor, counts: Sequence[Size]) -> tuple[Tensor, Tensor
         if size % count == 0:
             x = views.reshape(x, (*x.shape[:place], count, size // count, *x.shape[place + 1 :]))
             continue
-        edges = views.expand_dims(views.iota(count), 1) * size
+        edges = views.iota(count, 1) * size
         last = maps.quotient(edges + (size - 1), count)
         taps = maps.quotient(edges, count) + views.iota(ceil_div(size, count) + 1)
         x = indexing.take(x, maps.minimum(taps, last), place, clamp=True)
@@ -201,7 +197,7 @@ def _adaptive_windows(x: Tensor, counts: Sequence[Size]) -> tuple[Tensor, Tensor
 @block
 def adaptive_average_pool(x: Tensor, counts: Sequence[Size]) -> Tensor:
     """Pool the last axes down to `counts`, with torch's windows."""
-    taps, real = _adaptive_windows(cast(x, x.dtype.widened), counts)
+    taps, real = _adaptive_windows(maps.widen(x), counts)
     axes = _last(len(counts))
     if real is None:
         return cast(reductions.mean(taps, axes), x.dtype)
@@ -213,7 +209,7 @@ def adaptive_average_pool(x: Tensor, counts: Sequence[Size]) -> Tensor:
 @block
 def adaptive_max_pool(x: Tensor, counts: Sequence[Size]) -> tuple[Tensor, Tensor]:
     """The maxima and their indices, as `max_pool_with_indices` gives them."""
-    places = _places(_spatial(x, len(counts)))
+    places = views.numbered(_spatial(x, len(counts)))
     return _max_and_place(
         _adaptive_windows(x, counts)[0], _adaptive_windows(places, counts)[0], len(counts)
     )

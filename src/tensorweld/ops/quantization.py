@@ -2,9 +2,8 @@
 
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
-from tensorweld.ops import maps, reductions, views
+from tensorweld.ops import maps, reductions
 from tensorweld.ops.maps import cast
-from tensorweld.ops.matmul import widening_matmul
 
 
 def centered(x: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -17,7 +16,7 @@ def centered(x: Tensor, zero_point: Tensor | None) -> Tensor:
 
 def saturate(x: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
     """Round floats to the nearest even, move them by the zero point and clamp them to `dtype`."""
-    steps = maps.round(cast(x, x.dtype.widened))
+    steps = maps.round(maps.widen(x))
     if zero_point is not None:
         steps = steps + cast(zero_point, steps.dtype)
     # Selecting, unlike `maximum`, also sends NaN to the lowest value, as ONNX Runtime does.
@@ -41,13 +40,3 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scale = maps.where(spread > 0, spread / 255, 1)
     zero_point = saturate(-low / scale, None, DType.UINT8)
     return quantize(x, scale, zero_point, DType.UINT8), scale, zero_point
-
-
-def integer_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`np.matmul` of centred bytes, summed exactly in int32."""
-    if left.rank == 1:
-        result = integer_matmul(views.expand_dims(left, 0), right)
-        return views.squeeze(result, -2 if right.rank > 1 else -1)
-    if right.rank == 1:
-        return views.squeeze(widening_matmul(left, views.expand_dims(right, 1)), -1)
-    return widening_matmul(left, right)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Kind, Op, Operand, Tensor, TensorType, primitive
-from tensorweld.ir.size import Size, product
+from tensorweld.ir.size import Size
 from tensorweld.ops import maps, views
 from tensorweld.ops.maps import cast
 
@@ -55,9 +55,8 @@ def _words(x: Tensor) -> Words:
 
 
 def _bits(shape: Iterable[Size], seed: Tensor, stream: int) -> Words:
-    sizes = tuple(shape)
     key = cast(views.reshape(seed, ()), DType.UINT64) + stream * _STREAM_STEP % (1 << 64)
-    return threefry(_words(key), _words(views.reshape(views.iota(product(sizes)), sizes)))
+    return threefry(_words(key), _words(views.numbered(tuple(shape))))
 
 
 def _fraction(word: Tensor, digits: int, dtype: DType) -> Tensor:

@@ -10,7 +10,7 @@ from tensorweld.ir.element import Axis, Index, Load, Reduce, Scan, Sort
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, as_tensor, primitive
 from tensorweld.ir.size import Shape, product
 from tensorweld.ops import maps, views
-from tensorweld.ops.maps import cast, equal, where, widen
+from tensorweld.ops.maps import cast, equal, where, widen, widen_array
 from tensorweld.ops.orders import highest_order
 from tensorweld.ops.shapes import common_dtype, normalize_axes, normalize_axis
 
@@ -101,7 +101,7 @@ sum, prod, max, min = map(_reducer, (_sum, _prod, _max, _min))
 def mean(x: Tensor, axes: Axes = None, keepdims: bool = False) -> Tensor:
     """Of floats. The 16-bit ones are summed and divided in float32."""
     normal = normalize_axes(axes, x.rank)
-    total = sum(cast(x, x.dtype.widened), normal, keepdims)
+    total = sum(widen(x), normal, keepdims)
     return cast(total / product(x.shape[axis] for axis in normal), x.dtype)
 
 
@@ -115,7 +115,7 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
 def _arg_extreme(x: Tensor, extreme: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     count = x.shape[axis]
-    places = views.reshape(views.iota(count), (count,) + (1,) * (x.rank - 1 - axis))
+    places = views.iota(count, x.rank - 1 - axis)
     found = equal(x, extreme) | maps.not_equal(x, x) if x.dtype.is_float else equal(x, extreme)
     if last:
         return max(where(found, places, 0), axis, keepdims)
@@ -133,7 +133,7 @@ def argmin(x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> 
 
 def _scan(name: str, combine: Op, ufunc: np.ufunc, vjp: Callable[..., tuple[Tensor]]) -> Op:
     def reference(x: Array, axis: int) -> Array:
-        wide = widen(x)
+        wide = widen_array(x)
         return ufunc.accumulate(wide, axis, wide.dtype)
 
     return primitive(
@@ -175,7 +175,7 @@ _argsort = primitive(
         "argsort",
         Kind.ORDERED,
         lambda x, axis: TensorType(DType.INT64, x.shape),
-        lambda x, axis: np.argsort(widen(x), axis, kind="stable"),
+        lambda x, axis: np.argsort(widen_array(x), axis, kind="stable"),
         lambda index, x, axis: Sort(axis, Load(x, index)),
         cost=400,
     )
@@ -190,6 +190,8 @@ def cumprod(x: Tensor, axis: int) -> Tensor:
     return _cumprod(x, axis=normalize_axis(axis, x.rank))
 
 
-def argsort(x: Tensor, axis: int) -> Tensor:
-    """Stable and rising, with NaN last."""
+def argsort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
+    """Stable, with NaN as the largest."""
+    if descending:  # Reversed twice, so that equal elements stay in their order.
+        return x.shape[axis] - 1 - views.flip(argsort(views.flip(x, axis), axis), axis)
     return _argsort(x, axis=normalize_axis(axis, x.rank))

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from tensorweld.errors import ModelError
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Shape, Size, ceil_div, maximum
-from tensorweld.ops import indexing, maps, reductions, sampling, views
+from tensorweld.ops import indexing, maps, reductions, repeating, sampling, views
 from tensorweld.ops.maps import cast, where
 from tensorweld.ops.sampling import Tap, clamped_index, count_up, working_dtype
-from tensorweld.ops.shapes import replace_at
 
 
 def along(values: Tensor, axis: int, rank: int) -> Tensor:
@@ -20,15 +19,6 @@ def _blend_axes(x: Tensor, taps: Mapping[int, list[Tap]], counts: Mapping[int, S
     sources = tuple(None if axis in taps else axis for axis in range(x.rank))
     shape: Shape = tuple(counts.get(axis, size) for axis, size in enumerate(x.shape))
     return sampling.blend(x, [taps[axis] for axis in sorted(taps)], sources, shape) if taps else x
-
-
-def repeat(x: Tensor, axis: int, factor: Size) -> Tensor:
-    """Each element `factor` times over: nearest-neighbour enlargement as a view."""
-    size = x.shape[axis]
-    wide = views.broadcast_to(
-        views.expand_dims(x, axis + 1), replace_at(x.shape, axis, size, factor)
-    )
-    return views.reshape(wide, replace_at(x.shape, axis, size * factor))
 
 
 def pick(x: Tensor, positions: Mapping[int, Tensor]) -> Tensor:
@@ -107,7 +97,7 @@ def interpolate(
             size = x.shape[axis]
             factor = count // size
             if count == size * factor and scale in (None, factor) and mode.startswith("nearest"):
-                result = repeat(result, axis, factor)
+                result = repeating.repeat(result, axis, factor)
                 continue
             if align_corners:
                 step = as_tensor(size - 1, dtype) / maximum(count - 1, 1)

@@ -50,7 +50,7 @@ def saturate(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype.is_integer:
         low, high = max(dtype.lowest, x.dtype.lowest), min(dtype.highest, x.dtype.highest)
         return cast(maps.minimum(maps.maximum(x, low), high), dtype)
-    x = maps.round(cast(x, x.dtype.widened))
+    x = maps.round(maps.widen(x))
     floor = where(x < 0, as_tensor(float(dtype.lowest), x.dtype), 0) if dtype.is_signed else 0
     x = where(x > float(dtype.lowest), x, floor)
     if dtype.bits <= 16:
@@ -183,7 +183,7 @@ def affine_grid(theta: Tensor, sizes: Sequence[Size], align_corners: bool) -> Te
     rank = len(sizes)
     if theta.rank != 3 or theta.shape[1:] != (rank, rank + 1):
         raise ModelError(f"theta must be [n, {rank}, {rank + 1}], not {theta.type}")
-    wide = cast(theta, theta.dtype.widened)
+    wide = maps.widen(theta)
 
     def column(index: int) -> Tensor:
         picked = views.narrow(wide, 2, index, 1)

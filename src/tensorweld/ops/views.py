@@ -246,9 +246,19 @@ primitive(
 )
 
 
-def iota(count: Size) -> Tensor:
-    """0, 1, ... up to `count`, as int64."""
-    return _iota(count=count)
+def iota(count: Size, axes_after: int = 0) -> Tensor:
+    """0, 1, ... up to `count`, as int64, followed by some axes of size 1."""
+    return reshape(_iota(count=count), (count, *[1] * axes_after))
+
+
+def numbered(shape: Sequence[Size]) -> Tensor:
+    """Each element's row-major offset."""
+    return reshape(iota(product(shape)), shape)
+
+
+def above_diagonal(rows: Size, columns: Size) -> Tensor:
+    """How far each element of a matrix lies above the diagonal."""
+    return iota(columns) - iota(rows, 1)
 
 
 def full(shape: Iterable[Size], value: Operand, dtype: DType) -> Tensor:
@@ -314,32 +324,6 @@ def narrow(x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Ten
     steps = [step if other == axis else 1 for other in range(x.rank)]
     starts = replace_at((0,) * x.rank, axis, start)
     return strided_slice(x, starts, steps, replace_at(x.shape, axis, count))
-
-
-def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
-    """The first position and the count of a Python slice.
-
-    A symbolic bound counts from the end if it is provably not positive, else from the front.
-    """
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def resolve(bound: Size | None, default: Size) -> tuple[Size, Size, Size]:
-        """The bound clamped at both ends, at the low one only, and at the high one only."""
-        if bound is None:
-            return default, default, default
-        if isinstance(bound, int) and not -(2**62) < bound < 2**62:  # Exporters' "to the end".
-            return resolve(None, high if bound > 0 else low)
-        if bound != 0 and provably_nonnegative(-bound):
-            clamped = maximum(bound + size, low)
-            return clamped, clamped, bound + size
-        clamped = minimum(bound, high)
-        return clamped, bound, clamped
-
-    first, *firsts = resolve(start, low if step > 0 else high)
-    _, *ends = resolve(stop, high if step > 0 else low)
-    # The other two clamps matter only to an empty slice, and would make its size a longer formula.
-    distance, stride = (ends[1] - firsts[0], step) if step > 0 else (firsts[1] - ends[0], -step)
-    return first, (maximum(distance, 0) + stride - 1) // stride
 
 
 def flip(x: Tensor, axis: int) -> Tensor:

@@ -211,7 +211,7 @@ def _overlap_add_type(x: Tensor, *, sizes: Shape, **attrs: Any) -> TensorType:
 
 def _overlap_add_array(x: Array, *, sizes: tuple[int, ...], **attrs: Any) -> Any:
     sliding = Sliding(**attrs)
-    x = maps.widen(x)
+    x = maps.widen_array(x)
     padded = np.zeros((*x.shape[: -2 * sliding.rank], *(size + 2 for size in sizes)), x.dtype)
     pairs = zip(sliding.places(), sizes, strict=True)
     index: Any = (..., *(np.clip(place, -1, size) + 1 for place, size in pairs))

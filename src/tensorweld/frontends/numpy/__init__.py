@@ -3,6 +3,7 @@
 from tensorweld.frontends.numpy import (
     composites,
     functions,
+    gathering,
     inlining,
     making,
     padding,
@@ -17,6 +18,7 @@ from tensorweld.frontends.numpy import (
 __all__ = [
     "composites",
     "functions",
+    "gathering",
     "inlining",
     "making",
     "padding",

@@ -10,7 +10,7 @@ import numpy as np
 from tensorweld.frontends.numpy import hints
 from tensorweld.frontends.numpy.dispatch import implements
 from tensorweld.frontends.numpy.location import invalid, unsupported
-from tensorweld.frontends.numpy.operands import fresh, promoted, tensor_of, tracer_of
+from tensorweld.frontends.numpy.operands import fresh, inexact, promoted, tensor_of, tracer_of
 from tensorweld.frontends.numpy.tracer import Tracer
 from tensorweld.ops import maps
 
@@ -99,11 +99,6 @@ def join_columns(parts: Sequence[Any]) -> Any:
     return np.concatenate([x.reshape(-1, 1) if x.ndim < 2 else x for x in parts], -1)
 
 
-def _floats(x: Any) -> Any:
-    x = tracer_of(x)
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
-
-
 def _finite_peak(x: Any, axis: Any) -> Any:
     """What to take off before `exp`. It cancels, so it has no gradient."""
     peak = np.max(x, axis, keepdims=True, initial=-np.inf)
@@ -114,8 +109,8 @@ def log_total(a: Any, axis: Any = None, b: Any = None, keepdims: Any = False) ->
     """`scipy.special.logsumexp`, and `np.logaddexp.reduce`."""
     if b is not None:
         a, b = np.broadcast_arrays(*map(Tracer, promoted(a, b)))
-        a = np.where(b == 0, -np.inf, _floats(a))
-    x = _floats(a)
+        a = np.where(b == 0, -np.inf, inexact(a))
+    x = inexact(a)
     peak = _finite_peak(x, axis)
     powers = np.exp(x - peak) if b is None else b * np.exp(x - peak)
     total = np.log(powers.sum(axis, keepdims=True)) + peak
@@ -129,7 +124,7 @@ def _softmax(x: Any, axis: Any = None) -> Any:
 
 
 def _log_softmax(x: Any, axis: Any = None) -> Any:
-    shifted = (x := _floats(x)) - _finite_peak(x, axis)
+    shifted = (x := inexact(x)) - _finite_peak(x, axis)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 

@@ -17,7 +17,6 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape, Size
 from tensorweld.ops import indexing, maps, views
-from tensorweld.ops.shapes import broadcast_shapes
 
 
 @dataclass(frozen=True)
@@ -163,21 +162,9 @@ def select(shape: Shape, key: tuple[Any, ...]) -> Selection:
     # The axes of the index arrays replace the axes that they index, unless those lie apart.
     if advanced and advanced[-1] - advanced[0] >= len(advanced):
         first = 0
-    block = broadcast_shapes(*(index.shape for index in indices.values()))
-    kept = [axis for axis in range(len(sliced)) if axis not in indices]
-    grid_axis = {axis: n if n < first else n + len(block) for n, axis in enumerate(kept)}
-    rest = [sliced[axis] for axis in kept]
-    trailing = (1,) * (len(kept) - first)
+    operands, sources, grid = indexing.subscript(sliced, indices, first)
     starts, steps, counts = zip(*ranges, strict=True) if ranges else ((), (), ())
-    return Selection(
-        starts,
-        steps,
-        counts,
-        tuple(sliced),
-        tuple(views.reshape(x, x.shape + trailing) if x.rank else x for x in indices.values()),
-        tuple(grid_axis.get(axis) for axis in range(len(sliced))),
-        (*rest[:first], *block, *rest[first:]),
-    )
+    return Selection(starts, steps, counts, tuple(sliced), tuple(operands), sources, grid)
 
 
 def as_key(key: Any) -> tuple[Any, ...]:

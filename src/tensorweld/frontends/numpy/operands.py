@@ -83,6 +83,12 @@ def tracer_of(value: Any) -> Any:
     return Tracer(tensor_of(value), is_scalar=np.isscalar(value))
 
 
+def inexact(value: Any) -> Any:
+    """A `Tracer` of floats: float64, unless it has floats already."""
+    x = tracer_of(value)
+    return x.astype(np.float64) if x.dtype.kind in "biu" else x
+
+
 def layout_of(value: Any) -> Layout:
     if type(value) is Tracer:
         return value.layout

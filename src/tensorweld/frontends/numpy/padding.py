@@ -7,14 +7,12 @@ import numpy as np
 
 from tensorweld.frontends.numpy import hints
 from tensorweld.frontends.numpy.dispatch import implements
+from tensorweld.frontends.numpy.gathering import cycled
 from tensorweld.frontends.numpy.location import invalid, unsupported
 from tensorweld.frontends.numpy.operands import fresh, tensor_of
 from tensorweld.frontends.numpy.scalars import to_size
-from tensorweld.frontends.numpy.shaping import cycled
 from tensorweld.frontends.numpy.trace import active_trace
-from tensorweld.ir.node import Tensor
-from tensorweld.ops import indexing, maps, views
-from tensorweld.ops import math as derived
+from tensorweld.ops import repeating, views
 from tensorweld.ops.shapes import normalize_axis
 
 
@@ -32,9 +30,11 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
             raise invalid("a pad width cannot be negative.")
         if (before, after) == (0, 0):
             continue
-        if mode != "constant":
-            x = indexing.take(x, _padded_positions(x.shape[axis], before, after, mode), axis)
+        if mode in ("edge", "wrap", "reflect", "symmetric"):
+            x = repeating.pad_from_inside(x, axis, before, after, mode)
             continue
+        if mode != "constant":
+            raise unsupported(hints.missing(f"np.pad with mode={mode!r}"))
         low, high = (tensor_of(fill, x.dtype) for fill in fills)
         sides = (
             [((before, after), low)]
@@ -54,16 +54,3 @@ def _pairs(value: Any, rank: int) -> list[Sequence[Any]]:
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
         raise invalid(f"np.pad needs a (before, after) pair for each of {rank} axes.")
     return pairs
-
-
-def _padded_positions(size: Any, before: Any, after: Any, mode: Any) -> Tensor:
-    position = views.iota(size + before + after) - before
-    if mode == "edge":
-        return derived.clip(position, 0, size - 1)
-    if mode == "wrap":
-        return derived.mod(position, size)
-    if mode not in ("reflect", "symmetric"):
-        raise unsupported(hints.missing(f"np.pad with mode={mode!r}"))
-    period, mirror = (2 * size - 2, 2 * size - 2) if mode == "reflect" else (2 * size, 2 * size - 1)
-    folded = derived.mod(position, period)
-    return maps.minimum(folded, mirror - folded)

@@ -22,10 +22,8 @@ from tensorweld.frontends.numpy.operands import (
 from tensorweld.frontends.numpy.scalars import to_axes
 from tensorweld.frontends.numpy.tracer import Layout, Tracer
 from tensorweld.frontends.numpy.ufunc_rules import product
-from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import einsum as contractions
-from tensorweld.ops import maps
 
 
 def _factors(*operands: Any, dtype: Any = None) -> list[Tensor]:
@@ -38,9 +36,7 @@ def _factors(*operands: Any, dtype: Any = None) -> list[Tensor]:
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     x, y = _factors(a, b)
     summed = [to_axes(side) for side in axes] if np.iterable(axes) else operator.index(axes)
-    work = DType.FLOAT32 if x.dtype is DType.BOOL else x.dtype
-    result = contractions.tensordot(maps.cast(x, work), maps.cast(y, work), summed)
-    return fresh(maps.cast(result, x.dtype), is_scalar=False)
+    return fresh(contractions.tensordot(x, y, summed), is_scalar=False)
 
 
 @implements(np.dot)

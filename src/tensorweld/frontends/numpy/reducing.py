@@ -1,4 +1,4 @@
-"""Reductions, statistics, scans and sorting."""
+"""Reductions, statistics, scans and norms."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from tensorweld.frontends.numpy.operands import (
     element_type,
     fit,
     fresh,
+    inexact,
     tensor_of,
     tracer_of,
 )
@@ -245,18 +246,14 @@ def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: Any) -> Any:
     return np.sum(abs(x) ** ord, **over) ** (1 / ord)
 
 
-def _inexact(x: Any) -> Any:
-    return x.astype(np.float64) if x.dtype.kind in "biu" else x
-
-
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
-    return _vector_norm(_inexact(tracer_of(x)), plain(ord), axis, keepdims)
+    return _vector_norm(inexact(x), plain(ord), axis, keepdims)
 
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    x, ord = _inexact(tracer_of(x)), plain(ord)
+    x, ord = inexact(x), plain(ord)
     axes = tuple(range(x.ndim)) if axis is None else to_axes(axis)
     if ord is None or (ord == "fro" and len(axes) == 2):
         return _vector_norm(x, 2, axes, keepdims)

@@ -14,6 +14,7 @@ from tensorweld.frontends.numpy.trace import Trace, active_trace
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Poly, Shape, Size
+from tensorweld.ops.shapes import normalize_axis
 
 _ON_SIZES: dict[Any, Callable[[Trace, Size, Size], Any]] = {
     operator.add: lambda trace, a, b: a + b,
@@ -185,6 +186,10 @@ def to_size(value: Any) -> Size:
 
 def to_shape(value: Any) -> Shape:
     return tuple(map(to_size, value)) if np.iterable(value) else (to_size(value),)
+
+
+def to_axis(value: Any, rank: int) -> int:
+    return normalize_axis(operator.index(value), rank)
 
 
 def to_axes(value: Any) -> tuple[int, ...]:

@@ -11,18 +11,18 @@ from tensorweld.frontends.numpy.location import invalid, unsupported
 from tensorweld.frontends.numpy.operands import (
     call_on_known,
     fresh,
+    inexact,
     promote,
     promoted,
     tensor_of,
     tracer_of,
 )
-from tensorweld.frontends.numpy.scalars import to_axes
+from tensorweld.frontends.numpy.scalars import to_axes, to_axis
 from tensorweld.frontends.numpy.shaping import along
 from tensorweld.frontends.numpy.tracer import is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ops import maps
 from tensorweld.ops import math as derived
-from tensorweld.ops.shapes import normalize_axis
 
 
 @implements(np.where)
@@ -137,7 +137,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
 @implements(np.diff)
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
     x = tracer_of(a)
-    place = normalize_axis(operator.index(axis), x.ndim)
+    place = to_axis(axis, x.ndim)
     if n and (prepend is not None or append is not None):
         edge = tuple(1 if other == place else size for other, size in enumerate(x.shape))
         parts = [tracer_of(part) for part in (prepend, x, append) if part is not None]
@@ -159,7 +159,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
 @implements(np.gradient)
 def gradient(f: Any, spacing: Any = 1.0, *, axis: Any = None) -> Any:
     """For evenly spaced samples: central differences, and one-sided ones at the ends."""
-    x = f.astype(np.float64) if f.dtype.kind in "iu" else f
+    x = inexact(f)
     if np.ndim(spacing):
         raise unsupported(hints.missing("np.gradient with uneven spacing"))
     slopes = []

@@ -1,37 +1,25 @@
-"""Functions that rearrange elements. Those that give views in NumPy give views here."""
+"""Functions that give views in NumPy, and so give views here."""
 
 import operator
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy import hints
 from tensorweld.frontends.numpy.dispatch import implements
-from tensorweld.frontends.numpy.indexing import index_tensor
 from tensorweld.frontends.numpy.location import invalid, unsupported
 from tensorweld.frontends.numpy.operands import (
-    element_type,
-    fresh,
-    holds_traced,
-    promote,
     tensor_of,
     tracer_of,
     view_of,
 )
-from tensorweld.frontends.numpy.scalars import from_size, plain, to_axes, to_shape, to_size
+from tensorweld.frontends.numpy.scalars import from_size, to_axes, to_axis, to_shape, to_size
 from tensorweld.frontends.numpy.trace import active_trace
 from tensorweld.frontends.numpy.tracer import Layout, Tracer
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape
-from tensorweld.ops import indexing, maps, views
-from tensorweld.ops import math as derived
-from tensorweld.ops.shapes import broadcast_shapes, normalize_axes, normalize_axis, replace_at
-
-
-def _axis(axis: Any, rank: int) -> int:
-    return normalize_axis(operator.index(axis), rank)
+from tensorweld.ops import indexing, views
+from tensorweld.ops.shapes import broadcast_shapes, normalize_axes, normalize_axis
 
 
 def along(axis: int, item: Any) -> tuple[Any, ...]:
@@ -125,7 +113,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
 @implements(np.swapaxes)
 def swapaxes(a: Any, axis1: Any, axis2: Any) -> Any:
     order = list(range(np.ndim(a)))
-    first, second = _axis(axis1, len(order)), _axis(axis2, len(order))
+    first, second = to_axis(axis1, len(order)), to_axis(axis2, len(order))
     order[first], order[second] = second, first
     return transpose(a, order)
 
@@ -138,7 +126,7 @@ def matrix_transpose(x: Any) -> Any:
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     rank = np.ndim(a)
-    sources, targets = ([_axis(x, rank) for x in to_axes(axes)] for axes in (source, destination))
+    sources, targets = ([to_axis(x, rank) for x in to_axes(axes)] for axes in (source, destination))
     order = [axis for axis in range(rank) if axis not in sources]
     for target, axis in sorted(zip(targets, sources, strict=True)):
         order.insert(target, axis)
@@ -174,60 +162,9 @@ def broadcast_arrays(*arrays: Any) -> Any:
     return tuple(broadcast_to(a, shape) for a in arrays)
 
 
-@implements(np.meshgrid)
-def meshgrid(*vectors: Any, indexing: str = "xy", sparse: Any = False) -> Any:
-    places = list(range(len(vectors)))
-    if indexing == "xy" and len(vectors) > 1:
-        places[:2] = 1, 0
-    grids = [
-        reshape(vector, [np.size(vector) if axis == place else 1 for axis in range(len(places))])
-        for vector, place in zip(vectors, places, strict=True)
-    ]
-    return tuple(grid.copy() for grid in (grids if sparse else broadcast_arrays(*grids)))
-
-
-@implements(np.concatenate)
-def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
-    parts = [tracer_of(a) if axis is not None else ravel(a) for a in arrays]
-    result = promote(*parts) if dtype is None else element_type(dtype)
-    joined = views.concat([tensor_of(part, result) for part in parts], plain(axis) or 0)
-    return fresh(joined, *parts)
-
-
-@implements(np.stack)
-def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
-    return concatenate([expand_dims(a, axis) for a in arrays], axis, dtype=dtype)
-
-
-@implements(np.hstack)
-def hstack(tup: Any, *, dtype: Any = None) -> Any:
-    parts = [np.atleast_1d(tracer_of(a)) for a in tup]
-    return concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
-
-
-@implements(np.vstack)
-def vstack(tup: Any, *, dtype: Any = None) -> Any:
-    return concatenate([np.atleast_2d(tracer_of(a)) for a in tup], 0, dtype=dtype)
-
-
-@implements(np.dstack)
-def dstack(tup: Any) -> Any:
-    return concatenate([np.atleast_3d(tracer_of(a)) for a in tup], 2)
-
-
-@implements(np.column_stack)
-def column_stack(tup: Any) -> Any:
-    return concatenate([a if np.ndim(a) > 1 else reshape(a, (np.size(a), 1)) for a in tup], 1)
-
-
-@implements(np.append)
-def append(arr: Any, values: Any, axis: Any = None) -> Any:
-    return concatenate([arr, values], axis)
-
-
 @implements(np.array_split)
 def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
-    place = _axis(axis, ary.ndim)
+    place = to_axis(axis, ary.ndim)
     size = ary.shape[place]
     if np.iterable(indices_or_sections):
         bounds = [0, *indices_or_sections, size]
@@ -242,7 +179,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
 
 @implements(np.split)
 def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
-    size = ary.shape[_axis(axis, ary.ndim)]
+    size = ary.shape[to_axis(axis, ary.ndim)]
     if not np.iterable(indices_or_sections) and size % indices_or_sections:
         raise invalid(f"{size} does not split into {indices_or_sections} equal parts.")
     return array_split(ary, indices_or_sections, axis)
@@ -256,91 +193,6 @@ implements(np.dsplit)(lambda ary, sections: split(ary, sections, 2))
 @implements(getattr(np, "unstack", None))
 def unstack(x: Any, *, axis: Any = 0) -> Any:
     return tuple(moveaxis(x, axis, 0))
-
-
-@implements(np.tile)
-def tile(A: Any, reps: Any) -> Any:
-    x, counts = tensor_of(A), to_shape(reps)
-    rank = max(x.rank, len(counts))
-    shape, counts = (1,) * (rank - x.rank) + x.shape, (1,) * (rank - len(counts)) + counts
-    pairs = list(zip(counts, shape, strict=True))
-    spread = views.reshape(x, [size for _, inner in pairs for size in (1, inner)])
-    tiled = views.broadcast_to(spread, [size for pair in pairs for size in pair])
-    return fresh(views.reshape(tiled, [count * size for count, size in pairs]))
-
-
-@implements(np.repeat)
-def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    x = tensor_of(ravel(a) if axis is None else a)
-    place = _axis(0 if axis is None else axis, x.rank)
-    size = x.shape[place]
-    if np.ndim(repeats):
-        if type(repeats) is Tracer:
-            repeats = repeats.known(lambda: hints.missing("np.repeat with counts that are data"))
-        sources = np.repeat(np.arange(from_size(size)), repeats)
-        return fresh(indexing.take(x, tensor_of(sources), place))
-    count = to_size(repeats)
-    spread = views.expand_dims(x, place + 1)
-    copies = views.broadcast_to(spread, replace_at(x.shape, place, size, count))
-    return fresh(views.reshape(copies, replace_at(x.shape, place, size * count)))
-
-
-@implements(np.roll)
-def roll(a: Any, shift: Any, axis: Any = None) -> Any:
-    if axis is None:
-        return reshape(roll(ravel(a), shift, 0), np.shape(a))
-    x, axes = tracer_of(a), to_axes(axis)
-    shifts = list(shift) if np.iterable(shift) else [shift]
-    count = max(len(axes), len(shifts))
-    for amount, place in zip(cycled(shifts, count), cycled(axes, count), strict=True):
-        place = normalize_axis(place, x.ndim)
-        size = x.shape[place]
-        if size == 0:
-            continue
-        if holds_traced(amount):
-            positions = fresh(views.iota(to_size(size)))
-            x = take(x, (positions - amount) % size, place)
-        else:
-            cut = -amount if abs(amount) <= size else -amount % size
-            parts = x[along(place, slice(cut, None))], x[along(place, slice(cut))]
-            x = concatenate(parts, place)
-    return np.copy(x)
-
-
-def cycled(items: Sequence[Any], count: int) -> Sequence[Any]:
-    return list(items) * count if len(items) == 1 else items
-
-
-@implements(np.take)
-def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
-    x = tensor_of(ravel(a) if axis is None else a)
-    place, index = _axis(0 if axis is None else axis, x.rank), index_tensor(indices)
-    if mode == "wrap":
-        wide = maps.cast(index, element_type(np.int64))
-        index = derived.mod(wide, x.shape[place])
-    return fresh(indexing.take(x, index, place, clamp=mode == "clip"))
-
-
-def _along_key(arr: Any, indices: Any, axis: Any) -> tuple[Any, ...]:
-    if np.ndim(indices) != arr.ndim:
-        raise invalid(f"the indices have {np.ndim(indices)} axes, but the array has {arr.ndim}.")
-    key = [fresh(views.iota(size)) for size in arr.tensor.shape]
-    key = [expand_dims(x, range(1, arr.ndim - place)) for place, x in enumerate(key)]
-    key[_axis(axis, arr.ndim)] = indices
-    return tuple(key)
-
-
-@implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
-    x = tensor_of(ravel(arr) if axis is None else arr)
-    return fresh(indexing.take_along_axis(x, index_tensor(indices), plain(axis) or 0), arr, indices)
-
-
-@implements(np.put_along_axis)
-def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
-    if type(arr) is not Tracer:
-        raise unsupported(hints.untraced_target())
-    arr[_along_key(arr, indices, axis)] = values
 
 
 @implements(np.diagonal)
@@ -361,12 +213,11 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     lengths = to_shape(window_shape)
-    axes = [_axis(a, x.ndim) for a in (range(x.ndim) if axis is None else to_axes(axis))]
+    axes = [to_axis(a, x.ndim) for a in (range(x.ndim) if axis is None else to_axes(axis))]
 
     def read(whole: Tensor) -> Tensor:
         for place, length in zip(axes, lengths, strict=True):
-            starts = views.iota(whole.shape[place] - length + 1)
-            positions = views.expand_dims(starts, 1) + views.iota(length)
+            positions = views.iota(whole.shape[place] - length + 1, 1) + views.iota(length)
             whole = views.move_axis(indexing.take(whole, positions, place), place + 1, -1)
         return whole
 

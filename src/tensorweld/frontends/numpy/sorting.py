@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.frontends.numpy import hints
-from tensorweld.frontends.numpy.dispatch import FUNCTIONS, implements
+from tensorweld.frontends.numpy.dispatch import implements
 from tensorweld.frontends.numpy.location import invalid
 from tensorweld.frontends.numpy.operands import (
     dtype_of,
@@ -38,12 +38,12 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 @implements(np.partition)
 def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
     """A sorted array is partitioned at every position."""
-    return FUNCTIONS[np.sort](a, axis)
+    return sort(a, axis)
 
 
 @implements(np.argpartition)
 def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
-    return FUNCTIONS[np.argsort](a, axis)
+    return argsort(a, axis)
 
 
 def _order_statistic(a: Any, axis: Any, keepdims: Any, pick: Callable[[Any], Any]) -> Any:

@@ -19,7 +19,7 @@ from tensorweld.frontends.numpy.operands import (
     promoted,
     tensor_of,
 )
-from tensorweld.frontends.numpy.scalars import Number
+from tensorweld.frontends.numpy.scalars import plain
 from tensorweld.frontends.numpy.trace import ACTIVE, Reach
 from tensorweld.frontends.numpy.tracer import Tracer
 from tensorweld.ops import views
@@ -139,7 +139,7 @@ class _NoRandom:
 
 def _needing_seed(make: Callable[..., Any]) -> Callable[..., Any]:
     def seeded(seed: Any = None, **options: Any) -> Any:
-        seed = seed.pinned() if type(seed) is Number else seed
+        seed = plain(seed)
         return (
             _refuse_random() if seed is None or type(seed) is _NoRandom else make(seed, **options)
         )

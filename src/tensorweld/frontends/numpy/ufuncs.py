@@ -63,15 +63,11 @@ def _loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Any], outs: Any, **options: A
     if ufunc in _COMPARISONS and dtypes[0].is_integer:
         # A Python int is compared by its value, even if the array's dtype cannot hold it.
         for place, x in enumerate(inputs):
-            if x.__class__ is int and not _surely_fits(x, dtypes[place]):
+            if x.__class__ is int and not dtypes[place].lowest <= x <= dtypes[place].highest:
                 other = dtypes[1 - place]
                 dtypes[1 - place] = other if other is DType.UINT64 else DType.INT64
                 dtypes[place] = DType.INT64 if x < 2**63 else DType.UINT64
     return dtypes
-
-
-def _surely_fits(x: Any, dtype: DType) -> bool:
-    return bool(dtype.lowest <= x <= dtype.highest)
 
 
 def _call(ufunc: np.ufunc, rule: Rule, inputs: Sequence[Any], **options: Any) -> Any:

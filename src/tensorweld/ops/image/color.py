@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tensorweld.errors import InputError
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, constant
-from tensorweld.ops import maps, math, resample, views
+from tensorweld.ops import maps, math, repeating, views
 from tensorweld.ops.image.arguments import (
     for_each_channel,
     require_choice,
@@ -84,7 +84,9 @@ def _nv12_planes(frame: Tensor) -> list[Tensor]:
     pairs = views.narrow(frame, -2, rows // 3 * 2, rows // 3)
     for first in (0, 1):
         plane = views.narrow(pairs, -1, first, width // 2, 2)
-        planes.append(resample.repeat(resample.repeat(plane, frame.rank - 2, 2), frame.rank - 1, 2))
+        planes.append(
+            repeating.repeat(repeating.repeat(plane, frame.rank - 2, 2), frame.rank - 1, 2)
+        )
     return [views.expand_dims(plane, -1) for plane in planes]
 
 

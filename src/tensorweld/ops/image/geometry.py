@@ -8,7 +8,7 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Size
-from tensorweld.ops import maps, math, resample, sampling, views
+from tensorweld.ops import maps, math, repeating, resample, sampling, views
 from tensorweld.ops.image.arguments import (
     extent_of,
     for_each_channel,
@@ -93,7 +93,7 @@ def resize(
     positions = {}
     for axis, length, count in sizes:
         if count % length == 0:
-            image = resample.repeat(image, axis, count // length)
+            image = repeating.repeat(image, axis, count // length)
         else:  # OpenCV's own rounding, which decides where an output falls on a pixel's edge.
             step = 1 / (as_tensor(count, DType.FLOAT64) / length)
             positions[axis] = maps.floor(count_up(count, DType.FLOAT64) * step)

@@ -14,11 +14,32 @@ from tensorweld.ops.regions import block
 
 def causal_mask(queries: Size, keys: Size, offset: Operand = 0) -> Tensor:
     """True where query `i` may see key `j`, which is where `j <= i + offset`."""
-    rows = views.reshape(views.iota(queries), (queries, 1))
+    rows = views.iota(queries, 1)
     return views.iota(keys) <= (rows if offset == 0 else rows + offset)
 
 
-def _in_groups(x: Tensor, groups: Size) -> Tensor:
+def split_heads(x: Tensor, heads: Size) -> Tensor:
+    """[batch, length, heads * depth] as [batch, heads, length, depth]."""
+    if x.rank != 3 or (isinstance(heads, int) and heads < 1):
+        raise ModelError(f"{x.type} cannot be split into {heads} heads")
+    batch, length, width = x.shape
+    return views.move_axis(views.reshape(x, (batch, length, heads, width // heads)), 2, 1)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    batch, heads, length, depth = x.shape
+    return views.reshape(views.move_axis(x, 1, 2), (batch, length, heads * depth))
+
+
+def default_scale(query: Tensor) -> Operand:
+    """1/sqrt(depth)."""
+    depth = query.shape[-1]
+    if isinstance(depth, int):
+        return 1 / math.sqrt(max(depth, 1))
+    return rsqrt(as_tensor(depth, query.dtype))
+
+
+def in_groups(x: Tensor, groups: Size) -> Tensor:
     """[..., heads, rows, columns] as [..., groups, heads in a group, rows, columns]."""
     if x.rank < 3:
         return x
@@ -54,14 +75,9 @@ def attention(
     if grouped:
         if isinstance(heads, int) and isinstance(groups, int) and (not groups or heads % groups):
             raise ModelError(f"{heads} query heads cannot share {groups} key heads equally")
-        query, key, value = (_in_groups(x, groups) for x in (query, key, value))
-        mask = None if mask is None else _in_groups(mask, groups)
-    if scale is None:
-        depth = query.shape[-1]
-        if isinstance(depth, int):
-            scale = 1 / math.sqrt(max(depth, 1))
-        else:
-            scale = rsqrt(as_tensor(depth, query.dtype))
+        query, key, value = (in_groups(x, groups) for x in (query, key, value))
+        mask = None if mask is None else in_groups(mask, groups)
+    scale = default_scale(query) if scale is None else scale
     scores = (query @ views.matrix_transpose(key)) * scale
     if softcap:
         scores = maps.tanh(scores / softcap) * softcap

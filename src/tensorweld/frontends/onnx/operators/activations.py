@@ -28,6 +28,16 @@ _NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 }
 
 
+_WITHOUT_ATTRIBUTES = {
+    "HardSwish": nn.hard_swish,
+    "Mish": nn.mish,
+    "Relu": nn.relu,
+    "Sigmoid": nn.sigmoid,
+    "Softplus": nn.softplus,
+    "Tanh": nn.tanh,
+}
+
+
 def activation_defaults(name: str) -> tuple[float, ...]:
     if name.lower() not in _NAMED:
         raise UnsupportedError(f"the activation {name!r}")
@@ -38,6 +48,11 @@ def named_activation(name: str, parameters: Sequence[float]) -> Callable[[Tensor
     defaults = activation_defaults(name)
     complete = (*parameters, *defaults[len(parameters) :])[: len(defaults)]
     return lambda x: _NAMED[name.lower()][0](x, *complete)
+
+
+@operator(*_WITHOUT_ATTRIBUTES)
+def plain(node: OnnxNode) -> Tensor:
+    return _WITHOUT_ATTRIBUTES[node.op_type](node.input(0))
 
 
 @operator("LeakyRelu")
@@ -60,7 +75,7 @@ def elu(node: OnnxNode) -> Tensor:
 @operator("Selu")
 def selu(node: OnnxNode) -> Tensor:
     x = node.input(0)
-    unit = nn.elu(maps.cast(x, x.dtype.widened), node.attr("alpha", 1.6732632423543772))
+    unit = nn.elu(maps.widen(x), node.attr("alpha", 1.6732632423543772))
     return maps.cast(unit * node.attr("gamma", 1.0507009873554805), x.dtype)
 
 
@@ -72,21 +87,6 @@ def gelu(node: OnnxNode) -> Tensor:
 @operator("HardSigmoid")
 def hard_sigmoid(node: OnnxNode) -> Tensor:
     return nn.hard_sigmoid(node.input(0), node.attr("alpha", 0.2), node.attr("beta", 0.5))
-
-
-@operator("HardSwish")
-def hard_swish(node: OnnxNode) -> Tensor:
-    return nn.hard_swish(node.input(0))
-
-
-@operator("Softplus")
-def softplus(node: OnnxNode) -> Tensor:
-    return nn.softplus(node.input(0))
-
-
-@operator("Mish")
-def mish(node: OnnxNode) -> Tensor:
-    return nn.mish(node.input(0))
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain="com.microsoft")

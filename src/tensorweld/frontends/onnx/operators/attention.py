@@ -9,21 +9,9 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ir.size import Size, maximum
-from tensorweld.ops import indexing, maps, nn, views
+from tensorweld.ops import indexing, maps, nn, repeating, views
 from tensorweld.ops.maps import cast, where
-
-
-def split_heads(x: Tensor, heads: Size) -> Tensor:
-    """[batch, length, heads * depth] as [batch, heads, length, depth]."""
-    if x.rank != 3 or (isinstance(heads, int) and heads < 1):
-        raise ModelError(f"{x.type} cannot be split into {heads} heads")
-    batch, length, width = x.shape
-    return views.move_axis(views.reshape(x, (batch, length, heads, width // heads)), 2, 1)
-
-
-def merge_heads(x: Tensor) -> Tensor:
-    batch, heads, length, depth = x.shape
-    return views.reshape(views.move_axis(x, 1, 2), (batch, length, heads * depth))
+from tensorweld.ops.nn.transformer import merge_heads, split_heads
 
 
 def per_sample(values: Tensor) -> Tensor:
@@ -33,7 +21,7 @@ def per_sample(values: Tensor) -> Tensor:
 
 def distances(queries: Size, keys: Size, offset: Operand) -> Tensor:
     """How far each key lies behind each query, when the first query is at `offset`."""
-    return views.reshape(views.iota(queries), (queries, 1)) + offset - views.iota(keys)
+    return views.iota(queries, 1) + offset - views.iota(keys)
 
 
 def combined(masks: list[Tensor]) -> Tensor | None:
@@ -57,12 +45,8 @@ def _score_stages(
     query: Tensor, key: Tensor, mask: Tensor | None, scale: float, softcap: float
 ) -> list[Tensor]:
     """The scores, then capped, then masked, then as probabilities: for a model that shows them."""
-    batch, groups, length, depth = key.shape
-    heads, wide = query.shape[1], query.dtype.widened
-    shared = (batch, groups, heads // groups, length, depth)
-    key = views.reshape(
-        views.broadcast_to(views.expand_dims(key, 2), shared), (batch, heads, length, depth)
-    )
+    key = repeating.repeat(key, 1, query.shape[1] // key.shape[1])
+    wide = query.dtype.widened
     raw = cast(query, wide) @ views.matrix_transpose(cast(key, wide)) * scale
     masked = capped = maps.tanh(raw / softcap) * softcap if softcap else raw
     if mask is not None:

@@ -103,7 +103,7 @@ def _max_pool(node: OnnxNode) -> list[Tensor]:
         rest, offsets = offsets, views.full((), 0, offsets.dtype)
         for size in reversed(sizes):
             offsets, rest = offsets * size + maps.fmod(rest, size), maps.quotient(rest, size)
-    planes = views.reshape(views.iota(x.shape[0] * x.shape[1]), (*x.shape[:2], *[1] * len(sizes)))
+    planes = views.numbered((*x.shape[:2], *[1] * len(sizes)))
     return [best, planes * product(sizes) + offsets]
 
 
@@ -169,7 +169,7 @@ def _col2im(node: OnnxNode) -> Tensor:
 @operator("LRN")
 def _local_response_norm(node: OnnxNode) -> Tensor:
     given, size = node.input(0), node.attr("size")
-    x = views.move_axis(cast(given, given.dtype.widened), 1, -1)
+    x = views.move_axis(maps.widen(given), 1, -1)
     neighbours = Sliding.over(x.shape[-1:], size, pads=[((size - 1) // 2, size // 2)])
     energy = reductions.sum(windows.window(x * x, neighbours), -1)
     base = node.attr("bias", 1.0) + node.attr("alpha", 1e-4) / size * energy

@@ -8,16 +8,10 @@ from tensorweld.frontends.onnx.known import Computed, sizes_tensor
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor, constant
-from tensorweld.ir.size import Size
 from tensorweld.ops import maps, math, views
 from tensorweld.ops.shapes import normalize_axis
 
 _LITERAL_DTYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
-
-
-def positions_along(count: Size, axes_after: int) -> Tensor:
-    """0, 1, ... up to `count`, shaped to broadcast along one axis."""
-    return views.reshape(views.iota(count), (count,) + (1,) * axes_after)
 
 
 @operator("Constant")
@@ -72,8 +66,7 @@ def eye_like(node: OnnxNode) -> Tensor:
     x = node.input(0)
     if x.rank != 2:
         raise ModelError("it takes a matrix")
-    rows, columns = positions_along(x.shape[0], 1), positions_along(x.shape[1], 0)
-    on_diagonal = maps.equal(columns - rows, node.attr("k", 0))
+    on_diagonal = maps.equal(views.above_diagonal(*x.shape), node.attr("k", 0))
     return maps.cast(on_diagonal, node.dtype_attr("dtype", x.dtype))
 
 
@@ -84,7 +77,7 @@ def one_hot(node: OnnxNode) -> Tensor:
     axis = normalize_axis(node.attr("axis", -1), indices.rank + 1)
     indices = views.expand_dims(maps.where(indices < 0, indices + depth, indices), axis)
     off, on = (views.reshape(value, ()) for value in views.split(values, [1, 1], 0))
-    return maps.where(maps.equal(indices, positions_along(depth, indices.rank - 1 - axis)), on, off)
+    return maps.where(maps.equal(indices, views.iota(depth, indices.rank - 1 - axis)), on, off)
 
 
 @operator("MelWeightMatrix")

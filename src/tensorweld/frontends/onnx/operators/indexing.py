@@ -2,7 +2,6 @@
 
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode
-from tensorweld.frontends.onnx.operators.creation import positions_along
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import DType
@@ -110,7 +109,7 @@ def tensor_scatter(node: OnnxNode) -> Tensor:
     axis = normalize_axis(node.attr("axis", -2), cache.rank)
     if axis == 0 or update.rank != cache.rank:
         raise ModelError("it needs a batch axis, and an update with the rank of the cache")
-    index = positions_along(update.shape[axis], cache.rank - 1 - axis)
+    index = views.iota(update.shape[axis], cache.rank - 1 - axis)
     if node.has_input(2):
         index = index + views.reshape(node.input(2), (-1,) + (1,) * (cache.rank - 1))
     if node.choice("mode", "linear", "circular") == "circular":
@@ -123,7 +122,7 @@ def reverse_sequence(node: OnnxNode) -> Tensor:
     x, time, batch = node.input(0), node.attr("time_axis", 0), node.attr("batch_axis", 1)
     if {time, batch} != {0, 1} or x.rank < 2:
         raise ModelError("the time and batch axes must be the first two")
-    steps = positions_along(x.shape[time], x.rank - 1 - time)
+    steps = views.iota(x.shape[time], x.rank - 1 - time)
     lengths = views.reshape(node.input(1), (x.shape[batch],) + (1,) * (x.rank - 1 - batch))
     index = maps.where(steps < lengths, lengths - 1 - steps, steps)
     return indexing.gather(x, [index], indexing.along_axis(x.rank, time), x.shape)

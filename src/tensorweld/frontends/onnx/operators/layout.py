@@ -9,7 +9,7 @@ from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Poly, Shape, Size, maximum, minimum, product, substitute
-from tensorweld.ops import maps, views
+from tensorweld.ops import maps, repeating, views
 from tensorweld.ops.shapes import broadcast_shapes, normalize_axes, normalize_axis
 
 
@@ -103,10 +103,7 @@ def tile(node: OnnxNode) -> Tensor:
     x, repeats = node.input(0), node.sizes(1)
     if len(repeats) != x.rank:
         raise ModelError(f"it needs {x.rank} repeats, not {len(repeats)}")
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spaced = views.reshape(x, [part for size in x.shape for part in (1, size)])
-    copies = views.broadcast_to(spaced, [part for pair in pairs for part in pair])
-    return views.reshape(copies, [count * size for count, size in pairs])
+    return repeating.tile(x, repeats)
 
 
 @operator("Concat")

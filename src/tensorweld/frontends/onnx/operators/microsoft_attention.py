@@ -7,11 +7,9 @@ from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.operators.attention import (
     combined,
     distances,
-    merge_heads,
     per_sample,
     rotate,
     rotate_input,
-    split_heads,
 )
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_equal
@@ -20,6 +18,7 @@ from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, maximum
 from tensorweld.ops import indexing, maps, nn, views
 from tensorweld.ops.maps import cast, where
+from tensorweld.ops.nn.transformer import merge_heads, split_heads
 
 microsoft = partial(operator, domain="com.microsoft")
 
@@ -133,7 +132,7 @@ def multi_head_attention(node: OnnxNode) -> list[Tensor]:
 def _appended(cache: Tensor | None, new: Tensor, starts: Tensor, length: Size) -> Tensor:
     """A cache of `length`, with each sample's new rows at its own start and zeros after them."""
     batch, heads, count, depth = new.shape
-    step = views.reshape(views.iota(length), (length, 1)) - starts
+    step = views.iota(length, 1) - starts
     shape = (batch, heads, length, depth)
     moved = indexing.gather(new, [step], (0, 1, None, 3), shape, clamp=True)
     fresh = where(step < count, moved, 0)

@@ -25,7 +25,8 @@ from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import ceil_div
 from tensorweld.ops import indexing, nn, quantization, views
 from tensorweld.ops.maps import cast
-from tensorweld.ops.quantization import centered, integer_matmul
+from tensorweld.ops.matmul import widening_matmul
+from tensorweld.ops.quantization import centered
 from tensorweld.ops.shapes import normalize_axis
 
 
@@ -36,7 +37,7 @@ def _rescaled(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
 
 @microsoft("MatMulIntegerToFloat")
 def matmul_integer_to_float(node: OnnxNode) -> Tensor:
-    sums = integer_matmul(centered_input(node, 0, 4, -2), centered_input(node, 1, 5, -1))
+    sums = widening_matmul(centered_input(node, 0, 4, -2), centered_input(node, 1, 5, -1))
     scale = scale_input(node, 2, sums, -2) * scale_input(node, 3, sums, -1)
     return cast(_rescaled(sums, scale, node.optional(6)), node.input(2).dtype)
 
@@ -44,7 +45,7 @@ def matmul_integer_to_float(node: OnnxNode) -> Tensor:
 @microsoft("DynamicQuantizeMatMul")
 def dynamic_matmul(node: OnnxNode) -> Tensor:
     steps, scale, zero = quantization.quantize_dynamically(node.input(0))
-    sums = integer_matmul(centered(steps, zero), centered_input(node, 1, 3, -1))
+    sums = widening_matmul(centered(steps, zero), centered_input(node, 1, 3, -1))
     return _rescaled(sums, scale * scale_input(node, 2, sums, -1), node.optional(4))
 
 
@@ -52,7 +53,7 @@ def dynamic_matmul(node: OnnxNode) -> Tensor:
 def attention(node: OnnxNode) -> list[Tensor]:
     flags = ("do_rotary", "past_present_share_buffer")
     refuse_extras(node, inputs_from=9, outputs_from=2, flags=flags)
-    sums = integer_matmul(centered_input(node, 0, 6, -2), centered_input(node, 1, 7, -1))
+    sums = widening_matmul(centered_input(node, 0, 6, -2), centered_input(node, 1, 7, -1))
     scale = scale_input(node, 3, sums, -2) * scale_input(node, 4, sums, -1)
     projected = cast(_rescaled(sums, scale, node.input(2)), node.input(2).dtype)
     return attend_projected(node, projected, node.optional(5), node.optional(8))
@@ -62,7 +63,7 @@ def attention(node: OnnxNode) -> list[Tensor]:
 def gemm(node: OnnxNode) -> Tensor:
     left = transposed(node, centered_input(node, 0, 2, 0), "A")
     right = transposed(node, centered_input(node, 3, 5, 0 if node.attr("transB", 0) else 1), "B")
-    sums = integer_matmul(left, right)
+    sums = widening_matmul(left, right)
     if node.has_input(6):
         sums = sums + node.input(6)
     scale = scale_input(node, 1, sums, 0) * scale_input(node, 4, sums, 1) * node.attr("alpha", 1.0)

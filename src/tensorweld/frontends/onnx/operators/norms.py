@@ -5,18 +5,14 @@ from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
-from tensorweld.ops import indexing, maps, nn, reductions, views
-from tensorweld.ops.maps import cast, equal, where
+from tensorweld.ops import indexing, maps, nn, reductions, repeating, views
+from tensorweld.ops.maps import cast, equal, where, widen
 from tensorweld.ops.math import isfinite, rsqrt
 from tensorweld.ops.shapes import normalize_axes, normalize_axis, require_broadcasts_to
 
 
 def _epsilon(node: OnnxNode, default: float = 1e-5) -> float:
     return float(node.attr("epsilon", default))
-
-
-def _wide(x: Tensor) -> Tensor:
-    return cast(x, x.dtype.widened)
 
 
 def _parameter(node: OnnxNode, position: int, like: Tensor) -> Tensor | None:
@@ -33,7 +29,7 @@ def _trailing_axes(node: OnnxNode, x: Tensor) -> tuple[int, ...]:
 
 def _statistics(x: Tensor, axes: tuple[int, ...], epsilon: float, dtype: DType) -> list[Tensor]:
     """The mean and the inverse of the deviation, which training keeps."""
-    mean, _, variance = nn.moments(_wide(x), axes)
+    mean, _, variance = nn.moments(widen(x), axes)
     return [cast(mean, dtype), cast(rsqrt(variance + epsilon), dtype)]
 
 
@@ -49,7 +45,7 @@ def layer_norm(node: OnnxNode) -> list[Tensor]:
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(node: OnnxNode) -> list[Tensor]:
-    x = _wide(node.input(0))
+    x = widen(node.input(0))
     axes, epsilon = _trailing_axes(node, x), _epsilon(node)
     result = cast(nn.rms_norm(x, _parameter(node, 1, x), epsilon, axes), node.input(1).dtype)
     inverse = rsqrt(reductions.mean(x * x, axes, keepdims=True) + epsilon)
@@ -58,9 +54,9 @@ def rms_norm(node: OnnxNode) -> list[Tensor]:
 
 @operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain="com.microsoft")
 def skip_norm(node: OnnxNode) -> list[Tensor]:
-    x, centred = _wide(node.input(0)), node.op_type == "SkipLayerNormalization"
+    x, centred = widen(node.input(0)), node.op_type == "SkipLayerNormalization"
     bias, epsilon = _parameter(node, 4 if centred else 3, x), _epsilon(node, 1e-12)
-    total = (x if bias is None else x + bias) + _wide(node.input(1))
+    total = (x if bias is None else x + bias) + widen(node.input(1))
     gamma, last = _parameter(node, 2, x), (x.rank - 1,)
     if centred:
         result = nn.layer_norm(total, gamma, _parameter(node, 3, x), epsilon)
@@ -90,7 +86,7 @@ def embedding_norm(node: OnnxNode) -> list[Tensor]:
 
 @operator("BatchNormalization")
 def batch_norm(node: OnnxNode) -> list[Tensor]:
-    x = _wide(node.input(0))
+    x = widen(node.input(0))
     gamma, beta, mean, variance = (cast(node.input(n), x.dtype) for n in range(1, 5))
     running = []
     if node.attr("training_mode", 0):
@@ -117,11 +113,7 @@ def instance_norm(node: OnnxNode) -> Tensor:
 def group_norm(node: OnnxNode) -> Tensor:
     (x, gamma, beta), groups = node.inputs, node.attr("num_groups")
     if node.opset < 21:  # The scale and the shift were given for each group.
-        spread = (groups, x.shape[1] // groups)
-        gamma, beta = (
-            views.reshape(views.broadcast_to(views.expand_dims(y, 1), spread), [x.shape[1]])
-            for y in (gamma, beta)
-        )
+        gamma, beta = (repeating.repeat(y, 0, x.shape[1] // groups) for y in (gamma, beta))
     return nn.group_norm(x, groups, gamma, beta, _epsilon(node))
 
 
@@ -138,13 +130,13 @@ def mean_variance_norm(node: OnnxNode) -> Tensor:
     """Older bodies take the variance as a difference of means, which cancels badly."""
     x = node.input(0)
     axes = normalize_axes(node.attr("axes", (0, 2, 3)) or None, x.rank)
-    _, centred, variance = nn.moments(_wide(x), axes)
+    _, centred, variance = nn.moments(widen(x), axes)
     return cast(centred / (maps.sqrt(variance) + _epsilon(node, 1e-9)), x.dtype)
 
 
 @operator("LpNormalization")
 def lp_norm(node: OnnxNode) -> Tensor:
-    x, axis, order = _wide(node.input(0)), node.attr("axis", -1), node.attr("p", 2)
+    x, axis, order = widen(node.input(0)), node.attr("axis", -1), node.attr("p", 2)
     if order not in (1, 2):
         raise ModelError(f"its p must be 1 or 2, not {order}")
     # Dividing by the peak first keeps the sum from overflowing or vanishing.

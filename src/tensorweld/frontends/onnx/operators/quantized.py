@@ -10,9 +10,10 @@ from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.size import ceil_div
-from tensorweld.ops import conv, quantization, views
+from tensorweld.ops import conv, quantization, repeating, views
 from tensorweld.ops.maps import cast
-from tensorweld.ops.quantization import centered, integer_matmul, saturate
+from tensorweld.ops.matmul import widening_matmul
+from tensorweld.ops.quantization import centered, saturate
 from tensorweld.ops.shapes import normalize_axis, replace_at
 
 
@@ -20,11 +21,8 @@ def repeated(x: Tensor, axis: int, times: int, like: Tensor) -> Tensor:
     """Each element `times` over along `axis`, cut to the length of `like`."""
     length = like.shape[axis]
     blocks = require_equal(x.shape[axis], ceil_div(length, times), "each block needs a scale")
-    spread = views.expand_dims(x, axis + 1)
-    spread = views.broadcast_to(spread, replace_at(x.shape, axis, blocks, times))
-    return views.narrow(
-        views.reshape(spread, replace_at(x.shape, axis, blocks * times)), axis, 0, length
-    )
+    x = views.reshape(x, replace_at(x.shape, axis, blocks))
+    return views.narrow(repeating.repeat(x, axis, times), axis, 0, length)
 
 
 def along(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -94,7 +92,7 @@ def quantize_dynamically(node: OnnxNode) -> tuple[Tensor, Tensor, Tensor]:
 
 @operator("MatMulInteger")
 def matmul_integer(node: OnnxNode) -> Tensor:
-    return integer_matmul(centered_input(node, 0, 2, -2), centered_input(node, 1, 3, -1))
+    return widening_matmul(centered_input(node, 0, 2, -2), centered_input(node, 1, 3, -1))
 
 
 def requantized(sums: Tensor, scale: Tensor, output_scale: Tensor, zero: Tensor) -> Tensor:
@@ -109,7 +107,7 @@ def scale_input(node: OnnxNode, position: int, x: Tensor, axis: int) -> Tensor:
 
 @operator("QLinearMatMul")
 def linear_matmul(node: OnnxNode) -> Tensor:
-    sums = integer_matmul(centered_input(node, 0, 2, -2), centered_input(node, 3, 5, -1))
+    sums = widening_matmul(centered_input(node, 0, 2, -2), centered_input(node, 3, 5, -1))
     scale = scale_input(node, 1, sums, -2) * scale_input(node, 4, sums, -1)
     return requantized(sums, scale, node.input(6), node.input(7))
 

@@ -10,7 +10,7 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape
-from tensorweld.ops import control, views
+from tensorweld.ops import control, maps, views
 from tensorweld.ops.maps import cast, where
 from tensorweld.ops.math import clip
 
@@ -133,7 +133,7 @@ def _one_direction(
     sequences = [x @ views.matrix_transpose(own(1)) + biases()[0]]
     if node.has_input(4):
         lengths = views.reshape(cast(node.input(4), DType.INT64), (batch, 1))
-        sequences.append(views.reshape(views.iota(length), (length, 1, 1)) < lengths)
+        sequences.append(views.iota(length, 2) < lengths)
     initial = [own(5 + n, (batch, hidden), node.attr("layout", 0)) for n in range(state_count)]
     initial = [views.reshape(state, (batch, hidden)) for state in initial]
     final, outputs = _fold(step, initial, [views.flip(y, 0) if backwards else y for y in sequences])
@@ -145,7 +145,7 @@ def _one_direction(
 @operator(*_KINDS)
 def recurrent(node: OnnxNode) -> list[Tensor]:
     given, batch_axis = node.input(0), 0 if node.attr("layout", 0) else 1
-    x = views.move_axis(cast(given, given.dtype.widened), batch_axis, 1)
+    x = views.move_axis(maps.widen(given), batch_axis, 1)
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     passes = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     defaults = _KINDS[node.op_type][1]

@@ -11,7 +11,7 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Size, ceil_div, maximum
-from tensorweld.ops import maps, resample, sampling, views
+from tensorweld.ops import maps, repeating, resample, sampling, views
 from tensorweld.ops.maps import cast, where
 from tensorweld.ops.shapes import normalize_axes, normalize_axis
 
@@ -149,7 +149,7 @@ def _resize(node: OnnxNode) -> Tensor:
                 if old:
                     rounding = "ceil" if axis.scale and axis.scale < 1 else "floor"
                 if axis.factor and _repeats(transform, rounding):
-                    result = resample.repeat(result, axis.index, axis.factor)
+                    result = repeating.repeat(result, axis.index, axis.factor)
                 else:
                     coordinates[axis.index] = _ROUNDINGS[rounding](coordinate)
             elif mode == "cubic" or node.attr("antialias", 0) or cropping:

@@ -38,7 +38,7 @@ def _affine_grid(node: OnnxNode) -> Tensor:
 def _deform_conv(node: OnnxNode) -> Tensor:
     """Sample each tap at its own place, as `[n, offset groups, channels, taps, *out]`."""
     given, weight = node.input(0), node.input(1)
-    x, dtype = cast(given, given.dtype.widened), given.dtype.widened
+    x, dtype = maps.widen(given), given.dtype.widened
     options = conv_options(node, x, weight)
     groups, families = options.pop("groups"), node.attr("offset_group", 1)
     if min(groups, families) < 1:
@@ -76,7 +76,7 @@ def _feature_maps(node: OnnxNode, columns: int) -> tuple[Tensor, list[Tensor]]:
         )
     regions = views.reshape(cast(regions, x.dtype.widened), (regions.shape[0], columns))
     parts = views.split(regions, [1] * columns, 1)
-    return cast(x, x.dtype.widened), [views.squeeze(part, 1) for part in parts]
+    return maps.widen(x), [views.squeeze(part, 1) for part in parts]
 
 
 @operator("RoiAlign")

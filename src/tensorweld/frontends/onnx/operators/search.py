@@ -52,16 +52,13 @@ def unique(node: OnnxNode) -> list[Tensor]:
 def top_k(node: OnnxNode) -> list[Tensor]:
     x = node.input(0)
     axis = normalize_axis(node.attr("axis", -1), x.rank)
-    size = x.shape[axis]
     [k] = node.sizes(1) if node.opset >= 10 else [node.attr("k")]
-    require_at_most(k, size, "k cannot be more than the size of the axis")
-    if not node.attr("largest", 1):
-        order = reductions.argsort(x, axis)
-    elif k == 1:
+    require_at_most(k, x.shape[axis], "k cannot be more than the size of the axis")
+    largest = bool(node.attr("largest", 1))
+    if largest and k == 1:
         order = reductions.argmax(x, axis, keepdims=True)
-    else:  # Sorting the reversed axis leaves the earlier of two equal elements ahead.
-        order = size - 1 - views.flip(reductions.argsort(views.flip(x, axis), axis), axis)
-    order = views.narrow(order, axis, 0, k)
+    else:
+        order = views.narrow(reductions.argsort(x, axis, largest), axis, 0, k)
     return [indexing.gather(x, [order], indexing.along_axis(x.rank, axis), order.shape), order]
 
 

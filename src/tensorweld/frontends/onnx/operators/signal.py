@@ -2,7 +2,6 @@
 
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode
-from tensorweld.frontends.onnx.operators.creation import positions_along
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.node import Tensor
@@ -35,7 +34,7 @@ def stft(node: OnnxNode) -> Tensor:
     natural = signal.shape[1] if window is None else window.size
     [length] = node.sizes(3) if node.has_input(3) else [natural]
     require_at_most(length, signal.shape[1], "the signal must be as long as one frame")
-    starts = positions_along((signal.shape[1] - length) // step + 1, 1) * step
+    starts = views.iota((signal.shape[1] - length) // step + 1, 1) * step
     frames = indexing.take(signal, starts + views.iota(length), 1)
     if window is not None:
         frames = frames * views.reshape(window, (length, 1))

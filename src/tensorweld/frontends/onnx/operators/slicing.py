@@ -4,13 +4,11 @@ from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.demands import Demands, scalar_of
 from tensorweld.frontends.onnx.known import Computed
-from tensorweld.frontends.onnx.operators.creation import positions_along
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most, require_equal
-from tensorweld.ir.dtype import DType
-from tensorweld.ir.node import Tensor, as_tensor
+from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, ceil_div, maximum, minimum, provably_at_most
-from tensorweld.ops import indexing, maps, math, views
+from tensorweld.ops import maps, math, repeating, views
 from tensorweld.ops.shapes import normalize_axes, normalize_axis
 
 _TO_THE_END = 2**31 - 1
@@ -100,21 +98,8 @@ def pad(node: OnnxNode) -> Tensor:
         return views.pad(x, widths, node.scalar(2) if node.has_input(2) else node.attr("value", 0))
     x = views.pad(x, [(minimum(before, 0), minimum(after, 0)) for before, after in widths])
     for axis, (before, after) in enumerate(widths):
-        x = _pad_from_inside(x, axis, maximum(before, 0), maximum(after, 0), mode)
+        x = repeating.pad_from_inside(x, axis, maximum(before, 0), maximum(after, 0), mode)
     return x
-
-
-def _pad_from_inside(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    if before == after == 0:
-        return x
-    size = x.shape[axis]
-    index = views.iota(before + size + after) - before
-    if mode == "wrap":
-        index = math.mod(index, size)
-    elif mode == "reflect":
-        last = as_tensor(size - 1, DType.INT64)
-        index = last - maps.abs(maps.fmod(maps.abs(index), maximum(2 * size - 2, 1)) - last)
-    return indexing.take(x, index, axis, clamp=True)
 
 
 @operator("Trilu")
@@ -122,6 +107,6 @@ def triangle(node: OnnxNode) -> Tensor:
     x = node.input(0)
     if x.rank < 2:
         raise ModelError("it needs two axes or more")
-    diagonal = positions_along(x.shape[-1], 0) - positions_along(x.shape[-2], 1)
+    diagonal = views.above_diagonal(*x.shape[-2:])
     offset = node.scalar(1) if node.has_input(1) else 0
     return maps.where(diagonal >= offset if node.attr("upper", 1) else diagonal <= offset, x, 0)

@@ -1,7 +1,6 @@
-"""Softmax and its relatives, and the activations that have no attributes."""
+"""Softmax and its relatives."""
 
 from tensorweld.frontends.onnx.context import OnnxNode
-from tensorweld.frontends.onnx.operators.creation import positions_along
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Node, Tensor
@@ -10,13 +9,6 @@ from tensorweld.ops import maps, math, reductions, views
 from tensorweld.ops.nn import activations
 from tensorweld.ops.regions import block
 from tensorweld.ops.shapes import normalize_axis
-
-_ACTIVATIONS = {"Relu": activations.relu, "Sigmoid": activations.sigmoid, "Tanh": activations.tanh}
-
-
-@operator(*_ACTIVATIONS)
-def activation(node: OnnxNode) -> Tensor:
-    return _ACTIVATIONS[node.op_type](node.input(0))
 
 
 def _axes(node: OnnxNode) -> range:
@@ -84,5 +76,5 @@ def hardmax(node: OnnxNode) -> Tensor:
     count, after = product(x.shape[axis] for axis in axes), x.shape[axes.stop :]
     merged = views.reshape(x, (*x.shape[: axes.start], count, *after))
     winner = reductions.argmax(merged, axes.start, keepdims=True)
-    chosen = maps.equal(winner, positions_along(count, len(after)))
+    chosen = maps.equal(winner, views.iota(count, len(after)))
     return views.reshape(maps.cast(chosen, x.dtype), x.shape)

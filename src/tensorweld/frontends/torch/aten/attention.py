@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless, widen
+from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.node import Operand, Tensor, as_tensor
-from tensorweld.ir.size import Size
+from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ops import maps, nn, reductions, views
-from tensorweld.ops import math as functions
+from tensorweld.ops.maps import widen
+from tensorweld.ops.nn.transformer import default_scale, in_groups, merge_heads, split_heads
 from tensorweld.ops.views import matrix_transpose
 
 _KEY_PADDING_MASK = 1
@@ -32,27 +32,19 @@ class _Attention(NamedTuple):
         mask: Tensor | None,
         scale: Operand | None,
     ) -> "_Attention":
-        heads, groups, depth = query.shape[1], key.shape[1], query.shape[-1]
+        heads, groups = query.shape[1], key.shape[1]
 
         def grouped(x: Tensor) -> Tensor:
-            return widen(x) if heads == groups or x.rank < 4 else _split_heads(widen(x), groups)
+            return widen(x) if heads == groups or x.rank < 4 else in_groups(widen(x), groups)
 
         query, key, value = map(grouped, (query, key, value))
-        if scale is None and isinstance(depth, int):
-            scale = 1 / math.sqrt(depth)
-        elif scale is None:
-            scale = functions.rsqrt(as_tensor(depth, query.dtype))
+        scale = default_scale(query) if scale is None else scale
         scores = (query @ matrix_transpose(key)) * scale
         if mask is not None:
             scores = scores + maps.cast(grouped(mask), scores.dtype)
         if causal:
             scores = maps.where(nn.causal_mask(*scores.shape[-2:]), scores, -math.inf)
         return _Attention(query, key, value, scale, scores)
-
-
-def _split_heads(x: Tensor, groups: Size) -> Tensor:
-    batch, heads, *rest = x.shape
-    return views.reshape(x, (batch, *((1, 1) if heads == 1 else (groups, heads // groups)), *rest))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
@@ -144,12 +136,9 @@ def _encoder_layer(call: Call, x: Tensor, width: int, heads: int, *rest: Any) ->
         return nn.linear(x, matrix_transpose(weight), bias)
 
     def attend(x: Tensor) -> Tensor:
-        query, key, value = (
-            views.move_axis(views.reshape(part, (batch, length, heads, width // heads)), 2, 1)
-            for part in views.split(linear(x, *joined), [width] * 3, -1)
-        )
-        mixed = views.move_axis(nn.attention(query, key, value, visible), 1, 2)
-        return linear(views.reshape(mixed, x.shape), *projection)
+        parts = views.split(linear(x, *joined), [width] * 3, -1)
+        query, key, value = (split_heads(part, heads) for part in parts)
+        return linear(merge_heads(nn.attention(query, key, value, visible)), *projection)
 
     def feed_forward(x: Tensor) -> Tensor:
         return linear((nn.gelu if is_gelu else nn.relu)(linear(x, *up)), *down)

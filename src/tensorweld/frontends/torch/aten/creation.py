@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless, to_dtype, widen
+from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless, to_dtype
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ir.size import Shape
 from tensorweld.ops import maps, random, views
+from tensorweld.ops.maps import widen
 
 
 @lowers("scalar_tensor")

@@ -8,7 +8,6 @@ from tensorweld.frontends.torch.aten.registry import (
     lowers,
     refuse_unless,
     to_dtype,
-    widen,
     with_an_axis,
 )
 from tensorweld.ir.dtype import DType
@@ -16,7 +15,7 @@ from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ir.size import Shape, Size
 from tensorweld.ops import indexing, maps, reductions, views
 from tensorweld.ops.indexing import Combine, Sources, along_axis
-from tensorweld.ops.shapes import broadcast_shapes
+from tensorweld.ops.maps import widen
 
 _COMBINES: dict[str | None, Combine] = {
     None: "replace",
@@ -114,15 +113,9 @@ def _subscript(
     """The index operands, sources and grid of `x[subscripts]`, where None is a colon."""
     given = {axis: index for axis, index in enumerate(subscripts) if index is not None}
     refuse_unless(all(index.dtype not in _MASKS for index in given.values()), "a boolean index")
-    picked = broadcast_shapes(*(index.shape for index in given.values()))
     # The indexed axes stay in place if they are neighbours, and otherwise come first.
     lead = min(given) if max(given) - min(given) + 1 == len(given) else 0
-    kept = [size for axis, size in enumerate(x.shape) if axis not in given]
-    grid = (*kept[:lead], *picked, *kept[lead:])
-    follow = iter([*range(lead), *range(lead + len(picked), len(grid))])
-    sources = tuple(None if axis in given else next(follow) for axis in range(x.rank))
-    after = (1,) * (len(kept) - lead)
-    return [views.reshape(index, index.shape + after) for index in given.values()], sources, grid
+    return indexing.subscript(x.shape, given, lead)
 
 
 @lowers("index.Tensor _unsafe_index")

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from tensorweld.frontends.torch.aten.registry import Call, lowers, widen
+from tensorweld.frontends.torch.aten.registry import Call, lowers
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Shape, product
 from tensorweld.ops import maps, nn, reductions, views
+from tensorweld.ops.maps import widen
 from tensorweld.ops.math import rsqrt
 
 Axes: TypeAlias = tuple[int, ...]

@@ -1,9 +1,10 @@
 """Matrix products."""
 
-from tensorweld.frontends.torch.aten.registry import Call, lowers, scaled, widen
+from tensorweld.frontends.torch.aten.registry import Call, lowers, scaled
 from tensorweld.frontends.torch.border import before_reshapes
 from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ops import views
+from tensorweld.ops.maps import widen
 from tensorweld.ops.matmul import matmul
 
 

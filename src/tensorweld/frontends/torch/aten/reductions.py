@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tensorweld.frontends.torch.aten.registry import Call, lowers, widen, with_an_axis
+from tensorweld.frontends.torch.aten.registry import Call, lowers, with_an_axis
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size
 from tensorweld.ops import indexing, maps, nn, reductions, views
 from tensorweld.ops import math as functions
+from tensorweld.ops.maps import widen
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -96,19 +97,12 @@ def _cumprod(call: Call, x: Tensor, axis: int, **_: Any) -> Tensor:
     return reductions.cumprod(with_an_axis(_accumulated(call, x)), axis)
 
 
-def _order(x: Tensor, axis: int, descending: bool) -> Tensor:
-    if not descending:
-        return reductions.argsort(x, axis)
-    # Reversed twice, so that equal elements stay in their order.
-    return x.shape[axis] - 1 - views.flip(reductions.argsort(views.flip(x, axis), axis), axis)
-
-
 @lowers("sort.default sort.stable")
 def _sort(
     call: Call, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> tuple[Tensor, Tensor]:
     x = with_an_axis(x)
-    order = _order(x, dim, descending)
+    order = reductions.argsort(x, dim, descending)
     return indexing.take_along_axis(x, order, dim), order
 
 
@@ -117,7 +111,7 @@ def _top(
     call: Call, x: Tensor, count: Size, axis: int = -1, largest: bool = True, ordered: bool = True
 ) -> tuple[Tensor, Tensor]:
     x = with_an_axis(x)
-    order = views.narrow(_order(x, axis, largest), axis, 0, count if call.shape else 1)
+    order = views.narrow(reductions.argsort(x, axis, largest), axis, 0, count if call.shape else 1)
     return indexing.take_along_axis(x, order, axis), order
 
 

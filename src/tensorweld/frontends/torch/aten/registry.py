@@ -96,10 +96,6 @@ def to_dtype(value: Operand, dtype: DType) -> Tensor:
         return constant(np.asarray(value).astype(dtype.numpy))
 
 
-def widen(x: Tensor) -> Tensor:
-    return maps.cast(x, x.dtype.widened)
-
-
 def scaled(x: Tensor, factor: Operand) -> Tensor:
     return x if factor == 1 else x * to_dtype(factor, x.dtype)
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tensorweld.autodiff import gradients, watch
-from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless, widen
+from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape
-from tensorweld.ops import conv, indexing, pooling, reductions, resample, sampling, views
+from tensorweld.ops import conv, pooling, reductions, repeating, resample, sampling, views
+from tensorweld.ops.maps import widen
 from tensorweld.ops.windows import per_axis
 
 Ints: TypeAlias = Sequence[int]
@@ -126,8 +127,8 @@ _smooth_resize_rules("_upsample_bicubic2d_aa", "cubic")
 @lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
 def _replication_pad_backward(call: Call, grad: Tensor, x: Tensor, widths: Shape) -> Tensor:
     def pad(x: Tensor) -> Tensor:
-        for back, before in enumerate(widths[::2], 1):
-            x = indexing.take(x, views.iota(grad.shape[-back]) - before, -back, clamp=True)
+        for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+            x = repeating.pad_from_inside(x, -back, before, after, "edge")
         return x
 
     return _pull_back(pad, grad, x)[0]

@@ -9,7 +9,7 @@ from tensorweld.frontends.torch.border import Layout, before_reshapes, nested_vi
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ir.size import Shape, Size, maximum, minimum
-from tensorweld.ops import indexing, maps, views, windows
+from tensorweld.ops import indexing, maps, repeating, views, windows
 from tensorweld.ops.shapes import normalize_axis, replace_at
 
 
@@ -136,9 +136,7 @@ def _flip(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @lowers("repeat")
 def _repeat(call: Call, x: Tensor, counts: Shape) -> Tensor:
-    shape = (1,) * (len(counts) - x.rank) + x.shape
-    spaced = views.reshape(x, [n for size in shape for n in (1, size)])
-    return views.broadcast_to(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
+    return repeating.tile(x, counts)
 
 
 @lowers("constant_pad_nd")
@@ -204,15 +202,11 @@ def _as_strided(
     return indexing.take(flat, places, 0)
 
 
-def _above_diagonal(x: Tensor) -> Tensor:
-    return views.iota(x.shape[-1]) - views.expand_dims(views.iota(x.shape[-2]), 1)
-
-
 @lowers("tril")
 def _lower_triangle(call: Call, x: Tensor, diagonal: Size = 0) -> Tensor:
-    return maps.where(_above_diagonal(x) <= diagonal, x, 0)
+    return maps.where(views.above_diagonal(*x.shape[-2:]) <= diagonal, x, 0)
 
 
 @lowers("triu")
 def _upper_triangle(call: Call, x: Tensor, diagonal: Size = 0) -> Tensor:
-    return maps.where(_above_diagonal(x) >= diagonal, x, 0)
+    return maps.where(views.above_diagonal(*x.shape[-2:]) >= diagonal, x, 0)
