@@ -98,3 +98,7 @@ def graph(
     built = Graph(inputs, outputs)
     verify(built)
     return built
+
+
+def __dir__() -> list[str]:
+    return __all__

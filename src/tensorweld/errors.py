@@ -15,3 +15,7 @@ class UnsupportedError(TensorweldError):
 
 class InputError(TensorweldError):
     """An argument does not fit the program, or holds an index that is out of range."""
+
+
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
+"""What Python raises when code meets a file whose contents make no sense to it."""

@@ -85,3 +85,7 @@ warp_perspective = _public(geometry.warp_perspective)
 convert_color = _public(color.convert_color)
 normalize = _public(color.normalize)
 saturate_cast = _public(color.saturate_cast)
+
+
+def __dir__() -> list[str]:
+    return __all__

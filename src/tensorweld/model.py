@@ -76,7 +76,7 @@ class Model:
         A model that is compiled for each call's parameters reports on its latest plan.
         """
         if feeds is not None:
-            return self._apply(_report, feeds)
+            return self._apply(lambda executable, arrays: executable.report(arrays), feeds)
         if executable := self._executable or self._latest:
             return executable.report()
         return self._onnx_program().plan_without_call().report()
@@ -176,11 +176,6 @@ class Model:
 
 def _run(executable: Executable, arrays: list[Array]) -> list[Array]:
     return executable.run(arrays)
-
-
-def _report(executable: Executable, arrays: list[Array]) -> FusionReport:
-    pairs = zip(executable.graph.inputs, arrays, strict=True)
-    return executable.report({x.name: array.shape for x, array in pairs})
 
 
 def compile(

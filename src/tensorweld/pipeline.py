@@ -62,7 +62,7 @@ def compile_graph(source: Graph, options: Options, progress: Progress | None = N
         program = _cpu_program(fused, options, ())
         plan = Plan(program, options.threads, progress)
         executable = CpuExecutable(source, graph, fused, program, plan)
-    if _report_wanted():
+    if report_wanted():
         print(executable.report())
     return executable
 
@@ -101,10 +101,10 @@ def run_passes(graph: Graph, passes: Iterable[Pass], verbose: bool = False) -> G
     if not isinstance(graph, Graph):
         raise InputError(f"run_passes takes a tw.Graph, not {type(graph).__name__}.")
     result = runner.run_passes(graph, passes, verbose)
-    if _report_wanted():
+    if report_wanted():
         compile_graph(result, Options())
     return result
 
 
-def _report_wanted() -> bool:
+def report_wanted() -> bool:
     return os.environ.get("TENSORWELD_FUSION_REPORT") == "1"

@@ -4,3 +4,7 @@ from tensorweld.frontends.torch.recording import FallbackWarning
 from tensorweld.frontends.torch.reports import profile, report
 
 __all__ = ["FallbackWarning", "profile", "report"]
+
+
+def __dir__() -> list[str]:
+    return __all__

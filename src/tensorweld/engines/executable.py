@@ -51,26 +51,20 @@ class Executable(ABC):
         """A step's code, as "llvm" or "asm"."""
 
     def report(
-        self,
-        shapes: Mapping[str, tuple[int, ...]] | None = None,
-        seconds: Sequence[float] | None = None,
+        self, arrays: Sequence[Any] | None = None, seconds: Sequence[float] | None = None
     ) -> FusionReport:
-        """The figures are for inputs of these shapes, or else for typical ones."""
+        """The figures are for inputs of these arrays' shapes, or else for typical ones."""
         from tensorweld.report.compose import compose_report
 
         sizes: dict[str, int] = {}
-        if shapes:
-            given = [x for x in self.graph.inputs if x.name in shapes]
-            bind_sizes(given, [tuple(shapes[x.name]) for x in given], sizes)
+        if arrays is not None:
+            bind_sizes(self.graph.inputs, [tuple(array.shape) for array in arrays], sizes)
         return compose_report(self.fused, len(self.source.nodes), sizes, self.machine_code, seconds)
-
-    def _shapes_of(self, arrays: Sequence[Any]) -> dict[str, tuple[int, ...]]:
-        return {x.name: array.shape for x, array in zip(self.graph.inputs, arrays, strict=True)}
 
     def profile(self, arrays: Sequence[Any]) -> FusionReport:
         """The report, with each step's best time of a few runs."""
         runs = [self.timed(arrays) for _ in range(_PROFILED_RUNS)]
-        return self.report(self._shapes_of(arrays), [min(step) for step in zip(*runs, strict=True)])
+        return self.report(arrays, [min(step) for step in zip(*runs, strict=True)])
 
     def verify(self, arrays: Sequence[Array]) -> Verification:
         """Compare with the reference interpreter on the graph as it was given."""
@@ -92,7 +86,7 @@ class Executable(ABC):
             causes = "a pass, rounding that the graph magnifies" + hosts * ", random numbers"
             message += f" Every kernel agrees on its own inputs, which leaves: {causes}."
             return Verification(False, error, None, message)
-        kernel = self.report(self._shapes_of(arrays)).kernels[first]
+        kernel = self.report(arrays).kernels[first]
         where = ", ".join(kernel.origins[:3])
         message += f" The first kernel that differs is {first} ({where}), by {steps[first][1]:.1e}."
         return Verification(False, error, kernel, message)

@@ -13,6 +13,7 @@ import numpy as np
 from tensorweld.errors import TensorweldError
 from tensorweld.frontends import saved
 from tensorweld.options import Options
+from tensorweld.pipeline import report_wanted
 from tensorweld.runtime import cache, guards, plan_format
 from tensorweld.runtime.container import Writer
 
@@ -81,5 +82,5 @@ def _libraries() -> list[str]:
 
 
 def _may_skip_compiling(options: Options) -> bool:
-    watched = options.verbose or os.environ.get("TENSORWELD_FUSION_REPORT") or guards.GUARDING.get()
+    watched = options.verbose or report_wanted() or guards.GUARDING.get()
     return options.device == "cpu" and not options.passes and not watched

@@ -1,7 +1,7 @@
 """Where the nodes that are being built come from."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -23,19 +23,23 @@ def current_origin() -> str:
 
 
 @contextmanager
+def stamping_with(provenance: Provenance) -> Iterator[None]:
+    token = PROVENANCE.set(provenance)
+    try:
+        yield
+    finally:
+        PROVENANCE.reset(token)
+
+
 def stamping(
     origin: str | None = None, *, made_by: str | None = None, mark: str | None = None
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Stamp the nodes built inside. What is not given stays as it is outside."""
     outer = PROVENANCE.get()
-    token = PROVENANCE.set(
+    return stamping_with(
         Provenance(
             outer.origin if origin is None else origin,
             outer.made_by if made_by is None else made_by,
             outer.marks if mark is None else outer.marks | {mark},
         )
     )
-    try:
-        yield
-    finally:
-        PROVENANCE.reset(token)

@@ -31,3 +31,7 @@ def __getattr__(name: str) -> Any:
     if name != "backend":  # It loads the onnx package, which a warm start does without.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.backend")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -76,3 +76,7 @@ def run_node(
     opsets += [helper.make_opsetid(node.domain, 1)] if node.domain else []
     graph = helper.make_graph([node], "node", declared, outputs)
     return run_model(helper.make_model(graph, opset_imports=opsets), feeds, device, **kwargs)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -56,7 +56,7 @@ def compose_report(
             inputs=tuple(refer(x) for x in step.inputs if x.value is None),
             outputs=tuple(map(refer, step.outputs)),
             seconds=None if seconds is None else seconds[number],
-            render=partial(render, number),
+            _render=partial(render, number),
         )
         for number, step in enumerate(fused.steps)
     )

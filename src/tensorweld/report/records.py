@@ -37,7 +37,7 @@ class KernelReport:
     outputs: tuple[ValueRef, ...]
     seconds: float | None
     """Its time, in a report that comes from profiling."""
-    render: Callable[[str], str] = field(repr=False, compare=False)
+    _render: Callable[[str], str] = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         return text.format_kernel(self)
@@ -54,7 +54,7 @@ class KernelReport:
         """The kernel's code, as "loops", "llvm" or "asm", and for a GPU also as "triton"."""
         if form not in _FORMS:
             raise InputError(f"form must be one of {', '.join(map(repr, _FORMS))}, not {form!r}.")
-        return self.render(form)
+        return self._render(form)
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class FusionReport:
 
 
 def _kernel_document(kernel: KernelReport) -> dict[str, Any]:
-    stored = {name: value for name, value in vars(kernel).items() if name != "render"}
+    stored = {name: value for name, value in vars(kernel).items() if name != "_render"}
     return stored | {
         "gflops_per_second": kernel.gflops_per_second,
         "gigabytes_per_second": kernel.gigabytes_per_second,

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorweld import ops
-from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.errors import MALFORMED, ModelError, UnsupportedError
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import PRIMITIVES, Kind, Node, Op, Tensor, TensorType, constant
-from tensorweld.ir.provenance import PROVENANCE, Provenance
+from tensorweld.ir.provenance import Provenance, stamping_with
 from tensorweld.ir.size import (
     Atom,
     FloorDiv,
@@ -45,7 +45,6 @@ def _quotient(dividend: Size, divisor: Size) -> Size:
 
 
 _SIZE_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {"floor_div": _quotient, "min": minimum}
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 
 
 @contextmanager
@@ -53,7 +52,7 @@ def reading(name: str) -> Iterator[None]:
     """Whatever a malformed document makes go wrong, the caller hears of the file."""
     try:
         yield
-    except (*_MALFORMED, RecursionError, ModelError) as error:
+    except (*MALFORMED, RecursionError, ModelError) as error:
         if isinstance(error, ModelError) and str(error).startswith(name):
             raise
         raise ModelError(f"{name} does not hold a valid model: {error!r}.") from error
@@ -234,15 +233,10 @@ class Decoder:
         require_well_formed(op, inputs, attrs)
         origin, made_by = (typed(node.get(name, ""), str) for name in ("origin", "made_by"))
         marks = frozenset(typed(mark, str) for mark in node.get("marks", ()))
-        token = PROVENANCE.set(Provenance(origin, made_by, marks))
-        try:
-            return (
-                enclose(op, inputs, **attrs)
-                if op.kind is Kind.REGION
-                else op.apply(*inputs, **attrs)
-            )
-        finally:
-            PROVENANCE.reset(token)
+        with stamping_with(Provenance(origin, made_by, marks)):
+            if op.kind is Kind.REGION:
+                return enclose(op, inputs, **attrs)
+            return op.apply(*inputs, **attrs)
 
 
 def dtype_named(name: str) -> np.dtype[Any]:

@@ -26,7 +26,8 @@ from tensorweld.ir.graph import Graph
 from tensorweld.options import Options
 
 if TYPE_CHECKING:
-    from tensorweld.report import FusionReport
+    from tensorweld.pipeline import Executable
+    from tensorweld.report import FusionReport, Verification
 
 
 _PLAIN = frozenset({type(None), bool, str})
@@ -101,24 +102,23 @@ class JitFunction(Wrapper):
         call = Call(self._callee, args, kwargs)
         return Recorder(call, call.shapes, self._options.policy, closed=True).record().graph
 
-    def _prepared(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def _prepared(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Executable, list[Any]]:
         bound, values, _ = self._compiler.find(Call(self._callee, args, kwargs))
         return bound.executable, bound.inputs(values)
 
     def report(self, /, *args: Any, **kwargs: Any) -> FusionReport:
         """What fused in the plan that serves this call, and why the rest did not."""
         executable, arrays = self._prepared(args, kwargs)
-        pairs = zip(executable.graph.inputs, arrays, strict=True)
-        report: FusionReport = executable.report({x.name: array.shape for x, array in pairs})
-        return report
+        return executable.report(arrays)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> FusionReport:
         """The report, with the time that each kernel takes on these arguments."""
         executable, arrays = self._prepared(args, kwargs)
-        report: FusionReport = executable.profile(arrays)
-        return report
+        return executable.profile(arrays)
 
-    def verify(self, /, *args: Any, **kwargs: Any) -> Any:
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compare the kernels with the reference interpreter on these arguments."""
         executable, arrays = self._prepared(args, kwargs)
         return executable.verify(arrays)

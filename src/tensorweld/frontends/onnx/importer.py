@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.errors import MALFORMED, InputError, ModelError, UnsupportedError
 from tensorweld.frontends.onnx import schemas
 from tensorweld.frontends.onnx.context import OnnxNode, Value, as_value
 from tensorweld.frontends.onnx.demands import Assumptions, Demands
@@ -23,9 +23,6 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor, placeholder
 from tensorweld.ir.provenance import stamping
 from tensorweld.limits import MOST_NESTING, MOST_NODES
-
-# What a converter raises when a node's inputs or attributes make no sense for its operator.
-_NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 
 
 class _NodeError(ModelError):
@@ -122,7 +119,7 @@ class Scope:
         except UnsupportedError as error:
             self.tally.missing.setdefault(f"{source.full_type}: {str(error).rstrip('.')}", origin)
             raise _Blocked from None
-        except (ModelError, InputError, *_NONSENSE) as error:
+        except (ModelError, InputError, *MALFORMED) as error:
             given = ", ".join(str(x.type) for x in node.operands if isinstance(x, Tensor))
             cause = str(error).rstrip(".") or "its inputs or attributes do not fit"
             cause = cause.split(f"({given}): ", 1)[-1]  # A primitive lists the same operands.

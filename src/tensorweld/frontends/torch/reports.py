@@ -11,7 +11,8 @@ from tensorweld.report import FusionReport, KernelReport, ValueRef
 
 def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FusionReport:
     """Call `function`, and report every compiled graph that runs, backward ones included."""
-    return _joined(_steps_of(function, *args, **kwargs), _planned)
+    steps = _steps_of(function, *args, **kwargs)
+    return _joined(steps, lambda step: step.executable.report(step.arrays))
 
 
 def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FusionReport:
@@ -31,11 +32,6 @@ def _steps_of(
             'Pass the result of torch.compile(..., backend="tensorweld"), or code that calls it.'
         )
     return steps
-
-
-def _planned(step: SegmentStep) -> FusionReport:
-    inputs = zip(step.executable.graph.inputs, step.arrays, strict=True)
-    return step.executable.report({x.name: array.shape for x, array in inputs})
 
 
 def _left_to_torch(step: TorchStep) -> FusionReport:
