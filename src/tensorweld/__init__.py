@@ -1,5 +1,6 @@
 """tensorweld fuses a tensor program into a few native kernels and runs them."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -64,12 +65,23 @@ if TYPE_CHECKING:
     from tensorweld.report import FusionReport as FusionReport
 
 
+def _load(module: str) -> Any:
+    """Imports make many lasting objects, which the collector would walk over again and again."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return import_module(f"tensorweld.{name}")
+        return _load(f"tensorweld.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tensorweld' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(_load(_HOMES[name]), name)
     return value
 
 

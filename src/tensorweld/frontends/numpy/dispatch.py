@@ -1,7 +1,9 @@
 """The table from NumPy's functions to ours, and the protocols that lead into it."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,15 +16,31 @@ from tensorweld.ir.provenance import stamping
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+_FAMILIES = (
+    *("ufuncs", "reducing", "shaping", "selecting", "making", "gathering"),
+    *("products", "padding", "sorting", "inlining"),
+)
+"""The modules that fill the table, the most used first. Each loads, with its imports, on demand."""
+_table: dict[Any, Callable[..., Any]] = {}
+_loading = threading.RLock()
 
 
 def implements(*functions: Any) -> Callable[[F], F]:
     def register(implementation: F) -> F:
-        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        _table.update(dict.fromkeys(functions, implementation))
         return implementation
 
     return register
+
+
+def implementation_of(function: Any) -> Any:
+    """Our form of a function, or None."""
+    with _loading:
+        for family in _FAMILIES:
+            if function in _table:
+                break
+            import_module(f"{__package__}.{family}")
+    return _table.get(function)
 
 
 @contextmanager
@@ -60,4 +78,4 @@ class Traced:
     def run(self, key: Any, *args: Any) -> Any:
         self.require_active()
         with at_user_line():
-            return FUNCTIONS[key](*args)
+            return implementation_of(key)(*args)

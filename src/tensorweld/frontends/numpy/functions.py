@@ -4,7 +4,7 @@ import inspect
 from functools import cache
 from typing import Any
 
-from tensorweld.frontends.numpy.dispatch import FUNCTIONS, Traced, implements
+from tensorweld.frontends.numpy.dispatch import Traced, implementation_of, implements
 from tensorweld.frontends.numpy.operands import call_on_known, store, tensor_of
 
 _signature = cache(inspect.signature)
@@ -13,7 +13,7 @@ _signature = cache(inspect.signature)
 @implements(Traced)
 def apply_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
-    implementation = FUNCTIONS.get(function)
+    implementation = implementation_of(function)
     options = dict(kwargs)
     out = options.pop("out", None)
     if implementation is None:

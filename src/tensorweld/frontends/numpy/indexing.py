@@ -1,8 +1,7 @@
 """`x[key]` and `x[key] = value`: a strided slice, then a gather or scatter on what it leaves."""
 
 import operator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ from tensorweld.ir.size import Shape, Size
 from tensorweld.ops import indexing, maps, views
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     starts: Shape
     steps: tuple[int, ...]
     counts: Shape

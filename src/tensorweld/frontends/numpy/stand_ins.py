@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorweld.frontends.numpy import composites, hints
-from tensorweld.frontends.numpy.dispatch import FUNCTIONS, Traced, at_user_line
+from tensorweld.frontends.numpy.dispatch import at_user_line, implements
+from tensorweld.frontends.numpy.functions import apply_function
 from tensorweld.frontends.numpy.location import unsupported
 from tensorweld.frontends.numpy.operands import (
     TRACEABLE,
@@ -35,7 +36,7 @@ def _looking_inside(function: Any, otherwise: Any = None) -> Callable[..., Any]:
             return (otherwise or function)(*args, **kwargs)
         kwargs.pop("like", None)
         with at_user_line():
-            return FUNCTIONS[Traced](function, args, kwargs)
+            return apply_function(function, args, kwargs)
 
     return call
 
@@ -114,7 +115,7 @@ class _Joiner:
 
 def _in_place_of(function: Callable[..., Any], formula: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of SciPy's that is written in Python, and so has no dispatch."""
-    FUNCTIONS.setdefault(function, formula)
+    implements(function)(formula)
     return _looking_inside(function)
 
 

@@ -1,7 +1,6 @@
 """One run of the user's function on stand-ins, which gives a graph and a tape."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from operator import methodcaller
 from typing import Any, Literal, NamedTuple
@@ -38,8 +37,7 @@ class Result(NamedTuple):
     where: Any
 
 
-@dataclass(frozen=True)
-class Recording:
+class Recording(NamedTuple):
     graph: Graph
     shapes: Sequence[Shape]
     """Of the call's leaves. Each size is a literal or a symbol."""

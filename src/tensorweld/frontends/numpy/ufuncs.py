@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorweld.frontends.numpy import composites, hints
-from tensorweld.frontends.numpy.dispatch import FUNCTIONS, Traced, implements
+from tensorweld.frontends.numpy.dispatch import implements
+from tensorweld.frontends.numpy.functions import apply_function
 from tensorweld.frontends.numpy.indexing import as_key, select
 from tensorweld.frontends.numpy.location import invalid, unsupported
 from tensorweld.frontends.numpy.operands import (
@@ -128,4 +129,4 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, An
     if method == "at":
         return _at(ufunc, *inputs)
     [out] = options.pop("out", [None])
-    return FUNCTIONS[Traced](_METHODS[method][ufunc], inputs, {"axis": 0, **options, "out": out})
+    return apply_function(_METHODS[method][ufunc], inputs, {"axis": 0, **options, "out": out})
