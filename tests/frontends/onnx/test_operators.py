@@ -76,3 +76,13 @@ def test_log_softmax_keeps_a_probability_close_to_one():
 def test_a_half_precision_softmax_survives_a_long_row():
     model = tw.compile(parse("(float16[n] x) => (y) { y = Softmax(x) }"))
     np.testing.assert_array_equal(model(np.zeros(2**17, np.float16)), np.float16(2**-17))
+
+
+def test_a_range_of_floats_is_counted_in_double_precision():
+    proto = parse(
+        "(float start, float limit, float delta) => (y) { y = Range(start, limit, delta) }"
+    )
+    bounds = np.float32([[0, 0.3, 0.1], [0, 1, 0.1], [0, -0.9, -0.3]])
+    assert_like_peer(
+        proto, *(dict(zip(["start", "limit", "delta"], x, strict=True)) for x in bounds)
+    )

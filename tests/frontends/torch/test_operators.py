@@ -187,6 +187,12 @@ def test_half_precision_with_gaps(family, dtype):
     assert_matches_eager(family, *args)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
+def test_a_half_precision_remainder_rounds_its_divisor_first(dtype):
+    x = (torch.arange(-20, 23) * 0.3).to(dtype)
+    assert_matches_eager(lambda x: (x % 0.3, torch.fmod(x, 0.3)), x)
+
+
 @pytest.mark.parametrize("family", [reductions, rearranging, attention], ids=name_of)
 def test_dynamic_sizes(family):
     args = [with_gaps(torch.randn(shape)) for shape in FAMILIES[family]]

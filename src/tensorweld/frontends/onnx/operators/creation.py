@@ -46,10 +46,11 @@ def arange(node: OnnxNode) -> Tensor:
     start, limit, delta = (maps.cast(node.scalar(n), dtype.widened) for n in range(3))
     if delta.scalar == 0:
         raise ModelError("its delta is 0")
+    wide = DType.FLOAT64 if dtype.is_float else DType.INT64
+    first, stop, step = (maps.cast(x, wide) for x in (start, limit, delta))
     if dtype.is_float:
-        count = maps.cast(maps.ceil((limit - start) / delta), DType.INT64)
+        count = maps.cast(maps.ceil((stop - first) / step), DType.INT64)
     else:
-        first, stop, step = (maps.cast(x, DType.INT64) for x in (start, limit, delta))
         count = maps.quotient(stop - first + step - math.sign(step), step)
     # A decoder's position changes at every step, so it is no value to specialise on.
     demands = node.scope.demands

@@ -18,7 +18,7 @@ from tensorweld.ops.maps import where
 
 # The operators that mean just what our functions of the same names do.
 _NAMESAKES = {
-    maps: "abs atan2 copysign cos erf exp expm1 fmod log log1p maximum minimum mul neg sigmoid sin "
+    maps: "abs atan2 copysign cos erf exp expm1 log log1p maximum minimum mul neg sigmoid sin "
     "sqrt tanh",
     functions: "acos acosh asin asinh atan atanh cosh erfc exp2 floor_divide fmax fmin hypot log10 "
     "log2 logaddexp reciprocal rsqrt sinh tan",
@@ -76,7 +76,9 @@ for _name in ("floor", "ceil", "trunc"):
 for _name in ("isnan", "isinf", "signbit"):
     pointwise(_name, _common_dtype)(getattr(functions, _name))
 
-pointwise("remainder")(functions.mod)
+# Eager mode rounds a divisor to 16 bits, which moves a remainder by as much as a whole period.
+pointwise("remainder", _result_dtype)(functions.mod)
+pointwise("fmod", _result_dtype)(maps.fmod)
 pointwise("clamp clamp_min")(functions.clip)
 pointwise("clamp_max")(maps.minimum)
 pointwise("hardtanh")(lambda x, low=-1, high=1: functions.clip(x, low, high))
