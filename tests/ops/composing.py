@@ -14,8 +14,12 @@ def normal(*shape, dtype=np.float64, seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
 
 
-def graph_of(function, *arrays):
-    inputs = [placeholder(f"x{n}", x.dtype, x.shape) for n, x in enumerate(arrays)]
+def graph_of(function, *arrays, symbolic=()):
+    """`symbolic` lists the axes of the first array that are left open."""
+    shapes = [list(x.shape) for x in arrays]
+    for axis in symbolic:
+        shapes[0][axis] = f"s{axis}"
+    inputs = [placeholder(f"x{n}", x.dtype, shapes[n]) for n, x in enumerate(arrays)]
     results = function(*inputs)
     graph = Graph(inputs, [results] if isinstance(results, Tensor) else results)
     verify(graph)

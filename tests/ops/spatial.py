@@ -4,21 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import placeholder
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
+from tests.ops.composing import graph_of
 
 
 def run(function, *arrays, symbolic=()):
-    """Compile and run. `symbolic` lists the axes of the first array that are left open."""
-    shapes = [list(a.shape) for a in arrays]
-    for axis in symbolic:
-        shapes[0][axis] = f"s{axis}"
-    inputs = [placeholder(f"x{n}", a.dtype, shapes[n]) for n, a in enumerate(arrays)]
-    results = function(*inputs)
-    graph = Graph(inputs, results if isinstance(results, list | tuple) else [results])
-    return compile_graph(graph, Options()).run(arrays)
+    return compile_graph(graph_of(function, *arrays, symbolic=symbolic), Options()).run(arrays)
 
 
 def assert_close(results, expected):

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorweld.errors import InputError
 from tensorweld.ir.dtype import Array
+from tensorweld.ir.interpreter import named_sizes
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape, Size, Symbol, as_atom
 
@@ -126,9 +127,4 @@ def checked_hints(hints: Mapping[str, Sequence[int]] | None, inputs: Sequence[Sp
 
 def typical_sizes(symbolic: Mapping[str, Shape], hints: Shapes) -> dict[str, int]:
     """The value of each symbol that stands alone in a shape that has a hint."""
-    return {
-        atom.name: value
-        for name, shape in symbolic.items()
-        for size, value in zip(shape, hints.get(name, ()), strict=False)
-        if isinstance(atom := as_atom(size), Symbol)
-    }
+    return named_sizes(symbolic.values(), (hints.get(name, ()) for name in symbolic))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from tensorweld.ir.checks import Check, SizeMismatch
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor
-from tensorweld.ir.size import Poly, Symbol, as_atom, evaluate, evaluate_shape
+from tensorweld.ir.size import Poly, Shape, Size, Symbol, as_atom, evaluate, evaluate_shape
 
+S = TypeVar("S", bound=Size)
 Runner: TypeAlias = Callable[[Graph, Sequence[Array], Mapping[str, int]], list[Array]]
 
 
@@ -62,14 +63,22 @@ def run_node(
     return results
 
 
+def named_sizes(declared: Iterable[Shape], actual: Iterable[Sequence[S]]) -> dict[str, S]:
+    """Each symbol that stands alone in a declared shape, with the first actual size there."""
+    sizes: dict[str, S] = {}
+    for shape, given in zip(declared, actual, strict=True):
+        for size, value in zip(shape, given, strict=False):
+            if isinstance(atom := as_atom(size), Symbol):
+                sizes.setdefault(atom.name, value)
+    return sizes
+
+
 def bind_sizes(
     tensors: Sequence[Tensor], shapes: Sequence[tuple[int, ...]], sizes: dict[str, int]
 ) -> None:
     """Read symbols off actual shapes into `sizes`, and refuse shapes that do not fit."""
-    for x, shape in zip(tensors, shapes, strict=True):
-        for size, actual in zip(x.shape, shape, strict=False):
-            if isinstance(atom := as_atom(size), Symbol):
-                sizes.setdefault(atom.name, actual)
+    for name, size in named_sizes([x.shape for x in tensors], shapes).items():
+        sizes.setdefault(name, size)
     for x, shape in zip(tensors, shapes, strict=True):
         if len(shape) != x.rank or evaluate_shape(x.shape, sizes) != shape:
             what = repr(x.name or (x.node.origin if x.node else "an input"))

@@ -24,7 +24,7 @@ from tensorweld.ir.element import (
 )
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Poly, Shape, Size, ceil_div, maximum, minimum
-from tensorweld.ops import maps
+from tensorweld.ops import maps, views
 from tensorweld.ops.shapes import common_dtype, require_valid_shape
 
 Steps: TypeAlias = int | Sequence[int]
@@ -261,6 +261,12 @@ _overlap_add = primitive(
 def window(x: Tensor, sliding: Sliding, fill: float = 0) -> Tensor:
     """`[..., *sizes]` as `[..., *counts, *kernel]`, with `fill` in the padding."""
     return _window(x, fill=fill, **sliding.attrs)
+
+
+def along(x: Tensor, axis: int, length: Size, step: int = 1) -> Tensor:
+    """Windows over one axis, which counts from the front. Their taps are a new last axis."""
+    sliding = Sliding.over((x.shape[axis],), length, step)
+    return views.move_axis(window(views.move_axis(x, axis, -1), sliding), -2, axis)
 
 
 def overlap_add(windows: Tensor, sliding: Sliding, sizes: Sequence[Size]) -> Tensor:

@@ -12,8 +12,9 @@ from tensorweld.frontends.numpy.trace import active_trace
 from tensorweld.frontends.numpy.tracer import Tracer, is_weak
 from tensorweld.ir.checks import Check, require_at_most, require_equal
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.interpreter import named_sizes
 from tensorweld.ir.node import Node, Tensor, TensorType
-from tensorweld.ir.size import Atom, Poly, Size, Symbol, as_atom, substitute, symbol
+from tensorweld.ir.size import Atom, Poly, Size, Symbol, substitute, symbol
 from tensorweld.ops import views
 
 _instances = itertools.count()
@@ -80,12 +81,8 @@ def _operand(value: Any, wanted: Tensor) -> Tensor:
 @implements(Graph)
 def inline(graph: Graph, values: Sequence[Any]) -> list[Tracer]:
     operands = [_operand(*pair) for pair in zip(values, graph.inputs, strict=True)]
-    sizes: dict[Atom, Size] = {}
-    for x, wanted in zip(operands, graph.inputs, strict=True):
-        for size, declared in zip(x.shape, wanted.shape, strict=True):
-            if isinstance(atom := as_atom(declared), Symbol):
-                sizes.setdefault(atom, size)
-    resizer = _Resizer(sizes)
+    sizes = named_sizes((x.shape for x in graph.inputs), (x.shape for x in operands))
+    resizer = _Resizer({Symbol(name): size for name, size in sizes.items()})
     for place, (x, wanted) in enumerate(zip(operands, graph.inputs, strict=True)):
         shape = resizer.value(wanted.shape)
         for size, declared in zip(x.shape, shape, strict=True):

@@ -18,7 +18,7 @@ from tensorweld.frontends.numpy.trace import active_trace
 from tensorweld.frontends.numpy.tracer import Layout, Tracer
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape
-from tensorweld.ops import indexing, views
+from tensorweld.ops import views, windows
 from tensorweld.ops.shapes import broadcast_shapes, normalize_axes, normalize_axis
 
 
@@ -217,8 +217,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
 
     def read(whole: Tensor) -> Tensor:
         for place, length in zip(axes, lengths, strict=True):
-            positions = views.iota(whole.shape[place] - length + 1, 1) + views.iota(length)
-            whole = views.move_axis(indexing.take(whole, positions, place), place + 1, -1)
+            whole = windows.along(whole, place, length)
         return whole
 
     return view_of(x, read, None, Layout.UNKNOWN)

@@ -21,6 +21,7 @@ from tensorweld.frontends.numpy.tracer import Layout, Tracer
 from tensorweld.ir.checks import Check, collecting_checks
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.interpreter import named_sizes
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Shape, symbols_of
@@ -57,12 +58,7 @@ class Recorder:
         self, call: Call, shapes: Sequence[Shape], policy: FusionPolicy, closed: bool = False
     ) -> None:
         self.call, self.shapes, self.policy, self.closed = call, shapes, policy, closed
-        self.sizes = {
-            symbols_of(size)[0]: actual
-            for shape, actuals in zip(shapes, call.shapes, strict=True)
-            for size, actual in zip(shape, actuals, strict=True)
-            if not isinstance(size, int)
-        }
+        self.sizes = named_sizes(shapes, call.shapes)
 
     def record(self) -> Recording:
         # A method that asks for the type of a traced value would go wrong without being refused.

@@ -11,15 +11,13 @@ from tensorweld.frontends.onnx.known import Computed, Knowledge, is_small
 from tensorweld.ir.checks import Check, require_equal
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.interpreter import interpret
+from tensorweld.ir.interpreter import interpret, named_sizes
 from tensorweld.ir.node import Kind, Node, Op, Tensor
 from tensorweld.ir.provenance import current_origin
 from tensorweld.ir.size import (
     Poly,
     Shape,
     Size,
-    Symbol,
-    as_atom,
     evaluate,
     provably_nonnegative,
     symbols_of,
@@ -116,12 +114,8 @@ class Demands:
 
     def decide(self, condition: Size) -> bool:
         """The way that a condition on the inputs' sizes goes for the example, with a check."""
-        sizes = {
-            atom.name: actual
-            for x in self.inputs
-            for size, actual in zip(x.shape, self.assumptions.example[x.name], strict=True)
-            if isinstance(atom := as_atom(size), Symbol)
-        }
+        shapes, example = self.assumptions.shapes, self.assumptions.example
+        sizes = named_sizes(shapes.values(), (example[name] for name in shapes))
         outcome = evaluate(condition, sizes)
         require_equal(condition, outcome, "a branch depends on this")
         return bool(outcome)

@@ -22,9 +22,9 @@ from tensorweld.frontends.signature import (
 from tensorweld.ir.checks import SizeMismatch
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.interpreter import bind_sizes, enforce_known
+from tensorweld.ir.interpreter import bind_sizes, enforce_known, named_sizes
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Shape, Size, Symbol, as_atom, symbol
+from tensorweld.ir.size import Atom, Shape, Size, Symbol, symbol
 from tensorweld.ops.regions import lowering_blocks
 from tensorweld.options import Options
 from tensorweld.pipeline import Executable, compile_graph
@@ -203,12 +203,9 @@ class OnnxProgram:
 
 
 def _granting(needs: NeedsMore, assumptions: Assumptions, feeds: Feeds) -> Assumptions:
-    sizes: dict[Atom, Size] = {
-        atom: actual
-        for name, shape in assumptions.shapes.items()
-        for size, actual in zip(shape, feeds[name].shape, strict=True)
-        if isinstance(atom := as_atom(size), Symbol) and atom.name in needs.symbols
-    }
+    shapes = assumptions.shapes
+    actual = named_sizes(shapes.values(), (feeds[name].shape for name in shapes))
+    sizes: dict[Atom, Size] = {Symbol(name): actual[name] for name in needs.symbols & set(actual)}
     for name in needs.inputs:
         if feeds[name].size > MOST_SPECIALISED_ELEMENTS:
             raise UnsupportedError(
@@ -216,7 +213,7 @@ def _granting(needs: NeedsMore, assumptions: Assumptions, feeds: Feeds) -> Assum
                 f"{MOST_SPECIALISED_ELEMENTS} elements."
             )
     values = {**assumptions.values, **{name: feeds[name].copy() for name in needs.inputs}}
-    return replace(assumptions, shapes=substitute_in(assumptions.shapes, sizes), values=values)
+    return replace(assumptions, shapes=substitute_in(shapes, sizes), values=values)
 
 
 def _content(array: Array) -> tuple[tuple[int, ...], bytes]:

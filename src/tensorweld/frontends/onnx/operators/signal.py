@@ -5,7 +5,7 @@ from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.node import Tensor
-from tensorweld.ops import host, indexing, views
+from tensorweld.ops import host, views, windows
 from tensorweld.ops.shapes import normalize_axis
 
 
@@ -34,8 +34,7 @@ def stft(node: OnnxNode) -> Tensor:
     natural = signal.shape[1] if window is None else window.size
     [length] = node.sizes(3) if node.has_input(3) else [natural]
     require_at_most(length, signal.shape[1], "the signal must be as long as one frame")
-    starts = views.iota((signal.shape[1] - length) // step + 1, 1) * step
-    frames = indexing.take(signal, starts + views.iota(length), 1)
+    frames = views.matrix_transpose(windows.along(signal, 1, length, step))
     if window is not None:
         frames = frames * views.reshape(window, (length, 1))
     onesided = bool(node.attr("onesided", 1))

@@ -151,9 +151,7 @@ def _unfold(call: Call, x: Tensor, axis: int, size: int, step: int) -> Tensor:
         return views.full(call.shape, 0, x.dtype)
     if not x.rank:
         return x
-    axis = normalize_axis(axis, x.rank)
-    sliding = windows.Sliding.over((x.shape[axis],), size, step)
-    return views.move_axis(windows.window(views.move_axis(x, axis, -1), sliding), -2, axis)
+    return windows.along(x, normalize_axis(axis, x.rank), size, step)
 
 
 def _diagonal_index(
