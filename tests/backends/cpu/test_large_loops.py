@@ -6,6 +6,7 @@ import pytest
 import tensorweld as tw
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
+from tensorweld.ops import reductions
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
 from tensorweld.runtime.guards import guard_pages
@@ -24,13 +25,26 @@ def assert_close(found, wanted, tolerance=2e-6):
 
 @pytest.mark.parametrize("spelling", [lambda a, b: a @ b, lambda a, b: a.T.copy().T @ b.T.copy().T])
 @pytest.mark.parametrize(
-    "rows, depth, columns", [(1, 801, 131), (7, 1, 70), (205, 771, 83), (13, 9001, 21)]
+    "rows, depth, columns",
+    [(1, 801, 131), (2, 801, 91), (7, 1, 70), (205, 771, 83), (13, 9001, 21), (401, 35, 601)],
 )
 def test_a_product_matches_float64(rows, depth, columns, spelling):
     a, b = normal(rows, depth), normal(depth, columns)
     wanted = a.astype(np.float64) @ b
     assert_close(tw.jit(spelling)(a, b), wanted)
     assert_close(tw.jit(spelling)(np.asfortranarray(a), np.asfortranarray(b)), wanted)
+
+
+@pytest.mark.parametrize("rows, depth, columns", [(1, 1601, 96), (2, 37, 101), (131, 779, 80)])
+def test_a_product_with_no_epilogue_stays_inside_its_result(rows, depth, columns):
+    a, b = normal(rows, depth), normal(depth, columns)
+    x = placeholder("x", np.float32, ("n", depth))
+    product = x @ constant(b)
+    with guard_pages():
+        [whole] = compile_graph(Graph([x], [product]), Options()).run([a])
+        [peaks] = compile_graph(Graph([x], [reductions.max(product, 1)]), Options()).run([a])
+    assert_close(whole, a.astype(np.float64) @ b)
+    np.testing.assert_array_equal(peaks, whole.max(1))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])

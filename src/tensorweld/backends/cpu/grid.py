@@ -21,6 +21,8 @@ _PRODUCT_ROWS = 60, 192
 """The fewest rows that repay streaming a product's right side, and the most that still gain."""
 _PACKING_ROWS = 192, 576
 """The same, where each tile also has to pack the right side."""
+_WIDE = 256
+"""Columns for each thread."""
 
 
 class Launch(NamedTuple):
@@ -110,12 +112,19 @@ class _Cutter(NamedTuple):
             return [self.by_rows(everything, shared=False)]
         fewest, most = self.product_rows(everything)
         tiles = self.groups * max(self.period // fewest, 1)
-        if tiles < threads:
+        if tiles < threads or self.packs_wide_sides(threads):
             return [self.by_columns(n) for n in everything]
         most = min(max(_TILE_BYTES // max(self.row_bytes, 1), fewest * 3 // 2), most)
         # Spare tiles let a quick thread help a slow one, but each streams the weights again.
         tasks = min(_TILES_PER_THREAD, tiles // threads) * threads
         return [self.launch(everything, self.even_rows(most, tasks, threads), threads, False)]
+
+    def packs_wide_sides(self, threads: int) -> bool:
+        """Then threads that share out the columns each pack only their own."""
+        if self.groups >= threads or self.row_bytes:
+            return False
+        products = [sweep for sweep in self.sweeps if sweep.column_step]
+        return all(x.packs_right and x.columns >= _WIDE * threads for x in products)
 
     def product_rows(self, sweeps: range) -> tuple[int, int]:
         return _PACKING_ROWS if any(self.sweeps[n].packs_right for n in sweeps) else _PRODUCT_ROWS
@@ -130,7 +139,10 @@ class _Cutter(NamedTuple):
         if self.groups < threads and tiles > 1:
             tiles = _round_up(tiles, threads)
         step = max(sweep.row_step for sweep in self.sweeps if sweep.column_step)
-        return _round_up(_ceil_div(self.period, tiles), step)
+        rows = _ceil_div(self.period, tiles)
+        # With few tiles, rounding up would leave the thread that has the last one waiting.
+        is_few = tiles <= _TILES_PER_THREAD * threads and rows >= 4 * step
+        return rows if is_few else _round_up(rows, step)
 
     def by_rows(self, sweeps: range, shared: bool) -> Launch:
         threads = self.useful_threads(sweeps)

@@ -6,6 +6,8 @@ on how rows and columns were shared out.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ _RUN = 384
 """Terms that are summed from zero before they join the total. Longer runs round more."""
 _UNROLL = 4
 _BLOCK_COLUMNS = 64
+_CACHE_LINE = 64
+_FEW_ROWS = 2
 
 
 class Tile(NamedTuple):
@@ -102,22 +106,22 @@ _PAIRWISE = {
 
 
 @cache
-def register_tile(target: Target, tile: Tile) -> Function:
-    """Multiplies `tile.rows` rows by one panel, and adds what the result held if `resume`.
+def register_tile(target: Target, tile: Tile, panels: int = 1) -> Function:
+    """Multiplies `tile.rows` rows by some panels, and adds what the result held if `resume`.
 
     On the way it prefetches from `ahead`, `ahead_step` bytes for each unrolled pass.
     """
-    code = Code(target, [POINTER, INT64, POINTER, INT64, POINTER, INT64, INT64, POINTER, INT64])
-    left, left_pitch, panel, depth, result, result_pitch, resume, ahead, ahead_step = (
-        code.parameters
-    )
+    code = Code(target, [*[POINTER, INT64] * 4, INT64, INT64])
+    left, left_pitch, panel, panel_bytes, result, result_pitch = code.parameters[:6]
+    ahead, ahead_step, depth, resume = code.parameters[6:]
+    starts = [panel_bytes * n for n in range(panels)]
     dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
     rows = [code.offset(left, left_pitch * row, dtype) for row in range(tile.rows)]
-    sums = [[code.variable(0, vector) for _ in range(tile.vectors)] for _ in rows]
+    sums = [[code.variable(0, vector) for _ in range(tile.vectors * panels)] for _ in rows]
 
     def step(k: Value, extra: int) -> None:
         line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
-        weights = _load_line(code, tile, line)
+        weights = [x for start in starts for x in _load_line(code, tile, code.offset(line, start))]
         for row, totals in zip(rows, sums, strict=True):
             element = code.load(code.offset(code.offset(row, k, dtype), extra, dtype), Type(dtype))
             for weight, total in zip(weights, totals, strict=True):
@@ -139,7 +143,8 @@ def register_tile(target: Target, tile: Tile) -> Function:
         with code.loop(start, whole, _UNROLL) as k:
             for extra in range(_UNROLL):
                 if extra % 2 == 0:
-                    code.prefetch(coming.get(), nearness=2)
+                    for offset in starts:
+                        code.prefetch(code.offset(coming.get(), offset), nearness=2)
                     coming.set(code.offset(coming.get(), ahead_step))
                 step(k, extra)
         with code.loop(whole, end) as k:
@@ -149,31 +154,66 @@ def register_tile(target: Target, tile: Tile) -> Function:
                 total.set(code.load(address, vector) + total.get())
         for address, total in cells:
             code.store(address, total.get())
-    return code.finish(f"tile{tile.rows}x{tile.columns}")
+    return code.finish(f"tile{tile.rows}x{tile.columns * panels}")
+
+
+class Block(NamedTuple):
+    """Memory in the shape of a block of results."""
+
+    start: Value
+    pitch: Value
+
+
+def listed(code: Code, blocks: Collection[Block]) -> tuple[Value, int]:
+    """The blocks as `block_product` takes them: a table, and its length."""
+    words = list(itertools.chain(*blocks))
+    table = code.allocate(INT64, len(words))
+    for n, word in enumerate(words):
+        code.store(code.offset(table, n, DType.INT64), word)
+    return table, len(words)
+
+
+def _prefetch_tile(tile: Tile, table: Value, words: Value, row: Value, column: Value) -> None:
+    """The part of each listed block that one register tile covers."""
+    code, dtype = table.code, tile.dtype
+    with code.loop(0, words, len(Block._fields)) as entry:
+        start = code.load(code.offset(table, entry, DType.INT64), POINTER)
+        pitch = code.load(code.offset(table, entry + 1, DType.INT64), INT64)
+        corner = code.offset(start, row * pitch + column, dtype)
+        for line in range(tile.rows):
+            for step in range(0, tile.columns, _CACHE_LINE // dtype.itemsize):
+                code.prefetch(code.offset(corner, pitch * line + step, dtype), nearness=2)
 
 
 @cache
 def block_product(target: Target, tile: Tile) -> Function:
-    """`(left, left_pitch, rows, panels, panel_count, depth, result, result_pitch, upcoming)`.
+    """`(left, left_pitch, rows, panels, panel_count, depth, result, result_pitch, upcoming, ...)`.
 
     Pitches are in elements. Whole panels are written, so the result needs room for them. As many
     bytes as the panels hold are prefetched: from `upcoming`, or if it is null, the next panel's.
+    So are the `listed` blocks that come last, which would otherwise be waited for afterwards.
     """
-    code = Code(target, [POINTER, INT64, INT64, POINTER, INT64, INT64, POINTER, INT64, POINTER])
-    left, left_pitch, rows, panels, panel_count, depth, result, result_pitch = code.parameters[:-1]
-    upcoming = code.parameters[-1]
+    sides = [POINTER, INT64, INT64, POINTER, INT64, INT64]
+    code = Code(target, [*sides, POINTER, INT64, POINTER, POINTER, INT64])
+    left, left_pitch, rows, panels, panel_count, depth = code.parameters[:6]
+    result, result_pitch, upcoming, table, words = code.parameters[6:]
     dtype, line_bytes = tile.dtype, tile.line_bytes
     # Rows are shared evenly, since a tile of one or two cannot hide the multiplier's latency.
     tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
     short, taller = rows // tiles, rows % tiles
-    ahead_step = code.minimum((2 * line_bytes + tiles - 1) // tiles, 64)
+    # If there are no more rows than that, two panels at once make up for it.
+    together = code.select((rows <= _FEW_ROWS) & (panel_count & 1).equals(0), 2, 1)
+    ahead_step = code.minimum((2 * line_bytes + tiles - 1) // tiles, _CACHE_LINE)
 
     with code.loop(0, code.maximum(depth, 1), DEPTH_BLOCK) as k:
         length = code.minimum(depth - k, DEPTH_BLOCK)
-        with code.loop(0, panel_count) as number:
+        is_last = k + length >= depth
+        with code.loop(0, panel_count, together) as number:
             start = number * depth + k
-            after_last = code.select(k + length < depth, k + length, panel_count * depth)
-            following = code.select(number + 1 < panel_count, start + depth, after_last)
+            after_last = code.select(is_last, panel_count * depth, k + length)
+            following = code.select(
+                number + together < panel_count, start + together * depth, after_last
+            )
             ahead = code.select(
                 upcoming.equals(0),
                 code.offset(panels, following * line_bytes),
@@ -186,14 +226,19 @@ def block_product(target: Target, tile: Tile) -> Function:
                     code.offset(left, row * left_pitch + k, dtype),
                     left_pitch,
                     code.offset(panels, start * line_bytes),
-                    length,
+                    depth * line_bytes,
                     code.offset(result, row * result_pitch + number * tile.columns, dtype),
                     result_pitch,
-                    k,
                     code.offset(ahead, position * (length >> 1) * ahead_step),
                     ahead_step,
+                    length,
+                    k,
                 )
-                for count in range(tile.rows, 0, -1):
-                    with code.when(height.equals(count)):
-                        code.call(register_tile(target, tile._replace(rows=count)), *arguments)
+                due = code.select(is_last, words, 0)
+                _prefetch_tile(tile, table, due, row, number * tile.columns)
+                for count, width in itertools.product(range(tile.rows, 0, -1), (1, 2)):
+                    if width == 1 or count <= _FEW_ROWS:
+                        function = register_tile(target, tile._replace(rows=count), width)
+                        with code.when(height.equals(count) & together.equals(width)):
+                            code.call(function, *arguments)
     return code.finish("block_product")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from tensorweld.backends.cpu import arithmetic
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loops import Loops, unroll_for, vectors_for
-from tensorweld.backends.cpu.microkernel import block_product, choose_tile
+from tensorweld.backends.cpu.microkernel import Block, block_product, choose_tile, listed
 from tensorweld.backends.cpu.nests import Probe, bound, probes_of, shape_nest
 from tensorweld.backends.cpu.packing import FIRST_ROW, pack_left, pack_right
 from tensorweld.backends.cpu.point import Point
@@ -41,8 +41,10 @@ from tensorweld.ir.element import (
     spread_over,
     unflatten,
 )
-from tensorweld.ir.size import Atom, Size, product
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Atom, Size, atoms_of, product, provably_at_most, split_linear
 from tensorweld.kernel.stage import Dim, Stage
+from tensorweld.kernel.traverse import lookups_in
 
 FIRST_COLUMN = Register("first_column")
 
@@ -148,14 +150,49 @@ class ProductSweep:
         with code.loop(start, last, tile.block_columns) as first:
             columns = first, code.minimum(first + tile.block_columns, last)
             panels = (columns[1] - first + tile.columns - 1) // tile.columns
+            corner = point.at(self.row, rows[0]).at(self.column, first)
+            finishing = self._epilogue_blocks(corner)
+            direct = finishing.get(self.products[0].stage.tensor) if self._is_direct() else None
             for x, right, block in zip(self.products, rights, blocks, strict=True):
                 operands = (*lefts[_left_key(x)], count, right(point, columns), panels)
-                function = block_product(self.target, x.tile)
-                upcoming = self._next_source(point, x, columns[1])
+                result = direct or (block, tile.block_columns)
                 code.call(
-                    function, *operands, sweep.size(x.depth), block, tile.block_columns, upcoming
+                    block_product(self.target, x.tile),
+                    *(*operands, sweep.size(x.depth), *result),
+                    self._next_source(point, x, columns[1]),
+                    *listed(code, finishing.values() if x is self.products[-1] else ()),
                 )
-            self._epilogue(point.at(FIRST_COLUMN, first), blocks, rows, columns)
+            if not direct:
+                self._epilogue(point.at(FIRST_COLUMN, first), blocks, rows, columns)
+
+    def _is_direct(self) -> bool:
+        """Has the result no epilogue, and room for the microkernel to write whole panels?"""
+        stage, *others = self.plan.stages
+        room, scratch = self.plan.width, self.storage.scratch.get(stage.tensor)
+        if scratch and scratch.pitch and not self.free_axes:
+            room = scratch.pitch
+        fits = provably_at_most(round_up(self.plan.width, self.tile.columns), room)
+        return fits and not others and stage.tensor.dtype is self.tile.dtype
+
+    def _epilogue_blocks(self, corner: Point) -> dict[Tensor, Block]:
+        """What finishing a block reads or writes, where that lies in rows of its columns."""
+        own, found = {stage.tensor for stage in self.plan.stages}, {}
+        for stage in self.plan.stages:
+            here = corner.bind(self.bindings[stage])
+            loads = [x for x in stage.loads if stage.is_map and x.tensor not in own]
+            if self.storage.keeps(stage.tensor):
+                loads.append(Load(stage.tensor, positions(stage.axes)))
+            for load in loads:
+                offset = self.storage.offset(load.tensor, load.index)
+                step, rest = split_linear(here.resolve(offset), self.column)
+                pitch, rest = split_linear(rest, self.row)
+                is_even = {self.row, self.column}.isdisjoint([*atoms_of(rest), *atoms_of(pitch)])
+                is_alike = load.dtype.itemsize == self.tile.dtype.itemsize and step == 1
+                if is_even and is_alike and pitch != 0 and not lookups_in(load.index):
+                    base = self.sweep.base(load.tensor)
+                    start = self.code.offset(base, here.index(offset), load.dtype)
+                    found[load.tensor] = Block(start, corner.index(pitch))
+        return found
 
     def _next_source(self, point: Point, x: Product, column: Value) -> Value:
         """Where the block that is packed next starts, if it is one stretch of memory."""
