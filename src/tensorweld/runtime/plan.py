@@ -14,6 +14,7 @@ from tensorweld.backends.cpu.llvm import Library
 from tensorweld.backends.cpu.program import Program
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import evaluate, evaluate_shape
@@ -50,7 +51,9 @@ class LinkedLayout:
         """Fresh outputs for `arrays`. `sizes` are the symbols of an enclosing graph."""
         return self._run(arrays, sizes, None)
 
-    def entry(self, arrays: Sequence[Array]) -> Entry | None:
+    def entry(
+        self, arrays: Sequence[Array], sizes: Mapping[str, int] | None = None
+    ) -> Entry | None:
         """The quickest way to run again on arrays like these, unless the plan has host steps.
 
         `entry(*arrays)` gives the outputs, or None if an argument differs from these in dtype
@@ -61,7 +64,7 @@ class LinkedLayout:
             return None
         if routine.stretch.made != self.layout.outputs:
             return None
-        return routine.bind(self._sizes_for(tuple([x.shape for x in arrays]), ())[0]).entry
+        return routine.bind(self._read_sizes(arrays, sizes)[0]).entry
 
     def timed(self, arrays: Sequence[Array]) -> list[float]:
         """The seconds that each step takes."""
@@ -73,11 +76,16 @@ class LinkedLayout:
         self._run(arrays, None, (tick, tick))
         return [end - start for start, end in zip(clock[::2], clock[1::2], strict=True)]
 
+    def _read_sizes(
+        self, arrays: Sequence[Array], outer: Mapping[str, int] | None
+    ) -> tuple[dict[str, int], list[Check]]:
+        shapes = tuple([array.shape for array in arrays])
+        return self._sizes_for(shapes, tuple(outer.items()) if outer else ())
+
     def _run(
         self, arrays: Sequence[Array], outer: Mapping[str, int] | None, hooks: _Hooks | None
     ) -> list[Array]:
-        shapes = tuple([array.shape for array in arrays])
-        sizes, checks = self._sizes_for(shapes, tuple(outer.items()) if outer else ())
+        sizes, checks = self._read_sizes(arrays, outer)
         values = dict(enumerate(arrays))
         for part in self._parts:
             if isinstance(part, Routine):
@@ -158,24 +166,28 @@ class _SizeReader:
 class _HostRoutine:
     def __init__(self, call: HostCall, library: Library, threads: int) -> None:
         self.call = call
-        bodies = {graph: LinkedLayout(body, library, threads) for graph, body in call.bodies}
-        self._run_graph = partial(_run_body, bodies)
+        self._bodies = {graph: LinkedLayout(body, library, threads) for graph, body in call.bodies}
 
     def run(self, values: dict[int, Array], sizes: dict[str, int], hooks: _Hooks | None) -> None:
         operands = [values[x] if isinstance(x, int) else x for x in self.call.operands]
         if hooks:
             hooks[0]()
         with within_memory():
-            results = run_node(self.call.node, operands, sizes, self._run_graph)
+            results = run_node(self.call.node, operands, sizes, partial(self._run_body, {}))
         values.update(zip(self.call.results, results, strict=True))
         if hooks:
             hooks[1]([*operands, *results], sizes)
 
-
-def _run_body(
-    bodies: Mapping[Any, LinkedLayout],
-    graph: object,
-    arrays: Sequence[Array],
-    sizes: Mapping[str, int],
-) -> list[Array]:
-    return bodies[graph].run([np.asarray(array) for array in arrays], sizes)
+    def _run_body(
+        self,
+        entries: dict[Graph, Entry | None],
+        graph: Graph,
+        arrays: Sequence[Array],
+        sizes: Mapping[str, int],
+    ) -> list[Array]:
+        """A loop's later trips enter native code directly, for as long as their shapes last."""
+        if (entry := entries.get(graph)) and (made := entry(*arrays)) is not None:
+            return made
+        body, arrays = self._bodies[graph], [np.asarray(array) for array in arrays]
+        entries[graph] = body.entry(arrays, sizes)
+        return body.run(arrays, sizes)
