@@ -23,6 +23,7 @@ from tensorweld.limits import check_graph
 from tensorweld.options import Options
 from tensorweld.passes import runner
 from tensorweld.passes.algebra import simplify
+from tensorweld.passes.channel_groups import ungroup_channels
 from tensorweld.passes.conv_scales import fold_conv_scales
 from tensorweld.passes.folding import fold_constants
 from tensorweld.passes.half_products import narrow_products
@@ -40,7 +41,7 @@ __all__ = ["Executable", "compile_graph", "run_passes"]
 
 def built_in_passes(options: Options) -> list[Pass]:
     clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
-    rewrites: list[Pass] = [integer_products, *clean_up, fold_conv_scales]
+    rewrites: list[Pass] = [integer_products, ungroup_channels, *clean_up, fold_conv_scales]
     if options.device == "cuda":
         rewrites.insert(0, narrow_products(options.exact))
     elif not options.exact:

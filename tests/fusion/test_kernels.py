@@ -139,3 +139,11 @@ def test_relu_keeps_nan():
 def test_rank_zero_is_a_shape_like_any_other():
     [kernel] = checked_kernels(lambda x, y: relu(x + y), np.array(1.5), np.array(2.0))
     assert "relu_add" in kernel.patterns
+
+
+def test_a_large_separable_stencil_is_one_kernel():
+    def edges(x):
+        down, across = x[:-2] + 2 * x[1:-1] + x[2:], x[:, :-2] + 2 * x[:, 1:-1] + x[:, 2:]
+        return np.hypot(down[:, 2:] - down[:, :-2], across[2:] - across[:-2])
+
+    assert len(checked_kernels(edges, normal(701, 903))) == 1

@@ -78,13 +78,20 @@ class CostModel:
     typical: Typical
 
     def recomputing_pays(
-        self, elements: int, itemsize: int, evaluations: float, cost: int, bytes_read: float
+        self,
+        elements: int,
+        itemsize: int,
+        evaluations: float,
+        cost: int,
+        bytes_read: float,
+        kept_whole: bool = False,
     ) -> bool:
-        """Is computing a value wherever it is read cheaper than keeping it in cache?"""
+        """Is computing a value wherever it is read cheaper than keeping it, a tile at a time?"""
         machine = self.machine
         each = cost / machine.operations_per_second
         each += bytes_read / max(elements, 1) / machine.cache_bytes_per_second
         keeping = (elements + evaluations) * itemsize / machine.cache_bytes_per_second
+        keeping += kept_whole * machine.traffic_seconds(2 * elements * itemsize)
         return (evaluations - elements) * each <= keeping + machine.launch_seconds
 
     def seconds(self, step: FusedStep) -> float:

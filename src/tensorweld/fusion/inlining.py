@@ -43,6 +43,7 @@ _MOST_NESTING = 2
 """Of quotients in an index. Each reshape of a transpose adds one, and triples its length."""
 _MOST_RECOMPUTED_NODES = 8
 _MOST_PACKING_COST = 8
+_TABLE_READS, _GATHER_COST = 64, 12
 _INLINABLE = (Kind.MAP, Kind.VIEW, Kind.GATHER)
 
 
@@ -140,8 +141,10 @@ class _Inliner:
             return True
         if self.overfills_a_stage(node, demands):
             return True
+        elements = self.typical(node.output.size)
+        evaluations = sum(demand.evaluations for demand in demands.values())
         if node.op.kind is Kind.VIEW and len(node.inputs) < 2:
-            return False
+            return self.is_table(node, elements, evaluations)
         region_of = self.borders.region_of
         if not self.fuse or any(region_of.get(root) != region_of.get(node) for root, _ in demands):
             return True
@@ -154,17 +157,27 @@ class _Inliner:
                 return True
             if chain.follows_product and (len(demands) > 1 or uses != {_Use.MAP}):
                 return True
-        elements = self.typical(node.output.size)
-        evaluations = sum(demand.evaluations for demand in demands.values())
         # Where gathers want only part of a value, a few copies of its code save computing the rest.
         sampled = evaluations < elements and len(demands) * chain.nodes <= _MOST_NODES // 2
         if len(demands) > 1 and max(chain.nodes, len(demands) // 2) > _MOST_RECOMPUTED_NODES:
             return not sampled
         if node.output.size == 1:  # Back ends move it out of every loop.
             return False
+        # A reader that wants neighbours too, as a stencil does, cannot take it a tile at a time.
+        shifted = len(demands) > len({root for root, _ in demands})
         return not self.model.recomputing_pays(
-            elements, node.output.dtype.itemsize, evaluations, chain.cost, chain.bytes_read
+            elements, node.output.dtype.itemsize, evaluations, chain.cost, chain.bytes_read, shifted
         )
+
+    def is_table(self, view: Node, elements: int, evaluations: float) -> bool:
+        """Is a small view, such as a value for each group's channels, worth laying out in full?"""
+        if not self.fuse or not view.inputs or evaluations < _TABLE_READS * elements:
+            return False
+        element = _lower(view, positions(axes_over(view.output.shape, "i")))
+        if not isinstance(element, Load) or not _nesting(element.index):
+            return False
+        itemsize = view.output.dtype.itemsize
+        return not self.model.recomputing_pays(elements, itemsize, evaluations, _GATHER_COST, 0)
 
     def overfills_a_stage(self, node: Node, demands: dict[tuple[Node, Index], _Demand]) -> bool:
         copies = Counter(root for root, _ in demands)

@@ -216,11 +216,15 @@ def _phases(
     picked = window(weight, picks) if set(sliding.strides) != {1} else weight
     for tap_axis in range(-axis, 0):
         picked = views.flip(picked, tap_axis)
-    picked = views.move_axis(picked, 1, -1 - axis)
-    picked = views.reshape(picked, (weight.shape[0] * product(lengths), weight.shape[1], *kernel))
+    # A phase's channels are neighbours among the outputs, and so stay neighbours in memory.
+    (outputs, channels), phases = weight.shape[:2], product(lengths)
+    picked = views.reshape(picked, (groups, outputs // groups, channels, phases, *kernel))
+    picked = views.reshape(views.move_axis(picked, 3, 1), (outputs * phases, channels, *kernel))
     before = tuple(span(kernel[a], sliding.dilations[a]) - 1 - first[a] for a in range(axis))
     inner = Sliding(kernel, (1,) * axis, sliding.dilations, before, counts)
-    return views.reshape(_convolve(x, picked, inner, groups), shape)
+    split = (x.shape[0], groups, phases, outputs // groups, *counts)
+    result = views.reshape(_convolve(x, picked, inner, groups), split)
+    return views.reshape(views.move_axis(result, 2, 3), shape)
 
 
 def _require_operands(x: Tensor, weight: Tensor, groups: int) -> None:
