@@ -177,6 +177,16 @@ def test_freeze_keeps_each_modules_own_weights_and_leaves_state_live():
 
 
 @torch.no_grad()
+def test_freeze_applies_while_inductor_is_set_to_freeze_too():
+    from torch._inductor import config
+
+    layer, x = nn.Linear(7, 5), torch.randn(3, 7)
+    with config.patch(freezing=True), recording.recording() as steps:
+        assert_same(compiled(layer, freeze=True)(x), layer(x))
+    assert len(steps[0].executable.graph.inputs) == 1
+
+
+@torch.no_grad()
 def test_frozen_weights_go_with_their_module():
     layer = nn.Linear(7, 5)
     with recording.recording() as steps:

@@ -42,7 +42,9 @@ def backend(
         return _compile(graph, _, settings)
 
     def compile_inference(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
-        return _compile(graph, _, settings, _unchanged_inputs(graph, weights))
+        return _compile(
+            graph, _, settings, _unchanged_weights(graph, weights) if settings.freeze else ()
+        )
 
     compiler = aot_autograd(
         fw_compiler=compile_forward,
@@ -75,10 +77,14 @@ def _source_name(node: fx.Node) -> str:
     return str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
 
 
-def _unchanged_inputs(graph: fx.GraphModule, positions: Collection[int]) -> set[fx.Node]:
-    """The inputs that stand for those of Dynamo's, unless the graph itself updates them."""
-    if not positions:
-        return set()
+def _is_weight(description: Any, positions: Collection[int]) -> bool:
+    """Where Inductor's `freezing` is set, Dynamo keeps weights in the module, not in its inputs."""
+    is_kept = description.is_param() or description.is_buffer()
+    return is_kept or getattr(description, "idx", None) in positions
+
+
+def _unchanged_weights(graph: fx.GraphModule, positions: Collection[int]) -> set[fx.Node]:
+    """The inputs that are weights, unless the graph itself updates them."""
     inputs = graph.graph.find_nodes(op="placeholder")
     updated = {
         output.mutated_input
@@ -88,7 +94,7 @@ def _unchanged_inputs(graph: fx.GraphModule, positions: Collection[int]) -> set[
     return {
         node
         for node in inputs
-        if getattr(node.meta["desc"], "idx", None) in positions
+        if _is_weight(node.meta["desc"], positions)
         and node.meta["desc"] not in updated
         and all(isinstance(size, int) for size in node.meta["val"].shape)
     }
