@@ -47,6 +47,23 @@ def test_a_model_takes_tensors_or_arrays_and_survives_saving(place, tmp_path):
         model(tensor[:3])
 
 
+def test_a_captured_array_is_read_afresh_at_each_call(place):
+    x, scale = floats((5, 7), (7,))
+    compiled, tensor = tw.jit(lambda x: x * scale, device="cuda"), torch.from_numpy(x).to(place)
+    for step in 0, 0, 1, -1:
+        scale[3] += step
+        np.testing.assert_array_equal(compiled(tensor).cpu(), x * scale)
+
+
+def test_sizes_of_zero(place):
+    compiled = tw.jit(lambda x, w: (x @ w, x.sum(0), x + 1), device="cuda")
+    for rows, depth in (3, 5), (0, 5), (4, 0), (0, 0), (6, 7):
+        x, w = np.ones((rows, depth), np.float32), np.ones((depth, 9), np.float32)
+        results = compiled(*(torch.from_numpy(array).to(place) for array in (x, w)))
+        for found, wanted in zip(results, (x @ w, x.sum(0), x + 1), strict=True):
+            np.testing.assert_array_equal(found.cpu(), wanted, strict=True)
+
+
 def test_a_bad_index_fails_that_call_alone(place):
     table, ids = floats((11, 40))[0], np.int64([[3, -11], [10, 0]])
     compiled = tw.jit(lambda table, ids: (table[ids] @ table.T).sum(0), device="cuda")
@@ -132,6 +149,34 @@ def test_threads_streams_and_the_callers_own_graph():
     x *= 3
     graph.replay()
     assert torch.equal(result, wanted[3])
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_call_that_needs_the_host_refuses_to_be_recorded():
+    table, ids = torch.randn(11, 40, device="cuda"), torch.tensor([3, 5], device="cuda")
+    gather, scale = tw.jit(lambda x, i: x[i], device="cuda"), tw.jit(np.multiply, device="cuda")
+    for call, reason in [
+        (lambda: gather(table, ids), "check of its indices"),
+        (lambda: scale(table, np.ones(40, np.float32)), "is on the host"),
+    ]:
+        wanted = call()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(tw.UnsupportedError) as error:
+            call()
+        assert reason in str(error.value)
+        assert torch.equal(call(), wanted)
+
+
+@pytest.mark.gpu
+def test_queued_replays_each_keep_their_own_addresses():
+    compiled = tw.jit(several_kernels, device="cuda")
+    x, y = (torch.randint(-3, 4, (n, 33), device="cuda").float() for n in (190, 210))
+    inputs = [x.roll(n, 0) + n % 2 for n in range(100)]
+    compiled(x, y)
+    torch.cuda._sleep(10**8)  # So that every call is queued before the first one runs.
+    for given, found in zip(inputs, [compiled(x, y)[0] for x in inputs], strict=True):
+        wanted = several_kernels(given.cpu().numpy(), y.cpu().numpy())[0]
+        np.testing.assert_array_equal(found.cpu(), wanted)
 
 
 @pytest.mark.gpu

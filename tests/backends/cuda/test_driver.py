@@ -68,6 +68,10 @@ class FakeDriver:
             "cuGraphLaunch": (replay, P, P),
             "cuGraphDestroy": (nothing, P),
             "cuGraphExecDestroy": (nothing, P),
+            "cuEventCreate": (make, OUT, c_uint),
+            "cuEventRecord": (lambda event, stream: self.ran.append("mark"), P, P),
+            "cuEventSynchronize": (lambda event: self.ran.append("wait"), P),
+            "cuEventDestroy_v2": (nothing, P),
             "cuGetErrorString": (nothing, c_int, P),
         }.items():
             setattr(self, name, _exported(action, types))
@@ -97,7 +101,7 @@ def fake(monkeypatch):
 
 def test_a_repeated_call_replays_a_graph_with_its_own_addresses(fake):
     frame = (c_int64 * 2)(10, 20)
-    send = Gpu(0).sender([Job(None, (), (1,), 5), Job(None, (), (0,), 6)], frame)
+    send = Gpu(0).sender([Job(None, (), (1,), 5), Job(None, (), (0,), 6)], frame, 0)
     send([0, 1])
     frame[0] = 2**45
     send([1])
@@ -105,6 +109,15 @@ def test_a_repeated_call_replays_a_graph_with_its_own_addresses(fake):
     send([0])
     assert fake.ran == [(5, 20), (6, 10), (5, 20), (6, 2**45), (5, 21), (6, 2**45)]
     assert (fake.replays, fake.edges) == (2, [(1, b"\1\0\1")])
+
+
+def test_the_host_waits_for_the_first_launches_once_all_are_queued(fake):
+    frame = (c_int64 * 3)(10, 20, 30)
+    send = Gpu(0).sender([Job(None, (), (n,), n) for n in range(3)], frame, 1)
+    for frame[2] in (31, 32, 33):
+        fake.ran.clear()
+        send([2])
+        assert fake.ran == [(0, 10), "mark", (1, 20), (2, frame[2]), "wait"]
 
 
 def test_a_refusal_is_an_error(fake):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import special
 
 import tensorweld as tw
 from tensorweld import pipeline
@@ -64,6 +65,13 @@ def test_arithmetic_has_numpys_bits(place):
 
     [kernel] = checked(function, *floats(*[(33, 70)] * 3), tolerance=0)
     assert "fma" not in kernel.source("asm")
+
+
+def test_one_plus_erf_is_close_everywhere(place):
+    x = np.float32([*np.linspace(-6, 6, 4001), -np.inf, np.inf, np.nan, -3e38, 1e-30, 40])
+    compiled = tw.jit(lambda x: special.erf(x) + 1, device="cuda")
+    np.testing.assert_allclose(compiled(x), special.erfc(-np.float64(x)), rtol=0, atol=3e-7)
+    assert "quick_exp2" in compiled.report(x).kernels[0].source("triton")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 4e-7), (np.float64, 1e-15)])

@@ -115,6 +115,18 @@ def test_attention_is_one_pass_whatever_is_masked(place, dtype, tolerance, zero_
     assert ("mma" in kernel.source("asm")) == (dtype != "float32")
 
 
+@pytest.mark.parametrize("offset", [0, -70, 200])
+def test_causal_attention_stops_at_the_last_key_in_sight(place, offset):
+    def attend(q, k, v):
+        return tw.nn.attention(q, k, v, causal=True, causal_offset=offset, zero_masked_rows=True)
+
+    q, k, v = floats((150, 9), (1100, 9), (1100, 5))
+    checked(attend, q, k, v)
+    wanted = attend(q, k, v)
+    v[600:] = np.nan  # The formula would spread these, so they show that no such block is read.
+    np.testing.assert_allclose(tw.jit(attend, device="cuda")(q, k, v), wanted, atol=1e-5)
+
+
 def test_attention_that_also_gives_its_weights_and_one_that_is_exact(place):
     def attend(q, k, v):
         weights = softmax(q @ k.T * 0.3)
@@ -123,7 +135,7 @@ def test_attention_that_also_gives_its_weights_and_one_that_is_exact(place):
     arrays = floats((70, 9), (150, 9), (150, 5))
     checked(attend, *arrays)
     [kernel] = checked(lambda q, k, v: attend(q, k, v)[0], *arrays, exact=True)
-    assert "tl.exp" not in kernel.source("triton")
+    assert "quick_exp2" not in kernel.source("triton")
 
 
 def test_attention_as_torch_exports_it_is_one_pass(place):

@@ -43,6 +43,11 @@ _OF_FLOATS = {
     "round": "libdevice.rint({0})",
 }
 _OF_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+# log2(erfc(x)) / x, highest power first: a minimax fit that keeps erfc within 1.1e-7 for x >= 0.
+_ERFC_DECAY = (
+    *(-1.900102e-05, 0.00023006485, -0.00080870406, -0.0018384799),
+    *(0.02912484, -0.14884476, -0.91834825, -1.6279126),
+)
 
 
 def literal(code: Code, number: int | float, dtype: DType, shape: TileShape = ()) -> Value:
@@ -128,7 +133,18 @@ def _sigmoid(code: Code, x: Value) -> Value:
     """From exp(-|x|), which cannot overflow."""
     small = apply(code, "exp", apply(code, "neg", apply(code, "abs", x)))
     top = code.let("tl.where({} < 0, {}, 1.0)", x.dtype, x, small)
-    return code.let("{} / (1.0 + {})", x.dtype, top, small)
+    share = "{} * quick_reciprocal(1.0 + {})" if x.dtype is F32 else "{} / (1.0 + {})"
+    return code.let(share, x.dtype, top, small)
+
+
+def one_plus_erf(code: Code, x: Value) -> Value:
+    """For float32, as in GELU. The sum needs no more than an absolute bound, at half erf's cost."""
+    size = apply(code, "abs", x)
+    rate, *rest = (literal(code, number, F32) for number in _ERFC_DECAY)
+    for coefficient in rest:
+        rate = apply(code, "fma", rate, size, coefficient)
+    tail = code.let("quick_exp2({} * {})", F32, rate, size)
+    return code.let("tl.where({0} < 0, {1}, 2.0 - {1})", F32, x, tail)
 
 
 def _divide(code: Code, quotient: bool, x: Value, y: Value) -> Value:

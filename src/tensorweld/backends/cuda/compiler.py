@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import threading
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ from triton.runtime import JITFunction
 
 from tensorweld.backends.cuda import library
 from tensorweld.backends.cuda.launch import ENTRY, Function
+from tensorweld.backends.cuda.target import WARP
 
 ALIGNMENT = 16
 """Every buffer starts at a multiple of this many bytes."""
-WARP = 32
 
 
 class Binary(NamedTuple):
@@ -26,6 +27,20 @@ class Binary(NamedTuple):
     shared_bytes: int
     threads: int
     listings: Mapping[str, Any]
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    """Parsed by one thread at a time: in some releases of Python, `ast.parse` fails if two do."""
+
+    _parsing = threading.Lock()
+
+    def hash(self) -> Any:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*arguments)
 
 
 def library_names() -> dict[str, Any]:
@@ -54,7 +69,7 @@ def compile_function(function: Function, aligned: tuple[bool, ...], capability: 
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,
     }
-    source = ASTSource(entry, dict(function.signature), attrs=hints)
+    source = _Source(entry, dict(function.signature), attrs=hints)
     compiled = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
     threads = compiled.metadata.num_warps * WARP
     return Binary(compiled.asm["cubin"], compiled.metadata.shared, threads, compiled.asm)

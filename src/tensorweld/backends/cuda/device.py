@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ import triton
 from tensorweld.backends.cuda import driver
 from tensorweld.backends.cuda.compiler import ALIGNMENT, compile_function
 from tensorweld.backends.cuda.launch import Function
-from tensorweld.backends.cuda.target import Target
+from tensorweld.backends.cuda.target import Precision, Target, power_of_two
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.ir.dtype import Array, DType
 
@@ -27,6 +28,8 @@ Sender: TypeAlias = Callable[[Collection[int]], None]
 
 _TORCH_TYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _OLDEST = 80
+_MOST_ARENA_BYTES_KEPT = 1 << 26
+_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 512, 1 << 14
 
 
 class Job(NamedTuple):
@@ -38,30 +41,57 @@ class Job(NamedTuple):
     programs: int
 
 
+class _Arenas(threading.local):
+    def __init__(self) -> None:
+        self.by_stream: dict[int, Buffer] = {}
+
+
 class Device(ABC):
     place: torch.device
     target: Target
+
+    def __init__(self) -> None:
+        # A copy to the device waits for the stream, which costs more than a small call's kernels.
+        self._remembered = lru_cache(_MOST_REMEMBERED)(self._upload_bytes)
+        self._arenas = _Arenas()
 
     @abstractmethod
     def fits(self, function: Function, aligned: tuple[bool, ...]) -> bool:
         """Compile a function, and say whether there is enough shared memory for it."""
 
     @abstractmethod
-    def sender(self, jobs: Sequence[Job], frame: Frame) -> Sender: ...
+    def sender(self, jobs: Sequence[Job], frame: Frame, awaited: int) -> Sender:
+        """It returns once the first `awaited` jobs have finished, while the rest run on."""
 
     @abstractmethod
     def shared_words(self, count: int) -> Buffer:
         """Zeros that kernels can write and the host can read."""
 
     @abstractmethod
-    def mark(self) -> Callable[[], object]:
-        """A function that waits for all that has been queued so far."""
+    def stream(self) -> int:
+        """The handle of the queue that this thread's work goes to."""
+
+    @abstractmethod
+    def is_recording(self) -> bool:
+        """Is the caller capturing a CUDA graph of its own?"""
 
     @abstractmethod
     def seconds(self, action: Callable[[], object]) -> float: ...
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Buffer:
         return torch.empty(shape, dtype=_TORCH_TYPES[dtype], device=self.place)
+
+    def arena(self, nbytes: int) -> Buffer:
+        """Scratch for one call. A small one stays, since a new address costs more than its kernels.
+
+        What one thread queues on one stream runs in order, so all of that can share it.
+        """
+        if nbytes > _MOST_ARENA_BYTES_KEPT or self.is_recording():
+            return self.empty([nbytes], DType.UINT8)
+        stream, kept = self.stream(), self._arenas.by_stream
+        if stream not in kept or kept[stream].nbytes < nbytes:
+            kept[stream] = self.empty([power_of_two(nbytes)], DType.UINT8)
+        return kept[stream]
 
     def upload(self, array: Array) -> Buffer:
         buffer = self.empty(array.shape, DType.of(array.dtype))
@@ -77,11 +107,27 @@ class Device(ABC):
             host.copy_(buffer.detach().as_strided([array.size], [1]).view(torch.uint8))
         return array
 
+    def _brought_over(self, array: Array, name: str) -> Buffer:
+        if not array.size:
+            return self.upload(array)
+        if self.is_recording():
+            raise UnsupportedError(
+                f"{name!r} is on the host, so this call cannot be recorded in a CUDA graph. "
+                "Pass it as a CUDA tensor."
+            )
+        if array.nbytes > _MOST_REMEMBERED_BYTES:
+            return self.upload(array)
+        return self._remembered(array.tobytes(), array.dtype, array.shape, self.stream())
+
+    def _upload_bytes(self, data: bytes, dtype: Any, shape: tuple[int, ...], stream: int) -> Buffer:
+        """Each `stream` has its own copy, since torch reuses freed memory in a stream's order."""
+        return self.upload(np.frombuffer(data, dtype).reshape(shape))
+
     def adopt(self, value: Any, dtype: DType, name: str) -> Buffer:
         """An array or a tensor as a dense buffer here. One that already is so is not copied."""
         if not isinstance(value, torch.Tensor):
             if isinstance(value, np.ndarray | np.generic):
-                return self.upload(np.asarray(value))
+                return self._brought_over(np.asarray(value), name)
             value = torch.from_dlpack(value)  # type: ignore[attr-defined]
         tensor: Buffer = value
         if tensor.dtype is not _TORCH_TYPES[dtype]:
@@ -95,6 +141,7 @@ class Device(ABC):
 
 class Gpu(Device):
     def __init__(self, index: int) -> None:
+        super().__init__()
         card: Any = torch.cuda.get_device_properties(index)
         self.place = torch.device("cuda", index)
         self.target = Target(
@@ -113,20 +160,22 @@ class Gpu(Device):
         binary = compile_function(function, aligned, self.target.capability)
         return binary.shared_bytes <= self.target.shared_bytes
 
-    def sender(self, jobs: Sequence[Job], frame: Frame) -> Sender:
+    def sender(self, jobs: Sequence[Job], frame: Frame, awaited: int) -> Sender:
         calls = []
         for job in jobs:
             binary = compile_function(job.function, job.aligned, self.target.capability)
             words = [ctypes.addressof(frame) + 8 * slot for slot in job.slots]
             calls.append(driver.Call(self.context.load(binary), binary, job.programs, words))
-        return _Queue(self, calls).send
+        return _Queue(self, calls, awaited).send
 
     def shared_words(self, count: int) -> Buffer:
         return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=True)
 
-    def mark(self) -> Callable[[], object]:
-        event = torch.cuda.current_stream(self.place).record_event()
-        return event.synchronize  # type: ignore[no-any-return]
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.index)
+
+    def is_recording(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
     def seconds(self, action: Callable[[], object]) -> float:
         stream = torch.cuda.current_stream(self.place)
@@ -142,26 +191,23 @@ class Gpu(Device):
 
 
 class _Queue:
-    """Launches one at a time at first, and replays a graph if the same work comes again."""
-
-    def __init__(self, gpu: Gpu, calls: Sequence[driver.Call]) -> None:
-        self._gpu, self._calls = gpu, calls
-        self._replay: driver.Replay | None = None
-        self._is_repeat = False
+    def __init__(self, gpu: Gpu, calls: Sequence[driver.Call], awaited: int) -> None:
+        self._gpu = gpu
+        overlapping = gpu.target.overlaps_launches
+        self._first = driver.Chain(calls[:awaited], 0, overlapping)
+        self._rest = driver.Chain(calls[awaited:], awaited, overlapping)
+        with gpu.context:
+            self._event = driver.Event() if awaited else None
 
     def send(self, changed: Collection[int]) -> None:
-        stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(self._gpu.index))
+        stream, is_recording = ctypes.c_void_p(self._gpu.stream()), self._gpu.is_recording()
         with self._gpu.context:
-            # A graph cannot be launched while the caller records one of its own.
-            if self._is_repeat and not torch.cuda.is_current_stream_capturing():
-                if self._replay is None:
-                    overlapping = self._gpu.target.overlaps_launches
-                    self._replay, changed = driver.Replay(self._calls, overlapping), ()
-                self._replay.launch(stream, changed)
-                return
-            self._replay, self._is_repeat = None, len(self._calls) > 1
-            for call in self._calls:
-                call.launch(stream)
+            if self._event is None:
+                return self._rest.launch(stream, changed, is_recording)
+            self._first.launch(stream, changed, is_recording)
+            self._event.record(stream)
+            self._rest.launch(stream, changed, is_recording)
+            return self._event.wait()
 
 
 class Interpreter(Device):
@@ -172,7 +218,7 @@ class Interpreter(Device):
     def fits(self, function: Function, aligned: tuple[bool, ...]) -> bool:
         return True
 
-    def sender(self, jobs: Sequence[Job], frame: Frame) -> Sender:
+    def sender(self, jobs: Sequence[Job], frame: Frame, awaited: int) -> Sender:
         from tensorweld.backends.cuda.interpreter import interpret
 
         def send(changed: Collection[int]) -> None:
@@ -184,8 +230,11 @@ class Interpreter(Device):
     def shared_words(self, count: int) -> Buffer:
         return torch.zeros(count, dtype=torch.int64, device="cpu")
 
-    def mark(self) -> Callable[[], object]:
-        return lambda: None
+    def stream(self) -> int:
+        return 0
+
+    def is_recording(self) -> bool:
+        return False
 
     def seconds(self, action: Callable[[], object]) -> float:
         start = time.perf_counter()
@@ -208,5 +257,5 @@ def current_device() -> Device:
     return _gpu(torch.cuda.current_device())
 
 
-def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+def float32_precision() -> Precision:
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

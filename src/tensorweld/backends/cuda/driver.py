@@ -1,4 +1,4 @@
-"""The few calls of NVIDIA's driver that load cubins and replay launches.
+"""The few calls of NVIDIA's driver that load cubins, launch them and replay launches.
 
 torch's CUDA graphs fix every address, so inputs and outputs would have to be copied. The driver
 lets the addresses in a graph be changed between replays.
@@ -19,6 +19,7 @@ from tensorweld.backends.cuda.launch import ENTRY
 from tensorweld.errors import TensorweldError
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_EVENT_WITHOUT_TIMING = 2
 # A CUgraphEdgeData: the port that it leaves, the port that it enters, and its type.
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1]).ljust(8, b"\0")
 # Triton adds parameters for scratch memory, which these kernels do not use.
@@ -96,7 +97,7 @@ class Call:
         call("cuLaunchKernel", *self._head, stream, self._operands, None)
 
 
-class Replay:
+class _Graph:
     """Calls as a CUDA graph, which runs them in order for the cost of one launch."""
 
     def __init__(self, calls: Sequence[Call], overlapping: bool) -> None:
@@ -117,3 +118,38 @@ class Replay:
         for n in changed:
             call("cuGraphExecKernelNodeSetParams", self._graph, self._nodes[n], self._calls[n].node)
         call("cuGraphLaunch", self._graph, stream)
+
+
+class Chain:
+    """Calls that are launched one at a time at first, and as a graph when they come again."""
+
+    def __init__(self, calls: Sequence[Call], first: int, overlapping: bool) -> None:
+        """The calls are numbered from `first` on."""
+        self._calls, self._numbers = calls, range(first, first + len(calls))
+        self._overlapping, self._is_repeat = overlapping, False
+        self._graph: _Graph | None = None
+
+    def launch(self, stream: c_void_p, changed: Iterable[int], is_recording: bool) -> None:
+        """A graph cannot be launched while the caller `is_recording` one of its own."""
+        if is_recording or not self._is_repeat:
+            self._graph, self._is_repeat = None, len(self._calls) > 1
+            for each in self._calls:
+                each.launch(stream)
+            return
+        if self._graph is None:
+            self._graph, changed = _Graph(self._calls, self._overlapping), ()
+        self._graph.launch(stream, [n - self._numbers.start for n in changed if n in self._numbers])
+
+
+class Event:
+    """A point in a stream that the host can wait for."""
+
+    def __init__(self) -> None:
+        self._handle = _made_by("cuEventCreate", _EVENT_WITHOUT_TIMING)
+        weakref.finalize(self, _driver().cuEventDestroy_v2, self._handle).atexit = False
+
+    def record(self, stream: c_void_p) -> None:
+        call("cuEventRecord", self._handle, stream)
+
+    def wait(self) -> None:
+        call("cuEventSynchronize", self._handle)

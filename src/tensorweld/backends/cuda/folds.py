@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from math import prod
+from math import e, log2, prod
 
 from tensorweld.backends.cuda.arithmetic import F32, INT32, apply, cast, literal
 from tensorweld.backends.cuda.code import Code, Value, shape_of
 from tensorweld.backends.cuda.indices import Span
 from tensorweld.backends.cuda.launch import Parameters
+from tensorweld.backends.cuda.part import SHORT_FOLD, SMALLEST_DOT, UNROLLED, Part, is_dot
 from tensorweld.backends.cuda.softmax import SoftmaxProduct, match_softmax_product
 from tensorweld.backends.cuda.tile import Place, Tile, Unfit
-from tensorweld.backends.cuda.tiling import SHORT_FOLD, SMALLEST_DOT, UNROLLED, Part, is_dot
+from tensorweld.backends.cuda.tiling import Tiling
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,
@@ -30,6 +31,7 @@ from tensorweld.ir.size import Atom, Size, product, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.ops import maps
 
+_LOG2_E = log2(e)
 _MOST_REPEATS = 6
 # Below this many points, one more launch costs more than any way of computing them.
 _SLIGHT_WORK = 1 << 20
@@ -46,8 +48,8 @@ def fold_row(code: Code, combine: str, x: Value) -> Value:
 class Folds:
     """Makes the tile of a part, and computes for it the stages that are not maps."""
 
-    def __init__(self, part: Part, code: Code, parameters: Parameters) -> None:
-        self.part, self.code, self.tiling, self.ceiling = part, code, part.tiling, part.ceiling
+    def __init__(self, part: Part, tiling: Tiling, code: Code, parameters: Parameters) -> None:
+        self.part, self.code, self.tiling, self.ceiling = part, code, tiling, part.ceiling
         self.tile = Tile(code, parameters, part.ceiling, part.layouts, part.stages, self._fold)
         self.indices = self.tile.indices
         self._evaluations: Counter[Stage] = Counter()
@@ -71,7 +73,7 @@ class Folds:
             return self._serial(stage, _as_reduction(stage, body), place)
 
     def _count(self, stage: Stage, lanes: int) -> None:
-        self._evaluations[stage] += self.part.most_programs * self.code.trips * lanes
+        self._evaluations[stage] += self.tiling.programs(self.part) * self.code.trips * lanes
         if self._evaluations[stage] > _MOST_REPEATS * self.ceiling(stage.tensor.size):
             self._prefer_memory(stage, self._evaluations[stage])
 
@@ -211,9 +213,32 @@ class Folds:
         return self.code.broadcast(self.tile.only_where(real, value, 0), (span.block, columns))
 
     def _dot(self, left: Value, right: Value, total: Value) -> Value:
-        precision = "tf32" if self.part.target.tf32 or left.dtype is not F32 else "ieee"
+        precision = self.part.target.precision if left.dtype is F32 else "ieee"
         text = f'dot({{}}, {{}}, {{}}, "{precision}")'
         return self.code.let(text, F32, left, right, total, shape=total.shape)
+
+    def _blocks_in_sight(
+        self, found: SoftmaxProduct, place: Place, key: Axis, block: int
+    ) -> Value | None:
+        """How many blocks of keys lie before those that a causal mask hides from all the rows."""
+        if not found.horizon or self.ceiling(key.extent) <= 2 * block:
+            return None
+        code, (own, limit) = self.code, found.horizon
+        furthest = code.broadcast(self.tile.value(limit, place), (self.tiling.rows, 1))
+        furthest = code.let("largest({})", limit.dtype, furthest, shape=())
+        at_once = self.part.block_for(key.extent, 1024)
+        with self.indices.sweeping(key.extent, at_once) as span:
+            position, real = self.indices.across(span)
+            own_values = self.tile.value(own, place.at({key: position}))
+            seen = apply(code, "less_equal", own_values, furthest)
+            counts = self.tile.only_where(
+                [seen, *real], self.indices.value(position // block + 1), 0
+            )
+            first = literal(code, 0, counts.dtype, counts.shape)
+            [counts] = self._carried(
+                span.start != 0, [first], lambda most: [apply(code, "maximum", most, counts)]
+            )
+        return code.let("largest({})", counts.dtype, counts, shape=())
 
     def _online_softmax(
         self, found: SoftmaxProduct, body: Contract, place: Place, shape: tuple[int, int]
@@ -222,7 +247,8 @@ class Folds:
         code, tile, [key] = self.code, self.tile, body.over
         block, lowest = self.part.block_for(key.extent, self.tiling.fold), F32.lowest
         first = [literal(code, number, F32, (shape[0], 1)) for number in (lowest, 0)]
-        with self.indices.sweeping(key.extent, block) as span:
+        enough = self._blocks_in_sight(found, place, key, block)
+        with self.indices.sweeping(key.extent, block, enough) as span:
             position, real = self.indices.across(span)
             scores = cast(code, tile.value(found.scores, place.at({key: position})), F32)
             scores = code.broadcast(tile.only_where(real, scores, lowest), (shape[0], block))
@@ -233,7 +259,8 @@ class Folds:
                 # While every score is -inf, taking that off would give NaN.
                 shift = code.let('tl.where({0} == float("-inf"), 0.0, {0})', F32, higher)
                 powers, fading = (
-                    code.let("tl.exp({} - {})", F32, x, shift) for x in (scores, peak)
+                    code.let(f"quick_exp2(({{}} - {{}}) * {_LOG2_E})", F32, x, shift)
+                    for x in (scores, peak)
                 )
                 total = code.let("{} * {} + {}", F32, total, fading, fold_row(code, "add", powers))
                 faded = apply(code, "mul", mixed, fading)

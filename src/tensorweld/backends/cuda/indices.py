@@ -99,18 +99,18 @@ class Indices:
         return Lanes(self.name(value, extent), value.needs)
 
     @contextmanager
-    def counting(self, count: Size) -> Iterator[Size]:
-        """A loop, unless there is only one pass."""
+    def counting(self, count: Size, enough: Value | None = None) -> Iterator[Size]:
+        """A loop, unless there is only one pass. It may stop after `enough` passes."""
         if self._ceiling(count) == 1:
             yield 0
             return
-        with self._code.loop(self.value(count), self._ceiling(count)) as counter:
+        with self._code.loop(enough or self.value(count), self._ceiling(count)) as counter:
             yield self.name(counter, count)
 
     @contextmanager
-    def sweeping(self, extent: Size, block: int) -> Iterator[Span]:
+    def sweeping(self, extent: Size, block: int, enough: Value | None = None) -> Iterator[Span]:
         """A loop over an axis, a block at a time."""
-        with self.counting(self.blocks(extent, block)) as number:
+        with self.counting(self.blocks(extent, block), enough) as number:
             yield Span(number * block, block, extent)
 
     def blocks(self, extent: Size, block: int) -> Size:

@@ -72,6 +72,9 @@ def _library() -> dict[str, Any]:
         "integer_power": _lifted(PRIMITIVES["pow"].reference),
         "await_previous_kernel": lambda: None,
         "dot": _dot,
+        "largest": _lifted(lambda x: x.max().reshape(1)),
+        "quick_exp2": _lifted(np.exp2),
+        "quick_reciprocal": _lifted(np.reciprocal),
         "from_bfloat16": lambda x: _tensor(_array(x), tl.float32),
         "to_bfloat16": lambda x: _tensor(
             _array(x).astype(DType.BFLOAT16.numpy).view(np.uint16), tl.bfloat16

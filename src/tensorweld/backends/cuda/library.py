@@ -14,7 +14,10 @@ __all__ = [
     "fold_mul",
     "from_bfloat16",
     "integer_power",
+    "largest",
     "libdevice",
+    "quick_exp2",
+    "quick_reciprocal",
     "scan_add",
     "scan_mul",
     "tl",
@@ -69,6 +72,11 @@ def fold_minimum(x):
 
 
 @JITFunction
+def largest(x):
+    return tl.reduce(x, None, _maximum)
+
+
+@JITFunction
 def scan_add(x):
     return tl.associative_scan(x, 1, _add)
 
@@ -81,6 +89,18 @@ def scan_mul(x):
 @JITFunction
 def dot(left, right, total, precision: tl.constexpr):
     return tl.dot(left, right, total, input_precision=precision)
+
+
+@JITFunction
+def quick_exp2(x):
+    """One instruction, good to 2 ulps. A subnormal result becomes 0."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
+
+
+@JITFunction
+def quick_reciprocal(x):
+    """One instruction, good to 1 ulp where neither `x` nor the result is subnormal."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
 
 
 @JITFunction

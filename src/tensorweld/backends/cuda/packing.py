@@ -18,7 +18,7 @@ def packed_orders(stages: Iterable[Stage], target: Target) -> dict[Tensor, tuple
     for stage in stages:
         if isinstance(body := stage.body, Contract):
             column = stage.axes[body.column]
-            on_tensor_cores = target.tf32 or body.right.dtype.bits == 16
+            on_tensor_cores = target.precision != "ieee" or body.right.dtype.bits == 16
             nest = (column, *body.over) if on_tensor_cores else (*body.over, column)
             for load in loads_in(body.right):
                 if load.tensor.value is not None:

@@ -10,9 +10,10 @@ from tensorweld.backends.cuda.code import Code, Value
 from tensorweld.backends.cuda.folds import Folds, accumulated_as, fold_row
 from tensorweld.backends.cuda.indices import Lanes, Span
 from tensorweld.backends.cuda.launch import Parameters
+from tensorweld.backends.cuda.part import Part
 from tensorweld.backends.cuda.target import power_of_two
 from tensorweld.backends.cuda.tile import Place
-from tensorweld.backends.cuda.tiling import Part
+from tensorweld.backends.cuda.tiling import Tiling
 from tensorweld.ir.element import Scan, Scatter, Sort, extents, positions, spread_over, unflatten
 from tensorweld.ir.size import Size, product
 from tensorweld.kernel.stage import Stage
@@ -25,9 +26,11 @@ _RANKED_AT_ONCE = 64
 class Program:
     """Writes the code of a part, whose programs are numbered from `first` on."""
 
-    def __init__(self, part: Part, code: Code, parameters: Parameters, first: Size) -> None:
-        self.part, self.code, self.first = part, code, first
-        self.tile = Folds(part, code, parameters).tile
+    def __init__(
+        self, part: Part, tiling: Tiling, code: Code, parameters: Parameters, first: Size
+    ) -> None:
+        self.part, self.tiling, self.code, self.first = part, tiling, code, first
+        self.tile = Folds(part, tiling, code, parameters).tile
         self.indices = self.tile.indices
         self.count: Size = 0
         stage = part.results[0]
@@ -52,7 +55,7 @@ class Program:
 
     def _enter(self) -> tuple[Size, Lanes, Size]:
         """Its place in the batch, its rows, and its first column."""
-        tiling, (batch, rows, width) = self.part.tiling, self.part.sizes
+        tiling, (batch, rows, width) = self.tiling, self.part.sizes
         across = self.indices.blocks(width, tiling.columns) if tiling.spreads_columns else 1
         down = self.indices.blocks(rows, tiling.rows)
         outer, row, column = self._locate(batch, down, across)
@@ -70,7 +73,7 @@ class Program:
         self.tile.write(address, value, real)
 
     def _store_results(self) -> None:
-        tiling, (batch, rows, start) = self.part.tiling, self._enter()
+        tiling, (batch, rows, start) = self.tiling, self._enter()
         # From the last, so that an online softmax has run before its peak and sum are asked for.
         attends = any(map(self.part.follows_fold, self.part.dots))
         for stage in reversed(self.part.results) if attends else self.part.results:
@@ -93,7 +96,7 @@ class Program:
     def _scan(self, stage: Stage, body: Scan) -> None:
         code, name, (_, rows, _) = self.code, body.combine.name, self._enter()
         length, dtype = self.part.sizes[2], accumulated_as(stage.tensor.dtype)
-        shape = self.part.tiling.rows, self.part.block_for(length, self.part.tiling.columns)
+        shape = self.tiling.rows, self.part.block_for(length, self.tiling.columns)
         with self.indices.sweeping(length, shape[1]) as span:
             position, real = self.indices.across(span)
             place = self._place(stage, 0, rows.position, position)
@@ -143,7 +146,7 @@ class Program:
 
     def _scatter(self, stage: Stage, body: Scatter) -> None:
         """A lane owns the elements that it can reach, and takes its updates in order."""
-        code, tile, tiling = self.code, self.tile, self.part.tiling
+        code, tile, tiling = self.code, self.tile, self.tiling
         _, rows, start = self._enter()
         columns = self.indices.across(Span(start, tiling.columns, self.part.sizes[2]))
         framed = {axis for axes in self.part.frames[stage] for axis in axes}

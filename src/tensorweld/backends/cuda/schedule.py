@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 
 from tensorweld.backends.cuda.code import Code
 from tensorweld.backends.cuda.launch import ENTRY, Function, Launch, Parameters
+from tensorweld.backends.cuda.part import Part, stages_behind
 from tensorweld.backends.cuda.programs import Program
 from tensorweld.backends.cuda.target import Ceilings, Target
 from tensorweld.backends.cuda.tile import Unfit
-from tensorweld.backends.cuda.tiling import Part, stages_behind
+from tensorweld.backends.cuda.tiling import choose_tiling
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Contract, Scan, Scatter, Sort, extents
 from tensorweld.ir.node import Tensor
@@ -33,7 +34,7 @@ def schedule(
         behind = stages_behind(results, stages)
         alone |= len(results) == 1 and all(stage.is_map for stage in behind[1:])
         own = {stage.tensor: stage for stage in behind}
-        return Part(results, own, None if alone else kernel, layouts, target, ceiling, shrinks)
+        return Part(results, own, None if alone else kernel, layouts, target, ceiling)
 
     stored = [x for x in kernel.stages if x.tensor in kernel.stored]
     ordered = [x for x in kernel.stages if isinstance(x.body, Scan | Sort | Scatter)]
@@ -44,7 +45,7 @@ def schedule(
         groups = [wanted] if ahead else _independent(wanted, stages, kernel)
         try:
             if wanted:
-                launches.append(_launch([part(group, bool(ahead)) for group in groups]))
+                launches.append(_launch([part(group, bool(ahead)) for group in groups], shrinks))
         except Unfit as unfit:
             ahead.append(unfit.stage)
         else:
@@ -76,13 +77,14 @@ def _independent(
     return [members for _, members in groups]
 
 
-def _launch(parts: Sequence[Part]) -> Launch:
+def _launch(parts: Sequence[Part], shrinks: int) -> Launch:
     """Each part has a run of the programs."""
     parameters, lines = Parameters(), list[str]()
     count: Size = 0
-    for number, part in enumerate(parts):
+    tilings = [choose_tiling(part, len(parts), shrinks) for part in parts]
+    for number, (part, tiling) in enumerate(zip(parts, tilings, strict=True)):
         code = Code(f"v{number}_" if number else "v")
-        start, count = count, count + Program(part, code, parameters, count).count
+        start, count = count, count + Program(part, tiling, code, parameters, count).count
         if len(parts) == 1:
             lines = code.lines
             continue
@@ -96,6 +98,6 @@ def _launch(parts: Sequence[Part]) -> Launch:
     header = f"def {ENTRY}({', '.join(name for name, _ in signature)}):"
     waiting = ["await_previous_kernel()"] * parts[0].target.overlaps_launches
     source = "\n    ".join([header, *waiting, *lines]) + "\n"
-    warps = max(part.tiling.warps for part in parts)
-    stages = max(part.tiling.pipeline_stages for part in parts)
+    warps = max(tiling.warps for tiling in tilings)
+    stages = max(tiling.pipeline_stages for tiling in tilings)
     return Launch(Function(source, signature, warps, stages), tuple(parameters.signature), count)

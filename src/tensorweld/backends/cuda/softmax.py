@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
@@ -40,6 +41,8 @@ class SoftmaxProduct(NamedTuple):
     """The sum of the powers, if the kernel computes it."""
     zeroes_nan: bool
     """NaN weights become 0, as in torch's exports. A softmax has those only in whole rows."""
+    horizon: tuple[Expr, Expr] | None
+    """A score is -inf where the first, which only the key decides, is above the second."""
 
 
 def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> SoftmaxProduct | None:
@@ -79,7 +82,18 @@ def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> Softm
     ]
     if zeroes_nan and not is_plain:
         return None
-    return SoftmaxProduct(scores, shift, tuple(scales), peak, total, zeroes_nan)
+    return SoftmaxProduct(
+        scores, shift, tuple(scales), peak, total, zeroes_nan, _horizon(scores, key)
+    )
+
+
+def _horizon(scores: Expr, key: Axis) -> tuple[Expr, Expr] | None:
+    match _unrounded(scores):
+        case Apply(maps.where, (Apply(maps.less_equal, (own, limit)), _, Literal(masked))):
+            is_causal = axes_in(own) == {key} and key not in axes_in(limit)
+            if is_causal and own.dtype.is_integer and masked == -math.inf:
+                return own, limit
+    return None
 
 
 def _unrounded(expr: Expr) -> Expr:

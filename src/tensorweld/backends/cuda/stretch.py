@@ -13,14 +13,13 @@ from functools import cache, partial
 from typing import TypeAlias
 
 from tensorweld.backends.cuda.compiler import ALIGNMENT
-from tensorweld.backends.cuda.device import Buffer, Device, Job, allows_tf32
+from tensorweld.backends.cuda.device import Buffer, Device, Job, float32_precision
 from tensorweld.backends.cuda.launch import Fault, Launch
 from tensorweld.backends.cuda.packing import packed_orders
 from tensorweld.backends.cuda.schedule import schedule
 from tensorweld.backends.cuda.target import Ceilings
 from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.partition import Partition
-from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, evaluate
 from tensorweld.kernel.faults import bad_index, describe_lookups
@@ -48,7 +47,9 @@ class Workshop:
 
     def __init__(self, device: Device, fused: Partition, exact: bool) -> None:
         self.device = device
-        self._target = replace(device.target, tf32=allows_tf32() and not exact, exact=exact)
+        self._target = replace(
+            device.target, precision="ieee" if exact else float32_precision(), exact=exact
+        )
         stages = (x for step in fused.steps if isinstance(step, FusedStep) for x in step.stages)
         self._layouts = fused.layouts.overridden(packed_orders(stages, self._target))
         self._schedules: dict[tuple[Kernel, int], list[tuple[Ceilings, list[Launch]]]] = {}
@@ -129,11 +130,10 @@ class Stretch:
 
         self._frame = (ctypes.c_int64 * len(slots))()
         self._faults = [key for key in slots if isinstance(key, tuple)]
-        self._fault_words = self._device.shared_words(len(self._faults)) if checked else None
+        self._fault_words = self._device.shared_words(len(self._faults))
         scratch = []
         for key, slot in list(slots.items())[len(border) :]:
             if isinstance(key, tuple):
-                assert self._fault_words is not None
                 self._frame[slot] = self._fault_words[self._faults.index(key)].data_ptr()
             elif not isinstance(key, Tensor):
                 self._frame[slot] = value_of(key)  # type: ignore[arg-type]
@@ -144,29 +144,27 @@ class Stretch:
         self._bays, self._arena_bytes = _plan_arena(scratch, self._readers)
         self._addresses = [0] * len(border)
         self._arena_address = 0
-        # The host waits only for the launches that check indices, while the rest run on.
-        self._checked = checked
-        self._send_checked = self._device.sender(jobs[:checked], self._frame)
-        self._send_rest = self._device.sender(jobs[checked:], self._frame)
+        self._send = self._device.sender(jobs, self._frame, awaited=checked)
 
     def run(self, buffers: Sequence[Buffer]) -> None:
+        if self._faults and self._device.is_recording():
+            raise UnsupportedError(
+                "This call waits for a check of its indices, so it cannot be recorded in a CUDA "
+                "graph. It replays its own from the second call on."
+            )
         addresses = [buffer.data_ptr() for buffer in buffers]
-        # torch's allocator knows the streams, and usually gives the same block again.
-        arena = self._device.empty([self._arena_bytes], DType.UINT8) if self._bays else None
+        arena = self._device.arena(self._arena_bytes) if self._bays else None
         with self._lock:
-            changed = {*self._point_at(addresses, 0 if arena is None else arena.data_ptr())}
-            if self._fault_words is None:
-                return self._send_rest(changed)
-            self._send_checked([n for n in changed if n < self._checked])
-            wait = self._device.mark()
-            self._send_rest([n - self._checked for n in changed if n >= self._checked])
-            wait()
-            for (step, extent), index in zip(self._faults, self._fault_words.tolist(), strict=True):
-                if index:
-                    self._fault_words.zero_()
-                    size = self._value_of(extent)
-                    raise bad_index(describe_lookups(step), self._value_of, index, size)
-            return None
+            self._send({*self._point_at(addresses, 0 if arena is None else arena.data_ptr())})
+            if self._faults:
+                self._raise_any_fault()
+
+    def _raise_any_fault(self) -> None:
+        for (step, extent), index in zip(self._faults, self._fault_words.tolist(), strict=True):
+            if index:
+                self._fault_words.zero_()
+                size = self._value_of(extent)
+                raise bad_index(describe_lookups(step), self._value_of, index, size)
 
     def _point_at(self, addresses: list[int], arena: int) -> Iterator[int]:
         """Write new addresses into the frame, and give the launches that read them."""

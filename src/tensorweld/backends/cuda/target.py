@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from tensorweld.ir.size import Size
+
+WARP = 32
+
+Precision: TypeAlias = Literal["ieee", "tf32"]
+"""How float32 is multiplied: by FMA, or rounded and on the tensor cores."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +21,7 @@ class Target:
     capability: int = 90
     processors: int = 132
     shared_bytes: int = 227 << 10
-    tf32: bool = False
-    """float32 products may round their operands to TF32."""
+    precision: Precision = "ieee"
     exact: bool = False
     """No online softmax, and no atomic sums of floats."""
 

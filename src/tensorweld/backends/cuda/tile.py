@@ -9,7 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tensorweld.backends.cuda.arithmetic import BOOL, INT64, apply, cast, literal, select
+from tensorweld.backends.cuda.arithmetic import (
+    BOOL,
+    INT64,
+    apply,
+    cast,
+    literal,
+    one_plus_erf,
+    select,
+)
 from tensorweld.backends.cuda.code import Code, Value, shape_of
 from tensorweld.backends.cuda.indices import Indices, index_type
 from tensorweld.backends.cuda.launch import Parameters
@@ -21,6 +29,7 @@ from tensorweld.ir.size import Atom, Size, provably_at_most, provably_nonnegativ
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import lookups_in
+from tensorweld.ops import maps
 
 # Python's stack limits how deep a chain of stages can be followed.
 _DEEPEST = 150
@@ -79,6 +88,10 @@ class Tile:
             return value
         self._depth += 1
         match expr:
+            case Apply(maps.add, (Apply(maps.erf, (x,)), Literal(1)), DType.FLOAT32) | Apply(
+                maps.add, (Literal(1), Apply(maps.erf, (x,))), DType.FLOAT32
+            ):
+                value = one_plus_erf(self.code, self.value(x, place))
             case Apply(op, operands, dtype):
                 values = [self.value(x, place) for x in operands]
                 value = apply(self.code, op.name, *values, dtype=dtype)
