@@ -72,6 +72,10 @@ def _load(module: str) -> Any:
     try:
         return import_module(module)
     finally:
+        if not gc.get_freeze_count():
+            # Together, these put every object in the oldest generation without looking at it.
+            gc.freeze()
+            gc.unfreeze()
         if was_collecting:
             gc.enable()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor
@@ -12,8 +12,7 @@ from tensorweld.ir.provenance import stamping
 from tensorweld.ops import maps
 
 
-@dataclass(frozen=True)
-class Borders:
+class Borders(NamedTuple):
     graph: Graph
     """The graph with its regions opened, and copies where a buffer could not serve twice."""
     region_of: dict[Node, int]

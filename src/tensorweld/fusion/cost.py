@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorweld.ir.element import Apply, Contract, Reduce
 from tensorweld.ir.node import Kind
@@ -72,8 +73,7 @@ GPU = Machine(
 )
 
 
-@dataclass(frozen=True)
-class CostModel:
+class CostModel(NamedTuple):
     machine: Machine
     typical: Typical
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorweld.fusion.borders import Borders, settle_borders
@@ -31,8 +31,7 @@ class Crossing(NamedTuple):
     consumers: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Partition:
+class Partition(NamedTuple):
     graph: Graph
     """The graph whose nodes and tensors the steps refer to."""
     steps: tuple[Step, ...]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tensorweld.backends.cpu import llvm
-from tensorweld.backends.cpu.microkernel import choose_tile, register_tile
+from tensorweld.backends.cpu.microkernel import choose_tile, register_tiles
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
 from tensorweld.ir.dtype import DType
 
@@ -25,7 +25,7 @@ def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype):
     target, register = TARGETS[name]
     tile = choose_tile(target, dtype, dtype, 1000)._replace(halved=dtype is DType.BFLOAT16)
     fma = rf"(?:vfmadd\w+\s.*%|fmla\s+){register}\d"
-    loop = busiest_loop(llvm.assembly(register_tile(target, tile), target), fma)
+    loop = busiest_loop(llvm.assembly(register_tiles(target, tile), target), fma)
 
     assert len(re.findall(fma, loop)) == 4 * tile.rows * tile.vectors
     assert tile.rows * tile.vectors > target.vector_registers // 2
@@ -35,6 +35,6 @@ def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype):
 
 def test_int16_products_use_the_pairwise_multiply_add():
     tile = choose_tile(AVX2, DType.INT16, DType.INT32, 1000)
-    loop = busiest_loop(llvm.assembly(register_tile(AVX2, tile), AVX2), "vpmaddwd")
+    loop = busiest_loop(llvm.assembly(register_tiles(AVX2, tile), AVX2), "vpmaddwd")
     assert loop.count("vpmaddwd") == 4 * tile.rows * tile.vectors
     assert "%rsp" not in loop

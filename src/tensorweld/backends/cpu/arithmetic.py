@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from tensorweld.backends.cpu.mathlib import FUNCTIONS
 from tensorweld.backends.cpu.values import Type, Value
 from tensorweld.ir.dtype import DType
 
@@ -22,8 +21,11 @@ def apply(name: str, operands: list[Value], source: DType, result: DType) -> Val
         return _EXACT[name](*operands)
     lanes = max(x.lanes for x in operands)
     operands = [x.code.splat(x, lanes) for x in operands]
-    function = FUNCTIONS.get(name) if source.is_float else None
-    return rounded((function or _ROUNDED[name])(*operands), result)
+    if name in _ROUNDED and not (name == "pow" and source.is_float):
+        return rounded(_ROUNDED[name](*operands), result)
+    from tensorweld.backends.cpu.mathlib import FUNCTIONS
+
+    return rounded(FUNCTIONS[name](*operands), result)
 
 
 def storage(dtype: DType) -> DType:

@@ -253,8 +253,8 @@ class Code:
         return self._pure(returns, self._call_text(name, returns, operands), *operands)
 
     def pinned(self, x: Value) -> Value:
-        """The same vector, out of the optimiser's sight, so that a chain of sums stays a chain."""
-        kind = "v" if self.target.is_x86 else "w"
+        """The same value, out of the optimiser's sight, so that it is computed as written."""
+        kind = "r" if x.lanes == 1 else "v" if self.target.is_x86 else "w"
         return self._effect(
             x.type, f'call {_spell(x.type)} asm sideeffect "", "={kind},0"({_typed(x)})'
         )

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorweld.backends.cpu.microkernel import Tile
+from tensorweld.backends.cpu.target import CACHE_LINE
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.pages import copy_in_pieces, pieces, release_mapped_pages
 
-_ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 16 * _HUGE_PAGE
 _WORTH_HALVING = 1 << 14
@@ -73,10 +73,10 @@ class Constants:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             large = self._given + size >= _HUGE_PAGE
-            alignment = _HUGE_PAGE if large else _ALIGNMENT
+            alignment = _HUGE_PAGE if large else CACHE_LINE
             slab = np.empty(max(size, _SLAB * large) + alignment, np.uint8)
             self._free = slab[-slab.ctypes.data % alignment :]
-        array, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        array, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         self._given += size
         return array.view(dtype.numpy).reshape(shape)
 

@@ -6,10 +6,10 @@ No cut changes a result's bits: every element is computed by the same instructio
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tensorweld.backends.cpu.target import CACHE_LINE
 from tensorweld.ir.size import Size, evaluate
 
 ALL_COLUMNS = 1 << 62
-_CACHE_LINE = 64
 _TILE_BYTES = 384 * 1024
 _WORK_PER_THREAD = 12_000
 """Vector instructions that repay waking one more thread."""
@@ -185,6 +185,6 @@ class _Cutter(NamedTuple):
             ALL_COLUMNS,
             threads,
             int(shared),
-            _round_up(private, _CACHE_LINE),
-            _round_up(tile, _CACHE_LINE),
+            _round_up(private, CACHE_LINE),
+            _round_up(tile, CACHE_LINE),
         )

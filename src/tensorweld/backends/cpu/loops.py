@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.backends.cpu import arithmetic
 from tensorweld.backends.cpu.code import Code
-from tensorweld.backends.cpu.point import Point
+from tensorweld.backends.cpu.point import Point, Tail
 from tensorweld.backends.cpu.values import Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, extents, spread_over
@@ -92,8 +92,7 @@ def _copies(point: Point, axes: Sequence[Axis]) -> list[Point]:
     return points
 
 
-@dataclass(frozen=True)
-class Loops:
+class Loops(NamedTuple):
     """How to run a nest. Its body gives a term for each fold."""
 
     vectors: Vectors | None = None
@@ -175,7 +174,8 @@ class Loops:
             if not aligned or axis.extent % lanes != 0:
                 left = stop - position
                 mask = tail.lane_numbers(DType.INT32) < left.to(DType.INT32)
-                tail = replace(tail, mask=mask, is_full=left >= lanes)
+                short = None if count.constant is None else int(count.constant) % lanes or None
+                tail = replace(tail, mask=mask, tail=Tail(left >= lanes, short))
             totals.add(body(tail), tail.mask)
         return totals.get()
 

@@ -7,13 +7,13 @@ on how rows and columns were shared out.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.code import Code, Function
-from tensorweld.backends.cpu.target import Target
-from tensorweld.backends.cpu.values import INT64, POINTER, Type, Value
+from tensorweld.backends.cpu.target import CACHE_LINE, Target
+from tensorweld.backends.cpu.values import INT64, POINTER, Number, Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size
 
@@ -23,7 +23,6 @@ _RUN = 384
 """Terms that are summed from zero before they join the total. Longer runs round more."""
 _UNROLL = 4
 _BLOCK_COLUMNS = 64
-_CACHE_LINE = 64
 _FEW_ROWS = 2
 
 
@@ -105,63 +104,36 @@ _PAIRWISE = {
 }
 
 
-@cache
-def register_tile(target: Target, tile: Tile, panels: int = 1) -> Function:
-    """Multiplies `tile.rows` rows by some panels, and adds what the result held if `resume`.
-
-    On the way it prefetches from `ahead`, `ahead_step` bytes for each unrolled pass.
-    """
-    code = Code(target, [*[POINTER, INT64] * 4, INT64, INT64])
-    left, left_pitch, panel, panel_bytes, result, result_pitch = code.parameters[:6]
-    ahead, ahead_step, depth, resume = code.parameters[6:]
-    starts = [panel_bytes * n for n in range(panels)]
-    dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
-    rows = [code.offset(left, left_pitch * row, dtype) for row in range(tile.rows)]
-    sums = [[code.variable(0, vector) for _ in range(tile.vectors * panels)] for _ in rows]
-
-    def step(k: Value, extra: int) -> None:
-        line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
-        weights = [x for start in starts for x in _load_line(code, tile, code.offset(line, start))]
-        for row, totals in zip(rows, sums, strict=True):
-            element = code.load(code.offset(code.offset(row, k, dtype), extra, dtype), Type(dtype))
-            for weight, total in zip(weights, totals, strict=True):
-                total.set(
-                    _multiply_add(code, tile, code.splat(element, tile.lanes), weight, total.get())
-                )
-
-    cells = [
-        (code.offset(result, result_pitch * row + n * tile.lanes, dtype), total)
-        for row, totals in enumerate(sums)
-        for n, total in enumerate(totals)
-    ]
-    coming = code.variable(ahead)
-    with code.loop(0, code.maximum(depth, 1), _RUN) as start:
-        end = code.minimum(start + _RUN, depth)
-        whole = end & -_UNROLL
-        for _, total in cells:
-            total.set(0)
-        with code.loop(start, whole, _UNROLL) as k:
-            for extra in range(_UNROLL):
-                if extra % 2 == 0:
-                    for offset in starts:
-                        code.prefetch(code.offset(coming.get(), offset), nearness=2)
-                    coming.set(code.offset(coming.get(), ahead_step))
-                step(k, extra)
-        with code.loop(whole, end) as k:
-            step(k, 0)
-        with code.when((resume | start).differs(0)):
-            for address, total in cells:
-                total.set(code.load(address, vector) + total.get())
-        for address, total in cells:
-            code.store(address, total.get())
-    return code.finish(f"tile{tile.rows}x{tile.columns * panels}")
-
-
 class Block(NamedTuple):
-    """Memory in the shape of a block of results."""
+    """Memory in the shape of a block of results. The pitch is in elements."""
 
     start: Value
     pitch: Value
+
+    def at(self, row: Number, column: Number, dtype: DType) -> Block:
+        return Block(
+            self.start.code.offset(self.start, self.pitch * row + column, dtype), self.pitch
+        )
+
+
+class Listed(NamedTuple):
+    """Blocks in a table, from a row and a column of theirs on."""
+
+    table: Value
+    words: Value
+    row: Value
+    column: Value
+
+    def prefetch(self, tile: Tile, row: Value) -> None:
+        """The part of each that one register tile covers."""
+        code, dtype = self.table.code, tile.dtype
+        with code.loop(0, self.words, len(Block._fields)) as entry:
+            start = code.load(code.offset(self.table, entry, DType.INT64), POINTER)
+            pitch = code.load(code.offset(self.table, entry + 1, DType.INT64), INT64)
+            corner = Block(start, pitch).at(self.row + row, self.column, dtype)
+            for line in range(tile.rows):
+                for column in range(0, tile.columns, CACHE_LINE // dtype.itemsize):
+                    code.prefetch(corner.at(line, column, dtype).start, nearness=2)
 
 
 def listed(code: Code, blocks: Collection[Block]) -> tuple[Value, int]:
@@ -173,72 +145,120 @@ def listed(code: Code, blocks: Collection[Block]) -> tuple[Value, int]:
     return table, len(words)
 
 
-def _prefetch_tile(tile: Tile, table: Value, words: Value, row: Value, column: Value) -> None:
-    """The part of each listed block that one register tile covers."""
-    code, dtype = table.code, tile.dtype
-    with code.loop(0, words, len(Block._fields)) as entry:
-        start = code.load(code.offset(table, entry, DType.INT64), POINTER)
-        pitch = code.load(code.offset(table, entry + 1, DType.INT64), INT64)
-        corner = code.offset(start, row * pitch + column, dtype)
-        for line in range(tile.rows):
-            for step in range(0, tile.columns, _CACHE_LINE // dtype.itemsize):
-                code.prefetch(code.offset(corner, pitch * line + step, dtype), nearness=2)
+@cache
+def register_tiles(target: Target, tile: Tile, panels: int = 1) -> Function:
+    """Multiplies `count` tiles of rows by some panels, and adds what the result held if `resume`.
+
+    On the way it prefetches the listed blocks, and from `ahead` on, a step for every two terms.
+    """
+    code = Code(target, [*[POINTER, INT64] * 5, *[INT64] * 5])
+    left, result, wanted = (
+        Block(*code.parameters[:2]),
+        Block(*code.parameters[2:4]),
+        Listed(*code.parameters[8:12]),
+    )
+    panel, panel_bytes, ahead, ahead_step = code.parameters[4:8]
+    count, depth, resume = code.parameters[12:]
+    dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
+    starts, coming = [panel_bytes * n for n in range(panels)], code.variable(ahead)
+    sums = [
+        [code.variable(0, vector) for _ in range(tile.vectors * panels)] for _ in range(tile.rows)
+    ]
+
+    def step(rows: Sequence[Value], k: Value, extra: int) -> None:
+        line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
+        weights = [x for start in starts for x in _load_line(code, tile, code.offset(line, start))]
+        for row, totals in zip(rows, sums, strict=True):
+            element = code.load(code.offset(code.offset(row, k, dtype), extra, dtype), Type(dtype))
+            factor = code.splat(element, tile.lanes)
+            for weight, total in zip(weights, totals, strict=True):
+                total.set(_multiply_add(code, tile, factor, weight, total.get()))
+
+    def run(top: Value, first: Value, end: Value) -> None:
+        # Left alone, LLVM works out each row's address from its neighbour's, inside the loop.
+        rows = [code.pinned(left.at(top, 0, dtype).at(n, 0, dtype).start) for n in range(tile.rows)]
+        whole = end & -_UNROLL
+        for total in itertools.chain(*sums):
+            total.set(0)
+        with code.loop(first, whole, _UNROLL) as k:
+            for extra in range(_UNROLL):
+                if extra % 2 == 0:
+                    for start in starts:
+                        code.prefetch(code.offset(coming.get(), start), nearness=2)
+                    coming.set(code.offset(coming.get(), ahead_step))
+                step(rows, k, extra)
+        with code.loop(whole, end) as k:
+            step(rows, k, 0)
+
+    with code.loop(0, count * tile.rows, tile.rows) as top:
+        wanted.prefetch(tile, top)
+        with code.loop(0, code.maximum(depth, 1), _RUN) as first:
+            run(top, first, code.minimum(first + _RUN, depth))
+            corner = Block(code.pinned(result.at(top, 0, dtype).start), result.pitch)
+            cells = [
+                (corner.at(row, n * tile.lanes, dtype).start, total)
+                for row, totals in enumerate(sums)
+                for n, total in enumerate(totals)
+            ]
+            with code.when((resume | first).differs(0)):
+                for address, total in cells:
+                    total.set(code.load(address, vector) + total.get())
+            for address, total in cells:
+                code.store(address, total.get())
+    return code.finish(f"tile{tile.rows}x{tile.columns * panels}")
 
 
 @cache
 def block_product(target: Target, tile: Tile) -> Function:
-    """`(left, left_pitch, rows, panels, panel_count, depth, result, result_pitch, upcoming, ...)`.
+    """`(*left, rows, panels, panel_count, depth, *result, upcoming, *listed)`.
 
-    Pitches are in elements. Whole panels are written, so the result needs room for them. As many
-    bytes as the panels hold are prefetched: from `upcoming`, or if it is null, the next panel's.
-    So are the `listed` blocks that come last, which would otherwise be waited for afterwards.
+    Whole panels are written, so the result needs room for them. As many bytes as the panels hold
+    are prefetched: from `upcoming`, or if it is null, the next panel's. So are the `listed` blocks,
+    which would otherwise be waited for afterwards.
     """
     sides = [POINTER, INT64, INT64, POINTER, INT64, INT64]
     code = Code(target, [*sides, POINTER, INT64, POINTER, POINTER, INT64])
-    left, left_pitch, rows, panels, panel_count, depth = code.parameters[:6]
-    result, result_pitch, upcoming, table, words = code.parameters[6:]
+    left, result = Block(*code.parameters[:2]), Block(*code.parameters[6:8])
+    rows, panels, panel_count, depth = code.parameters[2:6]
+    upcoming, table, words = code.parameters[8:]
     dtype, line_bytes = tile.dtype, tile.line_bytes
-    # Rows are shared evenly, since a tile of one or two cannot hide the multiplier's latency.
+    # A tile of one or two rows cannot hide the multiplier's latency. So rows are shared evenly,
+    # and if there are no more than that, two panels are taken together.
     tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
     short, taller = rows // tiles, rows % tiles
-    # If there are no more rows than that, two panels at once make up for it.
     together = code.select((rows <= _FEW_ROWS) & (panel_count & 1).equals(0), 2, 1)
-    ahead_step = code.minimum((2 * line_bytes + tiles - 1) // tiles, _CACHE_LINE)
+    ahead_step = code.minimum((2 * line_bytes + tiles - 1) // tiles, CACHE_LINE)
+    forms = [(n, 1) for n in range(tile.rows, 0, -1)] + [(n + 1, 2) for n in range(_FEW_ROWS)]
 
     with code.loop(0, code.maximum(depth, 1), DEPTH_BLOCK) as k:
         length = code.minimum(depth - k, DEPTH_BLOCK)
         is_last = k + length >= depth
         with code.loop(0, panel_count, together) as number:
-            start = number * depth + k
-            after_last = code.select(is_last, panel_count * depth, k + length)
+            start, column = number * depth + k, number * tile.columns
             following = code.select(
-                number + together < panel_count, start + together * depth, after_last
+                number + together < panel_count,
+                start + together * depth,
+                code.select(is_last, panel_count * depth, k + length),
             )
             ahead = code.select(
                 upcoming.equals(0),
                 code.offset(panels, following * line_bytes),
                 code.offset(upcoming, (k * panel_count + number * length) * line_bytes),
             )
-            with code.loop(0, tiles) as position:
-                row = position * short + code.minimum(position, taller)
-                height = short + (position < taller).to(DType.INT64)
+            # First the taller tiles, and then the rest.
+            with code.loop(taller.equals(0).to(DType.INT64), 2) as part:
+                done, height = part * taller, short + 1 - part
+                row = done * (short + 1)
                 arguments = (
-                    code.offset(left, row * left_pitch + k, dtype),
-                    left_pitch,
-                    code.offset(panels, start * line_bytes),
-                    depth * line_bytes,
-                    code.offset(result, row * result_pitch + number * tile.columns, dtype),
-                    result_pitch,
-                    code.offset(ahead, position * (length >> 1) * ahead_step),
-                    ahead_step,
-                    length,
-                    k,
+                    *left.at(row, k, dtype),
+                    *result.at(row, column, dtype),
+                    *(code.offset(panels, start * line_bytes), depth * line_bytes),
+                    *(code.offset(ahead, done * (length >> 1) * ahead_step), ahead_step),
+                    *Listed(table, code.select(is_last, words, 0), row, column),
+                    *(code.select(part.equals(0), taller, tiles - taller), length, k),
                 )
-                due = code.select(is_last, words, 0)
-                _prefetch_tile(tile, table, due, row, number * tile.columns)
-                for count, width in itertools.product(range(tile.rows, 0, -1), (1, 2)):
-                    if width == 1 or count <= _FEW_ROWS:
-                        function = register_tile(target, tile._replace(rows=count), width)
-                        with code.when(height.equals(count) & together.equals(width)):
-                            code.call(function, *arguments)
+                for count, width in forms:
+                    with code.when(height.equals(count) & together.equals(width)):
+                        function = register_tiles(target, tile._replace(rows=count), width)
+                        code.call(function, *arguments)
     return code.finish("block_product")

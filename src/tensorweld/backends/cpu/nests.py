@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tensorweld.backends.cpu.point import LONGEST_SHUFFLED_STRIDE
+from tensorweld.backends.cpu.access import LONGEST_SHUFFLED_STRIDE
 from tensorweld.backends.cpu.storage import Storage
 from tensorweld.ir.element import Axis, Expr, Guard, Load, Lookup, extents, spread_over
 from tensorweld.ir.size import (

@@ -6,9 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tensorweld.backends.cpu import interior
+from tensorweld.backends.cpu import access, interior
 from tensorweld.backends.cpu.loops import Loops, Vectors, vectors_for
-from tensorweld.backends.cpu.nests import Nest, Probe, bound, probes_of, shape_nest, vector_cost
+from tensorweld.backends.cpu.nests import (
+    Nest,
+    Probe,
+    Role,
+    bound,
+    probes_of,
+    shape_nest,
+    vector_cost,
+)
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.product import Product
 from tensorweld.backends.cpu.shuffles import transposed
@@ -22,6 +30,7 @@ from tensorweld.kernel.traverse import loads_in, lookups_in
 FIRST_ROW, _PANEL = Register("first_row"), Register("panel")
 _TERMS_AHEAD = 8
 _FEW_TERMS = 8
+_MOST_COPIES = 36
 
 Range: TypeAlias = tuple[Value, Value]
 
@@ -50,17 +59,32 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
     )
 
     def copy(at: Point) -> list[Value]:
-        at.write(scratch, offset, x.tile.operands, at.value(left))
+        access.write(at, scratch, offset, x.tile.operands, at.value(left))
         return []
 
+    if all(isinstance(a.extent, int) and a.extent < _FEW_TERMS for a in nest.axes):
+        axis = None  # No axis fills a vector, as in a network's first layer.
+    vectors = vectors_for(axis, lanes, 4) if axis else None
+    unrolled = _short_axes(nest.axes, vectors)
     with code.loop(*rows) as row:
         here = point.at(x.row, row)
-        if not all(isinstance(a.extent, int) and a.extent < _FEW_TERMS for a in nest.axes):
-            Loops(vectors_for(axis, lanes, 4) if axis else None).run(here, nest.axes, copy)
-            return
-        # No axis fills a vector, as in a network's first layer, so straight-line copies are best.
-        for version in interior.versions(here, [(left, {})], nest.axes):
-            Loops(None, nest.axes[-2:]).run(version, nest.axes, copy)
+        for version in interior.versions(here, [(left, {})] if unrolled else [], nest.axes):
+            at_edge = not version.spared and any(x.role is Role.MARGIN for x in probes)
+            Loops(vectors, () if at_edge else unrolled).run(version, nest.axes, copy)
+
+
+def _short_axes(axes: Sequence[Axis], vectors: Vectors | None) -> list[Axis]:
+    """The innermost loops, as far as they are quicker as straight-line copies."""
+    chosen: list[Axis] = []
+    copies = 1
+    for axis in reversed(axes):
+        lanes = vectors.lanes if vectors and axis == vectors.axis else 1
+        if not isinstance(axis.extent, int):
+            break
+        if (copies := copies * -(-axis.extent // lanes)) > _MOST_COPIES:
+            break
+        chosen += [axis] if lanes == 1 else []
+    return chosen
 
 
 def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None:
@@ -122,13 +146,13 @@ def _pack_lines(
             if isinstance(right, Load) and not lookups_in(right.index):
                 ahead: dict[Atom, Size] = {axis: axis.size + _TERMS_AHEAD for axis in x.over[-1:]}
                 source = x.storage.offset(right.tensor, right.index)
-                whole.prefetch(right.tensor, substitute(source, ahead))
+                access.prefetch(whole, right.tensor, substitute(source, ahead))
             if x.column.extent % width == 0:
                 value = whole.value(right)
             else:
                 mask = whole.lane_numbers(DType.INT32) < (end - start).to(DType.INT32)
                 value = code.select(mask, replace(whole, mask=mask).value(right), 0)
-            whole.write(scratch, offset, x.tile.operands, value)
+            access.write(whole, scratch, offset, x.tile.operands, value)
         return []
 
     Loops().run(point, axes, copy)

@@ -7,9 +7,9 @@ on the block as soon as the microkernel has written it.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from tensorweld.backends.cpu import arithmetic
+from tensorweld.backends.cpu import access, arithmetic
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loops import Loops, unroll_for, vectors_for
 from tensorweld.backends.cpu.microkernel import Block, block_product, choose_tile, listed
@@ -19,7 +19,6 @@ from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.product import Product
 from tensorweld.backends.cpu.row_loops import finish_stage, lanes_for, stage_probes
 from tensorweld.backends.cpu.storage import (
-    CACHE_LINE,
     ORIGIN,
     ROW,
     Register,
@@ -29,7 +28,8 @@ from tensorweld.backends.cpu.storage import (
     SweepCode,
     round_up,
 )
-from tensorweld.backends.cpu.target import Target
+from tensorweld.backends.cpu.sweeps import ProductStages
+from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.backends.cpu.values import POINTER, Value
 from tensorweld.ir.element import (
     Axis,
@@ -43,25 +43,10 @@ from tensorweld.ir.element import (
 )
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product, provably_at_most, split_linear
-from tensorweld.kernel.stage import Dim, Stage
+from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import lookups_in
 
 FIRST_COLUMN = Register("first_column")
-
-
-@dataclass
-class ProductStages:
-    """Contractions of one width, and the maps that read them only at their own column."""
-
-    columns: dict[Stage, Dim] = field(default_factory=dict)
-
-    @property
-    def stages(self) -> list[Stage]:
-        return list(self.columns)
-
-    @property
-    def width(self) -> Size:
-        return product(extents(next(iter(self.columns.values()))))
 
 
 class ProductSweep:
@@ -263,7 +248,7 @@ class ProductSweep:
                 if isinstance(stage.body, Expr):
                     value = here.value(stage.body)
                 else:
-                    total = here.read(block_of[stage], offset, tile.dtype)
+                    total = access.read(here, block_of[stage], offset, tile.dtype)
                     value = arithmetic.rounded(total, stage.tensor.dtype)
                 finish_stage(here, stage, value)
             return []

@@ -14,7 +14,6 @@ of range notes it at the head of the frame, and goes on with a safe one.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.code import Function
@@ -41,8 +40,7 @@ class NativeKernel(NamedTuple):
     grid: Grid
 
 
-@dataclass(frozen=True)
-class NativeStep:
+class NativeStep(NamedTuple):
     """Kernels that run one after another.
 
     A tensor among their operands is an input or output of the program, a constant (contiguous),
@@ -54,8 +52,7 @@ class NativeStep:
     """The size of each axis that is indexed by data, and words for where that happens."""
 
 
-@dataclass(frozen=True)
-class HostStep:
+class HostStep(NamedTuple):
     """A node that Python runs. Its operands and results are row-major buffers."""
 
     node: Node
@@ -63,8 +60,7 @@ class HostStep:
     bodies: Mapping[Graph, Program]
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     """Each output is a row-major buffer of its own, which a native step writes."""
 
     inputs: tuple[Tensor, ...]

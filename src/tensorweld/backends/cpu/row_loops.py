@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tensorweld.backends.cpu import arithmetic, interior
+from tensorweld.backends.cpu import access, arithmetic, interior
 from tensorweld.backends.cpu.loops import Fold, Loops, Multiplied, Vectors, unroll_for, vectors_for
 from tensorweld.backends.cpu.nests import (
     Nest,
@@ -128,7 +128,7 @@ def finish_stage(point: Point, stage: Stage, value: Value) -> None:
     """Keep a result for the stages after it."""
     point.held[stage.tensor] = value
     if point.sweep.storage.keeps(stage.tensor):
-        point.store(stage.tensor, positions(stage.axes), value)
+        access.store(point, stage.tensor, positions(stage.axes), value)
 
 
 class ShapedLoop:
@@ -210,7 +210,7 @@ class ShapedLoop:
 
         def body(at: Point) -> list[Value]:
             for x, offset in self.prefetches:
-                at.prefetch(x, offset)
+                access.prefetch(at, x, offset)
             terms = []
             for stage, binding in bindings.items():
                 here = at.bind(binding)
@@ -223,7 +223,7 @@ class ShapedLoop:
             return terms
 
         def copies(at: Point) -> list[Value]:
-            with at.interleaving() as inner:
+            with access.interleaving(at) as inner:
                 return Loops(None, unrolled).run(inner, unrolled, body)
 
         if not self.reductions and not isinstance(self.loop.first.body, Scatter):
@@ -287,9 +287,9 @@ def _fold_of(stage: Stage) -> Fold:
 def _scatter(point: Point, stage: Stage, scatter: Scatter) -> None:
     x, index, value = stage.tensor, scatter.target.index, point.value(scatter.value)
     if scatter.combine:
-        operands = [point.load(x, index), value]
+        operands = [access.load(point, x, index), value]
         value = arithmetic.apply(scatter.combine.name, operands, x.dtype, x.dtype)
-    point.store(x, index, value)
+    access.store(point, x, index, value)
 
 
 def _vector_last(axes: Sequence[Axis], vector: Axis | None) -> list[Axis]:

@@ -15,7 +15,6 @@ from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.row_loops import ShapedLoop, form_loops, lanes_for, stage_probes
 from tensorweld.backends.cpu.sorting import PAIR_BYTES
 from tensorweld.backends.cpu.storage import (
-    CACHE_LINE,
     ORIGIN,
     ROW,
     Scratch,
@@ -24,7 +23,7 @@ from tensorweld.backends.cpu.storage import (
     SweepCode,
     round_up,
 )
-from tensorweld.backends.cpu.target import Target
+from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.backends.cpu.values import Value
 from tensorweld.ir.element import Load, Sort, axes_over, extents, flatten, positions
 from tensorweld.ir.node import Tensor

@@ -4,44 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TypeAlias
 
 from tensorweld.backends.cpu.grid import Grid
-from tensorweld.backends.cpu.product_sweep import ProductStages, ProductSweep
 from tensorweld.backends.cpu.row_sweep import RowSweep
-from tensorweld.backends.cpu.storage import CACHE_LINE, Scratch, Storage, Sweep, round_up, row_pitch
-from tensorweld.backends.cpu.target import Target
-from tensorweld.ir.element import Axis, Contract, Guard, Load, Scatter
+from tensorweld.backends.cpu.storage import Scratch, Storage, Sweep, round_up, row_pitch
+from tensorweld.backends.cpu.sweeps import ProductStages, Stages, form_sweeps
+from tensorweld.backends.cpu.target import CACHE_LINE, Target
+from tensorweld.ir.element import Axis, Load, Scatter
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, maximum, product, split_linear
 from tensorweld.kernel.layout import Layouts
-from tensorweld.kernel.stage import Dim, Kernel, Stage
+from tensorweld.kernel.stage import Kernel
 from tensorweld.kernel.traverse import axes_in, lookups_in
 from tensorweld.ops.shapes import replace_at
 
-_MOST_EXPRESSIONS = 400
-"""For one function, since LLVM's time is not linear in a function's length."""
-_MOST_PRODUCTS = 3
 _SHORT = 4
-
-Stages: TypeAlias = ProductStages | list[Stage]
 
 
 def schedule(
     kernel: Kernel, layouts: Layouts, target: Target, narrow: Collection[Tensor]
 ) -> tuple[list[Sweep], Grid]:
     kernel = _with_long_rows(_with_whole_pixels(kernel, layouts), layouts, target)
-    plans = _form_sweeps(kernel)
+    plans = form_sweeps(kernel)
     storage, tile_bytes = _plan_tile(kernel, layouts, plans)
     storage.narrow = narrow
-    sweeps = [
-        ProductSweep(plan, storage, target).emit()
-        if isinstance(plan, ProductStages)
-        else RowSweep(plan, storage, target).emit()
-        for plan in plans
-    ]
+    sweeps = [_emit(plan, storage, target) for plan in plans]
     batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
     return sweeps, Grid(product(batch), product(rows), tile_bytes, tuple(x.shape for x in sweeps))
+
+
+def _emit(plan: Stages, storage: Storage, target: Target) -> Sweep:
+    if not isinstance(plan, ProductStages):
+        return RowSweep(plan, storage, target).emit()
+    from tensorweld.backends.cpu.product_sweep import ProductSweep
+
+    return ProductSweep(plan, storage, target).emit()
 
 
 def _with_whole_pixels(kernel: Kernel, layouts: Layouts) -> Kernel:
@@ -78,81 +75,6 @@ def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
     if innermost.extent != kernel.dims[-1]:
         return kernel
     return _without_dim(kernel, len(kernel.dims) - 1)
-
-
-def _form_sweeps(kernel: Kernel) -> list[Stages]:
-    sweeps: list[Stages] = []
-    lengths: list[int] = []
-    home: dict[Tensor, int] = {}
-    for stage in kernel.stages:
-        latest = max((home[x] for x in stage.reads if x in home), default=-1)
-        number, length = len(sweeps) - 1, _length(stage)
-        source = sweeps[latest] if latest >= 0 else None
-        if isinstance(stage.body, Contract):
-            if latest == number or not _shares_block(sweeps[-1], stage, kernel):
-                sweeps.append(ProductStages())
-            number, last = len(sweeps) - 1, sweeps[-1]
-            assert isinstance(last, ProductStages)
-            last.columns[stage] = (stage.axes[stage.body.column],)
-        elif (
-            isinstance(source, ProductStages)
-            and lengths[latest] + length <= _MOST_EXPRESSIONS
-            and (columns := _epilogue_columns(source, stage, kernel))
-        ):
-            source.columns[stage], number = columns, latest
-        elif (
-            sweeps
-            and isinstance(last := sweeps[-1], list)
-            and lengths[-1] + length <= _MOST_EXPRESSIONS
-        ):
-            last.append(stage)
-        else:
-            sweeps.append([stage])
-            number += 1
-        lengths += [0] * (len(sweeps) - len(lengths))
-        lengths[number] += length
-        home[stage.tensor] = number
-    return sweeps
-
-
-def _length(stage: Stage) -> int:
-    """What a stage adds to a function. Many branches slow LLVM far more than arithmetic does."""
-    branches = sum(isinstance(expr, Guard) for expr in stage.expressions)
-    return len(stage.expressions) + branches**2 // 4
-
-
-def _is_one_block(stage: Stage, kernel: Kernel) -> bool:
-    """Does a contraction have nothing within a row but its columns?"""
-    assert isinstance(stage.body, Contract)
-    return kernel.inner_axes(stage) == (stage.axes[stage.body.column],)
-
-
-def _shares_block(sweep: Stages, stage: Stage, kernel: Kernel) -> bool:
-    if not isinstance(sweep, ProductStages) or not isinstance(stage.body, Contract):
-        return False
-    products = [x for x in sweep.stages if not x.is_map]
-    first = products[0]
-    assert isinstance(first.body, Contract)
-    return (
-        len(products) < _MOST_PRODUCTS
-        and sweep.width == stage.axes[stage.body.column].extent
-        and (first.tensor.dtype, first.body.left.dtype)
-        == (stage.tensor.dtype, stage.body.left.dtype)
-        and all(_is_one_block(x, kernel) for x in (first, stage))
-    )
-
-
-def _epilogue_columns(sweep: ProductStages, stage: Stage, kernel: Kernel) -> Dim | None:
-    """The stage's axes along the products' columns, if it is a map that reads only its own."""
-    if not stage.is_map or not _is_one_block(sweep.stages[0], kernel):
-        return None
-    mates = {x.tensor: x for x in sweep.stages}
-    links = [(mates[load.tensor], load) for load in stage.loads if load.tensor in mates]
-    found = {mate.axes_read_along(sweep.columns[mate], load) for mate, load in links}
-    columns = found.pop()
-    if found or not columns:
-        return None
-    return columns if set(columns) == set(kernel.inner_axes(stage)) else None
 
 
 def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[Storage, Size]:

@@ -10,7 +10,7 @@ from tensorweld.backends.cpu.code import Code, Function
 from tensorweld.backends.cpu.constants import Panels
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.program import SWEEP_PARAMETERS
-from tensorweld.backends.cpu.target import Target
+from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.backends.cpu.values import INT32, INT64, POINTER, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, Index, extents, flatten
@@ -18,8 +18,6 @@ from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, ceil_div, product
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Kernel, Stage
-
-CACHE_LINE = 64
 
 
 class Register(Atom):

@@ -22,6 +22,8 @@ POINTER = Type(None)
 BOOL = Type(DType.BOOL)
 INT32 = Type(DType.INT32)
 INT64 = Type(DType.INT64)
+SMALL = 2**30
+"""Indices up to this size can be added and compared in 32 bits."""
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Value, Number], Value]:
