@@ -95,6 +95,12 @@ class _Inliner:
     def estimate_chains(self) -> dict[Tensor, _Chain]:
         graph = self.borders.graph
         chains: dict[Tensor, _Chain] = {}
+        # An epilogue ends at a value that a reduction reads, since that has to be kept anyway.
+        reduced: set[Tensor] = set()
+        for node in reversed(graph.nodes):
+            is_sum = node.op.kind is Kind.REDUCE and node.op is not mix
+            if is_sum or (node.op.kind is Kind.VIEW and node.output in reduced):
+                reduced.update(node.inputs)
         for node in graph.nodes:
             if node.op.kind not in _INLINABLE:
                 continue
@@ -102,7 +108,7 @@ class _Inliner:
             elements, bytes_read = self.typical(node.output.size), 0
             for x in dict.fromkeys(node.inputs):
                 chain, as_large = chains.get(x), self.typical(x.size) >= elements
-                if as_large and node.op.kind is not Kind.GATHER:
+                if as_large and node.op.kind is not Kind.GATHER and x not in reduced:
                     is_product = x.op is not None and (x.op.kind is Kind.CONTRACT or x.op is mix)
                     follows |= chain.follows_product if chain else is_product
                 # What a map stretches is judged on its own, and stored if it is worth it.
