@@ -67,7 +67,7 @@ GPU = Machine(
     parallel_rows=64,
     serial_points=1 << 16,
     row_chunk=1 << 13,
-    column_chunk=128,
+    column_chunk=256,
     product_chunk=1024,
     widest_tile=256,
 )

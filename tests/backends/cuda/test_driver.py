@@ -25,6 +25,7 @@ class FakeDriver:
 
     def __init__(self):
         self.ran, self.nodes, self.edges, self.replays = [], {}, [], 0
+        self.destroyed = []
         handles = itertools.count(2**40)
 
         def make(out, *_):
@@ -67,7 +68,7 @@ class FakeDriver:
             "cuGraphExecKernelNodeSetParams": (describe, P, P, POINTER(Node)),
             "cuGraphLaunch": (replay, P, P),
             "cuGraphDestroy": (nothing, P),
-            "cuGraphExecDestroy": (nothing, P),
+            "cuGraphExecDestroy": (self.destroyed.append, P),
             "cuEventCreate": (make, OUT, c_uint),
             "cuEventRecord": (lambda event, stream: self.ran.append("mark"), P, P),
             "cuEventSynchronize": (lambda event: self.ran.append("wait"), P),
@@ -92,6 +93,7 @@ def fake(monkeypatch):
         major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=1 << 17
     )
     monkeypatch.setattr(driver, "_driver", lambda: fake)
+    monkeypatch.setattr(driver, "_retired", [])
     monkeypatch.setattr(device, "compile_function", lambda *_: Binary(b"cubin", 0, 128, {}))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -118,6 +120,16 @@ def test_the_host_waits_for_the_first_launches_once_all_are_queued(fake):
         fake.ran.clear()
         send([2])
         assert fake.ran == [(0, 10), "mark", (1, 20), (2, frame[2]), "wait"]
+
+
+def test_no_graph_is_launched_or_destroyed_while_the_caller_records(fake, monkeypatch):
+    send = Gpu(0).sender([Job(None, (), (0,), 5)] * 2, (c_int64 * 1)(), 0)
+    seen = []
+    for recording in False, False, True, False:
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda now=recording: now)
+        send([])
+        seen.append((fake.replays, len(fake.destroyed)))
+    assert seen == [(0, 0), (1, 0), (1, 0), (2, 1)]
 
 
 def test_a_refusal_is_an_error(fake):

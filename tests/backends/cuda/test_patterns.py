@@ -80,7 +80,43 @@ def test_products_that_share_an_input(place, dtype, tolerance):
         tolerance=tolerance,
     )
     assert launches(kernel) == 1
-    assert ("mma" in kernel.source("asm")) == (dtype != "float32")
+    assert "mma" in kernel.source("asm")
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_float32_product_keeps_every_bit_and_every_infinity(place, exact):
+    x, w = floats((70, 90), (90, 50))
+    multiply = tw.jit(np.matmul, device="cuda", exact=exact)
+    np.testing.assert_array_equal(multiply(x, np.eye(90, dtype=np.float32)), x)
+    x[3, 4], x[5, 6], w[7, 8], x[9, 10], w[4, 11] = np.inf, np.nan, -np.inf, 1e30, 0
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(multiply(x, w), np.float64(x) @ w, rtol=1e-6, atol=2e-5)
+    assert ("mma" in multiply.report(x, w).kernels[0].source("asm")) != exact
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [40, 700, 9000])
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+def test_a_float32_product_is_as_close_as_one_summed_by_fma(depth, draw):
+    x, w = draw(1500, depth, device="cuda"), draw(depth, 1100, device="cuda")
+    wanted = x.double() @ w.double()
+    usual, exact = (tw.jit(np.matmul, device="cuda", exact=flag)(x, w) for flag in (False, True))
+    assert (usual - wanted).norm() <= max((exact - wanted).norm(), 2**-22 * wanted.norm())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(3, 1001, 77), (130, 77, 1101), (1001, 264, 376), (1001, 50, 1003), (4001, 2056, 1000)],
+)
+def test_products_at_sizes_that_take_each_tile(dtype, rows, depth, columns):
+    shapes = (rows, depth), (depth, columns), (columns, depth)
+    x, w, u = (torch.randint(-2, 3, shape, device="cuda").to(dtype) for shape in shapes)
+    first, second = ((x.double() @ y.double()).to(dtype) for y in (w, u.T))
+    assert torch.equal(tw.jit(np.matmul, device="cuda")(x, w), first)
+    difference = tw.jit(lambda x, w, u: x @ w - x @ u.T, device="cuda")(x, w, u)
+    assert torch.equal(difference, first - second)
 
 
 def test_tf32_only_on_request(place, request):
@@ -112,7 +148,7 @@ def test_attention_is_one_pass_whatever_is_masked(place, dtype, tolerance, zero_
 
     [kernel] = checked(attend, *arrays, visible, tolerance=tolerance)
     assert kernel.source("triton").count("for ") == 1
-    assert ("mma" in kernel.source("asm")) == (dtype != "float32")
+    assert "mma" in kernel.source("asm")
 
 
 @pytest.mark.parametrize("offset", [0, -70, 200])

@@ -9,7 +9,7 @@ from torch import nn
 from benchmarks.gpu.workloads import Encoder
 from tensorweld.frontends.torch import segment
 from tensorweld.frontends.torch.backend import backend
-from tensorweld.frontends.torch.recording import recording
+from tensorweld.frontends.torch.recording import FallbackWarning, recording
 
 pytestmark = pytest.mark.filterwarnings(
     "error::tensorweld.frontends.torch.recording.FallbackWarning"
@@ -99,11 +99,12 @@ def test_training():
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::tensorweld.frontends.torch.recording.FallbackWarning")
 def test_a_graph_on_both_devices():
     def mixed(x, y):
         return (x * 2).cuda() + y * x.sum(), (y + 1).cpu() - x
 
     x, y = torch.randn(5, 7), torch.randn(5, 7, device="cuda")
-    for pair in zip(torch.compile(mixed, backend=backend)(x, y), mixed(x, y), strict=True):
+    with pytest.warns(FallbackWarning, match="it is on cpu"):
+        found = torch.compile(mixed, backend=backend)(x, y)
+    for pair in zip(found, mixed(x, y), strict=True):
         assert_close(*pair, 1e-6)

@@ -258,4 +258,4 @@ def current_device() -> Device:
 
 
 def float32_precision() -> Precision:
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "split"

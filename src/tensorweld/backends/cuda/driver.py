@@ -10,6 +10,7 @@ import ctypes
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from functools import cache
 from typing import Any
@@ -24,6 +25,8 @@ _EVENT_WITHOUT_TIMING = 2
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1]).ljust(8, b"\0")
 # Triton adds parameters for scratch memory, which these kernels do not use.
 _NULL, _SPARE_PARAMETERS = c_void_p(), 4
+
+_retired: list[tuple[str, c_void_p]] = []
 
 
 @cache
@@ -42,6 +45,17 @@ def _made_by(name: str, *arguments: Any) -> c_void_p:
     handle = c_void_p()
     call(name, byref(handle), *arguments)
     return handle
+
+
+def _retire_with(owner: object, destructor: str, handle: c_void_p) -> None:
+    """An owner can go at any time, but to destroy a graph spoils a capture that is under way."""
+    weakref.finalize(owner, _retired.append, (destructor, handle))
+
+
+def _destroy_retired() -> None:
+    with suppress(IndexError):
+        while True:
+            call(*_retired.pop())
 
 
 class Context:
@@ -102,6 +116,7 @@ class _Graph:
 
     def __init__(self, calls: Sequence[Call], overlapping: bool) -> None:
         """If `overlapping`, each kernel starts early, and must itself wait for the one before."""
+        _destroy_retired()
         graph, self._calls = _made_by("cuGraphCreate", 0), calls
         self._nodes = [
             _made_by("cuGraphAddKernelNode", graph, None, c_size_t(0), x.node) for x in calls
@@ -110,8 +125,8 @@ class _Graph:
         for pair in itertools.pairwise(self._nodes):
             call("cuGraphAddDependencies_v2", graph, *map(byref, pair), edge, c_size_t(1))
         self._graph = _made_by("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
-        weakref.finalize(self, _driver().cuGraphDestroy, graph).atexit = False
-        weakref.finalize(self, _driver().cuGraphExecDestroy, self._graph).atexit = False
+        _retire_with(self, "cuGraphDestroy", graph)
+        _retire_with(self, "cuGraphExecDestroy", self._graph)
 
     def launch(self, stream: c_void_p, changed: Iterable[int]) -> None:
         """`changed` are the calls whose operands are not those of the last replay."""
@@ -146,7 +161,7 @@ class Event:
 
     def __init__(self) -> None:
         self._handle = _made_by("cuEventCreate", _EVENT_WITHOUT_TIMING)
-        weakref.finalize(self, _driver().cuEventDestroy_v2, self._handle).atexit = False
+        _retire_with(self, "cuEventDestroy_v2", self._handle)
 
     def record(self, stream: c_void_p) -> None:
         call("cuEventRecord", self._handle, stream)

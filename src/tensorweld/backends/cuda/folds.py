@@ -31,7 +31,6 @@ from tensorweld.ir.size import Atom, Size, product, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.ops import maps
 
-_LOG2_E = log2(e)
 _MOST_REPEATS = 6
 # Below this many points, one more launch costs more than any way of computing them.
 _SLIGHT_WORK = 1 << 20
@@ -259,7 +258,7 @@ class Folds:
                 # While every score is -inf, taking that off would give NaN.
                 shift = code.let('tl.where({0} == float("-inf"), 0.0, {0})', F32, higher)
                 powers, fading = (
-                    code.let(f"quick_exp2(({{}} - {{}}) * {_LOG2_E})", F32, x, shift)
+                    code.let(f"quick_exp2(({{}} - {{}}) * {found.rate * log2(e)})", F32, x, shift)
                     for x in (scores, peak)
                 )
                 total = code.let("{} * {} + {}", F32, total, fading, fold_row(code, "add", powers))
@@ -275,6 +274,7 @@ class Folds:
                 known = load.tensor, tile.index(load.index, place), place.guards
                 tile.known[known] = cast(code, value, load.dtype)
 
+        peak = apply(code, "mul", peak, literal(code, found.rate, F32))
         remember(found.peak, peak)
         # This is 1, unless the program's own shift differs from the peak, as in a masked row.
         shift = cast(code, tile.value(found.shift, place), F32)

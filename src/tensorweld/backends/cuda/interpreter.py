@@ -60,7 +60,7 @@ def _lifted(function: Callable[..., Array]) -> Callable[..., Any]:
 
 def _dot(left: Any, right: Any, total: Any, precision: str) -> Any:
     left, right = (_tensor(_array(x).astype(np.float32), tl.float32) for x in (left, right))
-    return tl.dot(left, right, total, input_precision=precision)
+    return tl.dot(left, right, total, input_precision="tf32" if precision == "tf32" else "ieee")
 
 
 @cache

@@ -87,8 +87,44 @@ def scan_mul(x):
 
 
 @JITFunction
+def _thirds(x):
+    """Three bfloat16s whose sum is `x`, two at a time. Triton's casts take three times as long."""
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 a, b, rounded;
+        cvt.rn.bf16x2.f32 $0, $4, $3;
+        shl.b32 rounded, $0, 16;
+        sub.f32 a, $3, rounded;
+        and.b32 rounded, $0, 0xffff0000;
+        sub.f32 b, $4, rounded;
+        cvt.rn.bf16x2.f32 $1, b, a;
+        shl.b32 rounded, $1, 16;
+        sub.f32 a, a, rounded;
+        and.b32 rounded, $1, 0xffff0000;
+        sub.f32 b, b, rounded;
+        cvt.rn.bf16x2.f32 $2, b, a;
+        }""",
+        "=r,=r,=r,r,r",
+        [x],
+        (tl.bfloat16, tl.bfloat16, tl.bfloat16),
+        is_pure=True,
+        pack=2,
+    )
+
+
+@JITFunction
 def dot(left, right, total, precision: tl.constexpr):
-    return tl.dot(left, right, total, input_precision=precision)
+    if precision == "split":
+        left, left_middle, left_low = _thirds(left)
+        right, right_middle, right_low = _thirds(right)
+        small = tl.dot(left_middle, right_middle)
+        small = tl.dot(left, right_low, tl.dot(left_low, right, small))
+        small = tl.dot(left, right_middle, tl.dot(left_middle, right, small))
+        # An infinity makes these NaN. The maximum drops that, and the last product brings it back.
+        total += tl.dot(left, right, tl.maximum(small, -3e38))
+    else:
+        total = tl.dot(left, right, total, input_precision=precision)
+    return total
 
 
 @JITFunction

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,
     Axis,
@@ -27,16 +29,17 @@ _LONGEST = 200
 
 
 class SoftmaxProduct(NamedTuple):
-    """The left side is `exp(scores - shift)`, multiplied or divided by each of `scales`.
+    """The left side is `exp(scores * rate - shift)`, multiplied or divided by each of `scales`.
 
     All are in terms of the product's axes, and only `scores` varies along its sum.
     """
 
     scores: Expr
+    rate: float
     shift: Expr
     scales: tuple[tuple[str, Expr], ...]
     peak: Load
-    """The largest of the scores, which `shift` is made from."""
+    """The largest of `scores * rate`, which `shift` is made from."""
     total: Load | None
     """The sum of the powers, if the kernel computes it."""
     zeroes_nan: bool
@@ -82,9 +85,19 @@ def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> Softm
     ]
     if zeroes_nan and not is_plain:
         return None
-    return SoftmaxProduct(
-        scores, shift, tuple(scales), peak, total, zeroes_nan, _horizon(scores, key)
-    )
+    (plain, rate), horizon = _without_rate(scores), _horizon(scores, key)
+    return SoftmaxProduct(plain, rate, shift, tuple(scales), peak, total, zeroes_nan, horizon)
+
+
+def _without_rate(scores: Expr) -> tuple[Expr, float]:
+    """A factor that keeps their order and cannot overflow can join the exponential's own."""
+    match scores:
+        case Apply(maps.mul, (plain, Literal(rate)), DType.FLOAT32) if 0 < rate <= 1:
+            return plain, rate
+        case Apply(maps.where, (seen, inner, Literal(value) as hidden)) if value == -math.inf:
+            plain, rate = _without_rate(inner)
+            return replace(scores, operands=(seen, plain, hidden)), rate
+    return scores, 1
 
 
 def _horizon(scores: Expr, key: Axis) -> tuple[Expr, Expr] | None:

@@ -10,8 +10,8 @@ from tensorweld.ir.size import Size
 
 WARP = 32
 
-Precision: TypeAlias = Literal["ieee", "tf32"]
-"""How float32 is multiplied: by FMA, or rounded and on the tensor cores."""
+Precision: TypeAlias = Literal["ieee", "split", "tf32"]
+"""How float32 is multiplied: by FMA, as three bfloat16 parts on the tensor cores, or rounded."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tensorweld.ir.size import Size
 from tensorweld.kernel.stage import Stage
 
 _LONGEST_HELD_ROW = 1 << 14
+_TERMS_FOR_EACH_THREAD = 16
 
 
 @dataclass(frozen=True)
@@ -50,26 +51,30 @@ class _ProductTile(NamedTuple):
     warps: int
     pipeline_stages: int
     speed: float
-    """In TFLOP/s, estimated for an H100 whose processors are all busy."""
+    """In TFLOP/s. This and `overhead` are fitted to an H100's times over a range of sizes."""
     overhead: int
     """What starting and ending it takes, in steps of depth."""
 
 
 _HALF_TILES = (
-    _ProductTile(128, 256, 64, 8, 3, 620, 500),
-    _ProductTile(128, 128, 64, 8, 3, 540, 250),
-    _ProductTile(64, 128, 64, 4, 4, 420, 200),
-    _ProductTile(64, 64, 64, 4, 4, 300, 150),
-    _ProductTile(64, 32, 128, 4, 4, 200, 150),
-    _ProductTile(32, 32, 128, 4, 4, 130, 150),
+    _ProductTile(128, 256, 64, 8, 3, 870, 310),
+    _ProductTile(128, 128, 64, 8, 3, 830, 270),
+    _ProductTile(128, 64, 64, 4, 3, 550, 150),
+    _ProductTile(64, 64, 64, 4, 4, 360, 150),
+    _ProductTile(64, 32, 128, 4, 4, 270, 260),
+)
+_SPLIT_TILES = (
+    _ProductTile(128, 128, 32, 8, 3, 92, 54),
+    _ProductTile(128, 64, 32, 8, 3, 81, 42),
+    _ProductTile(64, 64, 64, 4, 3, 64, 22),
+    _ProductTile(64, 32, 64, 4, 3, 55, 20),
+    _ProductTile(16, 32, 128, 4, 3, 23, 106),
 )
 _FMA_TILES = (
-    _ProductTile(128, 128, 16, 8, 3, 44, 30),
-    _ProductTile(64, 128, 16, 4, 3, 42, 30),
-    _ProductTile(64, 64, 32, 4, 3, 38, 30),
-    _ProductTile(32, 64, 32, 4, 3, 30, 30),
-    _ProductTile(32, 32, 64, 4, 3, 22, 30),
-    _ProductTile(16, 32, 64, 4, 3, 14, 30),
+    _ProductTile(128, 128, 16, 8, 3, 45, 22),
+    _ProductTile(64, 64, 32, 4, 3, 40, 0),
+    _ProductTile(32, 64, 32, 4, 3, 34, 46),
+    _ProductTile(16, 32, 64, 4, 3, 18, 0),
 )
 
 
@@ -112,11 +117,10 @@ def _for_rows(part: Part, widths: Iterable[Size], stage: Stage, most: int | None
     is_read_again = len(part.row_folds) > 1 or part.has_inner_axes
     held = most or (_LONGEST_HELD_ROW if is_read_again else 4096)
     block = width if width * fewest <= held else min(4096, held) // fewest
-    count = max(min(power_of_two(rows), 1024 // block), fewest)
+    count = max(min(power_of_two(rows), 2048 // block), fewest)
     while count > fewest and rows < 2 * part.target.processors * count:
         count //= 2
-    each = 8 if count * block <= 1024 else 16
-    warps = min(max(count * block // (each * WARP), 1), 16)
+    warps = min(max(count * block // (_TERMS_FOR_EACH_THREAD * WARP), 1), 16)
     return Tiling(count, block, block, spreads_columns=False, warps=warps)
 
 
@@ -129,7 +133,7 @@ def _product_tiles(part: Part) -> Iterable[_ProductTile]:
         return _HALF_TILES
     if part.target.precision == "tf32":
         return (tile._replace(depth=tile.depth // 2) for tile in _HALF_TILES)
-    return _FMA_TILES
+    return _SPLIT_TILES if part.target.precision == "split" else _FMA_TILES
 
 
 def _for_product(part: Part, peers: int) -> Tiling:
@@ -139,7 +143,7 @@ def _for_product(part: Part, peers: int) -> Tiling:
     times: dict[Tiling, float] = {}
     for tile in _product_tiles(part):
         down, across = part.block_for(rows, tile.rows), part.block_for(width, tile.columns // sums)
-        warps = tile.warps if down * across * sums > 8192 else 4
+        warps = tile.warps if down * across * sums >= 8192 else 4
         tiling = Tiling(down, across, 1, tile.depth, True, warps, tile.pipeline_stages)
         turns = -(-peers * tiling.programs(part) // part.target.processors)
         times[tiling] = turns * tile.rows * tile.columns * (depth + tile.overhead) / tile.speed
@@ -150,16 +154,14 @@ def _for_chain(part: Part) -> Tiling:
     """For products whose rows are folded or multiplied again, as in attention."""
     _, rows, width = part.sizes
     columns, is_half = part.block_for(width, 256), _is_half(part)
+    by_fma = not is_half and part.target.precision == "ieee"
     if any(map(part.follows_fold, part.dots)):
-        fold, depth = (64, 128) if is_half else (32, 64)
+        fold, depth = 32 if by_fma else 64, 128 if is_half else 64
     else:
         longest = max((x.depth for x in part.row_folds), key=part.ceiling)
         fold = columns = part.block_for(longest, 256)
-        # FMA keeps a step's operands in registers, beside whole rows of sums.
+        # float32 operands pass through registers, beside whole rows of sums.
         depth = 64 if is_half else 16
-    down = (128 if columns <= 128 else 64) if is_half else (64 if columns <= 64 else 32)
-    tiling = Tiling(part.block_for(rows, down), columns, fold, depth, False, 4, 3)
-    while tiling.rows > (64 if is_half else 16) and tiling.programs(part) < part.target.processors:
-        tiling = replace(tiling, rows=tiling.rows // 2)
-    most_for_four_warps = 8192 if is_half else 2048
-    return replace(tiling, warps=8 if tiling.rows * columns > most_for_four_warps else 4)
+    down = part.block_for(rows, 32 if by_fma else 64)
+    warps = 8 if down * columns > (2048 if by_fma else 8192) else 4
+    return Tiling(down, columns, fold, depth, False, warps, 3 if is_half else 2)
