@@ -58,7 +58,8 @@ class _StagePrinter:
     def lines(self, kernel: Kernel) -> list[str]:
         stage, body = self.stage, self.stage.body
         index = tuple(axis.position for axis in stage.axes)
-        left, over = self.expr(Load(stage.tensor, index)), _ranges(stage.over)
+        left = self.expr(Load(stage.tensor, index))
+        over = _ranges(Axis(x.name, substitute(x.extent, self.binding)) for x in stage.over)
         match body:
             case Reduce():
                 right = f"fold({body.combine.name}, {self.expr(body.value)} for {over})"

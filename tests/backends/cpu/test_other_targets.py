@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 from tensorweld import pipeline
@@ -10,6 +11,9 @@ from tensorweld.backends.cpu.generate import generate
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON, Target
 from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.partition import partition
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import constant, placeholder
+from tensorweld.ops import maps
 from tensorweld.runtime.guards import guard_pages
 from tensorweld.runtime.layout import functions_of
 from tests.graphs import RandomGraph, assert_runs_exactly
@@ -33,11 +37,29 @@ class Pretending(Target):
         return feature == "fma" and super().has(feature)
 
 
-@pytest.mark.parametrize("width", [16, 64])
-def test_random_graphs_at_another_vector_width(width, monkeypatch):
+@pytest.fixture(params=[16, 64])
+def width(request, monkeypatch):
     host = llvm.host_target()
-    target = Pretending(host.triple, host.cpu, host.features, width)
+    target = Pretending(host.triple, host.cpu, host.features, request.param)
     monkeypatch.setattr(pipeline, "host_target", lambda: target)
+    return request.param
+
+
+def two_layers():
+    """Its second product can skip zeros. Sums of these small whole numbers are exact."""
+    rng, x = np.random.default_rng(0), placeholder("x", "float32", ("n", 29))
+    first, second = (rng.integers(-2, 3, s).astype("float32") for s in ((29, 451), (451, 139)))
+    return Graph([x], [maps.maximum(x @ constant(first) - 9, 0) @ constant(second)])
+
+
+@pytest.mark.parametrize("rows", [1, 131])
+def test_products_at_another_vector_width(width, rows):
+    x = np.random.default_rng(rows).integers(-2, 3, (rows, 29)).astype("float32")
+    with guard_pages():
+        assert_runs_exactly(two_layers(), [x])
+
+
+def test_random_graphs_at_another_vector_width(width):
     for seed in range(20):
         case = RandomGraph(seed + width, steps=8)
         with guard_pages():
@@ -46,8 +68,8 @@ def test_random_graphs_at_another_vector_width(width, monkeypatch):
 
 @pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=["avx2", "avx512", "neon"])
 def test_random_graphs_compile_without_helper_routines_that_a_process_lacks(target):
-    for seed in range(8):
-        program = generate(partition(RandomGraph(seed).graph, CPU), target, None)
+    for graph in [two_layers(), *(RandomGraph(seed).graph for seed in range(8))]:
+        program = generate(partition(graph, CPU), target, None)
         for function in llvm.with_callees(functions_of(program)):
             assert not any(
                 name in llvm.assembly(function, target) for name in ("__trunc", "__extend")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -111,5 +112,14 @@ def fits_bfloat16(x: Tensor) -> bool:
         return x.dtype is DType.BFLOAT16
     if _halves(x.value.flat[:64])[..., 0].any():
         return False
-    axis = int(np.argmax(x.value.strides))
-    return not any(_halves(piece)[..., 0].any() for _, piece in pieces(x.value, axis))
+    return not any(_halves(piece)[..., 0].any() for piece in _in_pieces(x.value))
+
+
+def is_finite(array: Array) -> bool:
+    return not array.size or all(
+        np.isfinite(piece).all() for piece in _in_pieces(np.atleast_1d(array))
+    )
+
+
+def _in_pieces(array: Array) -> Iterator[Array]:
+    return (piece for _, piece in pieces(array, int(np.argmax(array.strides))))

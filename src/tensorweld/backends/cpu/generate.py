@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from tensorweld.backends.cpu.constants import Constants, Panels, fits_bfloat16
+from tensorweld.backends.cpu.constants import Constants, Panels, fits_bfloat16, is_finite
 from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.program import HostStep, NativeKernel, NativeStep, Program, SweepCall
 from tensorweld.backends.cpu.schedule import schedule
-from tensorweld.backends.cpu.storage import Operand, Sweep
+from tensorweld.backends.cpu.storage import Operand, Sweep, Traits
 from tensorweld.backends.cpu.target import Target
 from tensorweld.fusion.partition import Partition
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Contract, Load
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
@@ -18,6 +19,8 @@ from tensorweld.ir.size import Size
 from tensorweld.kernel.faults import describe_lookups
 from tensorweld.kernel.signature import signature
 from tensorweld.kernel.stage import HostCall, Kernel, Step
+from tensorweld.kernel.traverse import loads_in
+from tensorweld.kernel.zeros import is_often_zero
 
 
 def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], Program]) -> Program:
@@ -26,11 +29,10 @@ def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], P
 
     def native(kernel: Kernel) -> NativeKernel:
         structure, tensors = signature(kernel, fused.layouts)
-        rights = (x.body.right for x in kernel.stages if isinstance(x.body, Contract))
-        narrow = {x.tensor for x in rights if isinstance(x, Load) and fits_bfloat16(x.tensor)}
-        key = structure, tuple(x in narrow for x in tensors)
+        traits = _traits_of(kernel)
+        key = structure, tuple(x in group for group in traits for x in tensors)
         if key not in scheduled:
-            scheduled[key] = (*schedule(kernel, fused.layouts, target, narrow), tensors)
+            scheduled[key] = (*schedule(kernel, fused.layouts, target, traits), tensors)
         sweeps, grid, first_tensors = scheduled[key]
         own = dict(zip(first_tensors, tensors, strict=True))
 
@@ -55,6 +57,21 @@ def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], P
 
     graph = fused.graph
     return Program(graph.inputs, graph.outputs, tuple(map(lower, fused.steps)), graph.checks)
+
+
+def _traits_of(kernel: Kernel) -> Traits:
+    narrow: set[Tensor] = set()
+    sparse: set[Tensor] = set()
+    for stage in kernel.stages:
+        if not isinstance(body := stage.body, Contract):
+            continue
+        weights = [body.right.tensor] if isinstance(body.right, Load) else []
+        narrow.update(filter(fits_bfloat16, weights))
+        lefts = [load.tensor for load in loads_in(body.left)]
+        has_zeros = body.left.dtype is DType.FLOAT32 and any(map(is_often_zero, lefts))
+        if has_zeros and all(x.value is None or is_finite(x.value) for x in weights):
+            sparse.add(stage.tensor)
+    return Traits(narrow, sparse)
 
 
 def buffers_of(fused: Partition) -> dict[Tensor, Tensor]:

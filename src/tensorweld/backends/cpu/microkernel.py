@@ -19,7 +19,7 @@ from tensorweld.ir.size import Size
 
 DEPTH_BLOCK = 768
 """The rows and a panel of this depth stay in the second-level cache."""
-_RUN = 384
+RUN = 384
 """Terms that are summed from zero before they join the total. Longer runs round more."""
 _UNROLL = 4
 _BLOCK_COLUMNS = 64
@@ -74,7 +74,7 @@ def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -
     return Tile(dtype, rows, vectors, lanes, pairs)
 
 
-def _load_line(code: Code, tile: Tile, line: Value) -> list[Value]:
+def load_line(code: Code, tile: Tile, line: Value) -> list[Value]:
     vector = Type(DType.UINT32 if tile.halved else tile.dtype, tile.lanes)
     starts = range(0, tile.line_bytes, code.target.vector_bytes)
     loaded = [code.load(code.offset(line, start), vector) for start in starts]
@@ -167,7 +167,7 @@ def register_tiles(target: Target, tile: Tile, panels: int = 1) -> Function:
 
     def step(rows: Sequence[Value], k: Value, extra: int) -> None:
         line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
-        weights = [x for start in starts for x in _load_line(code, tile, code.offset(line, start))]
+        weights = [x for start in starts for x in load_line(code, tile, code.offset(line, start))]
         for row, totals in zip(rows, sums, strict=True):
             element = code.load(code.offset(code.offset(row, k, dtype), extra, dtype), Type(dtype))
             factor = code.splat(element, tile.lanes)
@@ -192,8 +192,8 @@ def register_tiles(target: Target, tile: Tile, panels: int = 1) -> Function:
 
     with code.loop(0, count * tile.rows, tile.rows) as top:
         wanted.prefetch(tile, top)
-        with code.loop(0, code.maximum(depth, 1), _RUN) as first:
-            run(top, first, code.minimum(first + _RUN, depth))
+        with code.loop(0, code.maximum(depth, 1), RUN) as first:
+            run(top, first, code.minimum(first + RUN, depth))
             corner = Block(code.pinned(result.at(top, 0, dtype).start), result.pitch)
             cells = [
                 (corner.at(row, n * tile.lanes, dtype).start, total)

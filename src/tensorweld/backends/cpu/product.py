@@ -12,9 +12,20 @@ from tensorweld.backends.cpu.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.storage import Storage, row_pitch
 from tensorweld.ir.element import Axis, Contract, Load, extents, flatten, positions, spread_over
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, ceil_div, product, split_linear
+from tensorweld.ir.size import (
+    Atom,
+    Size,
+    as_atom,
+    atoms_of,
+    ceil_div,
+    product,
+    provably_at_most,
+    split_linear,
+)
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import lookups_in
+
+_FEWEST_SPARSE_TERMS = 32
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,12 @@ class Product:
     @property
     def left_pitch(self) -> Size:
         return row_pitch(self.depth, self.tile.dtype)
+
+    @cached_property
+    def may_be_sparse(self) -> bool:
+        is_wide = provably_at_most(self.tile.block_columns, self.column.extent)
+        is_deep = provably_at_most(_FEWEST_SPARSE_TERMS, self.terms)
+        return self.stage.tensor in self.storage.traits.sparse and is_wide and is_deep
 
     def left_in_place(self, outer: Mapping[Atom, Size]) -> tuple[Tensor, Size, Size] | None:
         """The tensor, its first offset and its pitch, if its rows already lie in memory as rows."""

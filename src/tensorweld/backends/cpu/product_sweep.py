@@ -6,23 +6,19 @@ on the block as soon as the microkernel has written it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from tensorweld.backends.cpu import access, arithmetic
+from tensorweld.backends.cpu import sparse
+from tensorweld.backends.cpu.epilogue import Epilogue
 from tensorweld.backends.cpu.grid import SweepShape
-from tensorweld.backends.cpu.loops import Loops, unroll_for, vectors_for
 from tensorweld.backends.cpu.microkernel import Block, block_product, choose_tile, listed
-from tensorweld.backends.cpu.nests import Probe, bound, probes_of, shape_nest
 from tensorweld.backends.cpu.packing import FIRST_ROW, pack_left, pack_right
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.product import Product
-from tensorweld.backends.cpu.row_loops import finish_stage, lanes_for, stage_probes
 from tensorweld.backends.cpu.storage import (
     ORIGIN,
     ROW,
-    Register,
-    Scratch,
     Storage,
     Sweep,
     SweepCode,
@@ -30,23 +26,21 @@ from tensorweld.backends.cpu.storage import (
 )
 from tensorweld.backends.cpu.sweeps import ProductStages
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
-from tensorweld.backends.cpu.values import POINTER, Value
+from tensorweld.backends.cpu.values import BOOL, POINTER, Value
 from tensorweld.ir.element import (
     Axis,
     Contract,
-    Expr,
     Load,
     extents,
-    positions,
     spread_over,
     unflatten,
 )
-from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Size, atoms_of, product, provably_at_most, split_linear
+from tensorweld.ir.size import (
+    Atom,
+    Size,
+    product,
+)
 from tensorweld.kernel.stage import Stage
-from tensorweld.kernel.traverse import lookups_in
-
-FIRST_COLUMN = Register("first_column")
 
 
 class ProductSweep:
@@ -67,12 +61,15 @@ class ProductSweep:
             if isinstance(body := stage.body, Contract):
                 tile = choose_tile(target, body.left.dtype, stage.tensor.dtype, plan.width)
                 x = Product(stage, body, binding, tile, self.row, self.column, storage)
-                if (packed := x.packed_constant()) and packed[0].source in storage.narrow:
+                if (packed := x.packed_constant()) and packed[0].source in storage.traits.narrow:
                     x = replace(x, tile=tile._replace(halved=tile.vectors > 1))
                 self.products.append(x)
         self.tile = self.products[0].tile
         first = self.products[0].stage
         self.free_axes = [a for a in storage.inner_axes(first) if a not in plan.columns[first]]
+        self.epilogue = Epilogue(
+            plan, self.products, self.bindings, self.tile_row, self.row, self.column, storage
+        )
         self.sweep = SweepCode(target, storage)
         self.code = self.sweep.code
         self.packs_right = False
@@ -115,7 +112,9 @@ class ProductSweep:
             private_bytes=self.private_bytes,
             private_bytes_per_row=self.private_bytes_per_row,
             columns=repeats * span,
-            column_step=self.tile.columns,
+            column_step=self.tile.block_columns
+            if any(x.may_be_sparse for x in self.products)
+            else self.tile.columns,
             packs_right=self.packs_right,
         )
         return sweep.finish("product", shape)
@@ -124,60 +123,42 @@ class ProductSweep:
         sweep, code, tile = self.sweep, self.code, self.tile
         count = sweep.row_end - sweep.row
         rows = point.loops[FIRST_ROW], point.loops[FIRST_ROW] + count
-        block_bytes = tile.block_columns * tile.dtype.itemsize
-        blocks = [self.reserve(per_row=block_bytes) for _ in self.products]
+        blocks = [self._new_block() for _ in self.products]
         rights = [self._right_side(x) for x in self.products]
-        lefts: dict[Hashable, tuple[Value, Value]] = {}
+        lefts: dict[Hashable, Block] = {}
+        marks: dict[Hashable, sparse.Marks] = {}
         for x in self.products:
             if (key := _left_key(x)) not in lefts:
                 lefts[key] = self._left_side(point, x, rows)
+            if x.may_be_sparse and key not in marks:
+                words = self.reserve(per_row=round_up(sparse.mark_bytes(x.depth), CACHE_LINE))
+                marked = lefts[key], count, sweep.size(x.depth), words, self._new_block()
+                marks[key] = sparse.Marks(x.tile, *marked)
 
         with code.loop(start, last, tile.block_columns) as first:
             columns = first, code.minimum(first + tile.block_columns, last)
-            panels = (columns[1] - first + tile.columns - 1) // tile.columns
-            corner = point.at(self.row, rows[0]).at(self.column, first)
-            finishing = self._epilogue_blocks(corner)
-            direct = finishing.get(self.products[0].stage.tensor) if self._is_direct() else None
+            width = columns[1] - first
+            panel_count = (width + tile.columns - 1) // tile.columns
+            finishing = self.epilogue.blocks(point.at(self.row, rows[0]).at(self.column, first))
+            direct = (
+                finishing.get(self.products[0].stage.tensor) if self.epilogue.is_needless else None
+            )
             for x, right, block in zip(self.products, rights, blocks, strict=True):
-                operands = (*lefts[_left_key(x)], count, right(point, columns), panels)
+                panels, upcoming = right(point, columns), self._next_source(point, x, columns[1])
+                wanted = listed(code, finishing.values() if x is self.products[-1] else ())
+                done = code.constant(0, BOOL)
+                if x.may_be_sparse:
+                    done = marks[_left_key(x)].try_product(x, panels, width, block, wanted)
+                sides = *lefts[_left_key(x)], count, panels, panel_count, sweep.size(x.depth)
                 result = direct or (block, tile.block_columns)
-                code.call(
-                    block_product(self.target, x.tile),
-                    *(*operands, sweep.size(x.depth), *result),
-                    self._next_source(point, x, columns[1]),
-                    *listed(code, finishing.values() if x is self.products[-1] else ()),
-                )
+                with code.when(~done):
+                    function = block_product(self.target, x.tile)
+                    code.call(function, *sides, *result, upcoming, *wanted)
             if not direct:
-                self._epilogue(point.at(FIRST_COLUMN, first), blocks, rows, columns)
+                self.epilogue.emit(point, blocks, rows, columns)
 
-    def _is_direct(self) -> bool:
-        """Has the result no epilogue, and room for the microkernel to write whole panels?"""
-        stage, *others = self.plan.stages
-        room, scratch = self.plan.width, self.storage.scratch.get(stage.tensor)
-        if scratch and scratch.pitch and not self.free_axes:
-            room = scratch.pitch
-        fits = provably_at_most(round_up(self.plan.width, self.tile.columns), room)
-        return fits and not others and stage.tensor.dtype is self.tile.dtype
-
-    def _epilogue_blocks(self, corner: Point) -> dict[Tensor, Block]:
-        """What finishing a block reads or writes, where that lies in rows of its columns."""
-        own, found = {stage.tensor for stage in self.plan.stages}, {}
-        for stage in self.plan.stages:
-            here = corner.bind(self.bindings[stage])
-            loads = [x for x in stage.loads if stage.is_map and x.tensor not in own]
-            if self.storage.keeps(stage.tensor):
-                loads.append(Load(stage.tensor, positions(stage.axes)))
-            for load in loads:
-                offset = self.storage.offset(load.tensor, load.index)
-                step, rest = split_linear(here.resolve(offset), self.column)
-                pitch, rest = split_linear(rest, self.row)
-                is_even = {self.row, self.column}.isdisjoint([*atoms_of(rest), *atoms_of(pitch)])
-                is_alike = load.dtype.itemsize == self.tile.dtype.itemsize and step == 1
-                if is_even and is_alike and pitch != 0 and not lookups_in(load.index):
-                    base = self.sweep.base(load.tensor)
-                    start = self.code.offset(base, here.index(offset), load.dtype)
-                    found[load.tensor] = Block(start, corner.index(pitch))
-        return found
+    def _new_block(self) -> Value:
+        return self.reserve(per_row=self.tile.block_columns * self.tile.dtype.itemsize)
 
     def _next_source(self, point: Point, x: Product, column: Value) -> Value:
         """Where the block that is packed next starts, if it is one stretch of memory."""
@@ -187,18 +168,15 @@ class ProductSweep:
         offset = start.index(self.storage.offset(right.tensor, right.index))
         return self.code.offset(self.sweep.base(right.tensor), offset, right.dtype)
 
-    def _left_side(
-        self, point: Point, x: Product, rows: tuple[Value, Value]
-    ) -> tuple[Value, Value]:
-        """The address of its first row, and its pitch."""
+    def _left_side(self, point: Point, x: Product, rows: tuple[Value, Value]) -> Block:
         if in_place := x.left_in_place(self.tile_row):
             tensor, start, pitch = in_place
             step = point.index(pitch)
             offset = point.index(start) + rows[0] * step * x.tile.group
-            return self.code.offset(self.sweep.base(tensor), offset, x.tile.operands), step
+            return Block(self.code.offset(self.sweep.base(tensor), offset, x.tile.operands), step)
         scratch = self.reserve(per_row=round_up(x.left_pitch * x.tile.dtype.itemsize, CACHE_LINE))
         pack_left(x, point, scratch, rows)
-        return scratch, self.sweep.size(x.left_pitch)
+        return Block(scratch, self.sweep.size(x.left_pitch))
 
     def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
         """A function that gives the panels for a block of columns."""
@@ -216,48 +194,6 @@ class ProductSweep:
             return self.code.offset(self.sweep.operand(constant[0]), start)
 
         return panels
-
-    def _epilogue(
-        self,
-        point: Point,
-        blocks: Sequence[Value],
-        rows: tuple[Value, Value],
-        columns: tuple[Value, Value],
-    ) -> None:
-        stages, tile = self.plan.stages, self.tile
-        block_of: Mapping[Stage, Value] = {
-            x.stage: b for x, b in zip(self.products, blocks, strict=True)
-        }
-        offset = (self.row.position - FIRST_ROW.size) * tile.block_columns
-        offset += self.column.size - FIRST_COLUMN.size
-        held = {x.tensor: Scratch(x, (), 0) for x in stages if not self.storage.keeps(x.tensor)}
-        storage = self.storage.with_scratch(held)
-        probes = [Probe(offset)]
-        for stage in stages:
-            own = Load(stage.tensor, positions(stage.axes))
-            part = stage_probes(stage, storage) if stage.is_map else probes_of(storage, [own])
-            probes += bound(part, self.bindings[stage], self.tile_row)
-        nest = shape_nest([self.column], probes)
-        operations = sum(stage.cost for stage in stages if stage.is_map)
-        lanes = lanes_for(stages, self.target)
-        vectors = vectors_for(nest.axes[-1], lanes, unroll_for(operations))
-
-        def finish(at: Point) -> list[Value]:
-            for stage in stages:
-                here = at.bind(self.bindings[stage])
-                if isinstance(stage.body, Expr):
-                    value = here.value(stage.body)
-                else:
-                    total = access.read(here, block_of[stage], offset, tile.dtype)
-                    value = arithmetic.rounded(total, stage.tensor.dtype)
-                finish_stage(here, stage, value)
-            return []
-
-        aligned = tile.columns % vectors.wide == 0
-        with self.code.loop(*rows) as row:
-            at = point.at(self.row, row)
-            at = Point(at.sweep, (*at.bindings, *nest.bindings), at.loops)
-            Loops(vectors).run_range(at, nest.axes, *columns, finish, aligned)
 
 
 def _left_key(x: Product) -> Hashable:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.row_sweep import RowSweep
-from tensorweld.backends.cpu.storage import Scratch, Storage, Sweep, round_up, row_pitch
+from tensorweld.backends.cpu.storage import Scratch, Storage, Sweep, Traits, round_up, row_pitch
 from tensorweld.backends.cpu.sweeps import ProductStages, Stages, form_sweeps
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.element import Axis, Load, Scatter
-from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, maximum, product, split_linear
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Kernel
@@ -22,12 +20,12 @@ _SHORT = 4
 
 
 def schedule(
-    kernel: Kernel, layouts: Layouts, target: Target, narrow: Collection[Tensor]
+    kernel: Kernel, layouts: Layouts, target: Target, traits: Traits
 ) -> tuple[list[Sweep], Grid]:
     kernel = _with_long_rows(_with_whole_pixels(kernel, layouts), layouts, target)
     plans = form_sweeps(kernel)
     storage, tile_bytes = _plan_tile(kernel, layouts, plans)
-    storage.narrow = narrow
+    storage.traits = traits
     sweeps = [_emit(plan, storage, target) for plan in plans]
     batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
     return sweeps, Grid(product(batch), product(rows), tile_bytes, tuple(x.shape for x in sweeps))

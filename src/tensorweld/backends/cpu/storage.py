@@ -69,6 +69,15 @@ class Scratch(NamedTuple):
         return inner * self.lanes + LANE.size if self.lanes > 1 else inner
 
 
+class Traits(NamedTuple):
+    """What is known of a kernel's values, besides their shapes."""
+
+    narrow: Collection[Tensor] = ()
+    """The constant right sides of products that bfloat16 holds exactly."""
+    sparse: Collection[Tensor] = ()
+    """The products whose left side may be mostly zeros, and whose constants are finite."""
+
+
 @dataclass
 class Storage:
     """Tensors with no entry in `scratch` are in memory, unless they stay in registers."""
@@ -76,8 +85,7 @@ class Storage:
     kernel: Kernel
     layouts: Layouts
     scratch: dict[Tensor, Scratch] = field(default_factory=dict)
-    narrow: Collection[Tensor] = ()
-    """The constant right sides of products that bfloat16 holds exactly."""
+    traits: Traits = field(default_factory=Traits)
 
     def inner_axes(self, stage: Stage) -> tuple[Axis, ...]:
         return self.layouts.in_memory_order(stage, self.kernel.inner_axes(stage))
