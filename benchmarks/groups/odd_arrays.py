@@ -39,6 +39,30 @@ def two_layers(x, w1, b1, w2, b2):
     return np.tanh(np.maximum(x @ w1 + b1, 0) @ w2 + b2)
 
 
+def group_norm(x):
+    groups = x.reshape(5, 6, -1)
+    centred = groups - groups.mean(axis=-1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5)
+
+
+def kernel_density(samples, grid):
+    return np.exp(-0.5 * (grid[:, None] - samples) ** 2).mean(axis=-1)
+
+
+def scale_columns(x):
+    low = np.min(x, axis=0)
+    return (x - low) / (np.max(x, axis=0) - low)
+
+
+def haversine(north, east, other_north, other_east):
+    across = np.cos(north) * np.cos(other_north) * np.sin((other_east - east) / 2) ** 2
+    return 2 * np.arcsin(np.sqrt(np.sin((other_north - north) / 2) ** 2 + across))
+
+
+def logistic_gradient(x, w, y):
+    return x.T @ (1 / (1 + np.exp(-(x @ w))) - y)
+
+
 GROUP = Group(
     "Other array functions at odd sizes",
     [
@@ -60,6 +84,16 @@ GROUP = Group(
             *[(333, 301), (301, 1021), (1021,), (1021, 203), (203,)],
             flops=2 * 333 * 1021 * (301 + 203),
             spread=0.1,
+        ),
+        array_row("group norm 5x66x57x59", group_norm, (5, 66, 57, 59)),
+        array_row("kernel density 5003x1009", kernel_density, (5003,), (1009,), work=None),
+        array_row("columns scaled to 0..1 3001x1003", scale_columns, (3001, 1003)),
+        array_row("haversine 500009", haversine, *[(500009,)] * 4, spread=0.2),
+        array_row(
+            "logistic gradient 20011x131",
+            logistic_gradient,
+            *[(20011, 131), (131,), (20011,)],
+            spread=0.3,
         ),
     ],
     target=1.3,

@@ -42,7 +42,8 @@ from tensorweld.kernel.traverse import expressions_of
 
 _MOST_UNROLLED = 9
 _MOST_UNROLLED_COST = 1200
-_REDUCTION_UNROLL = 4
+_REDUCTION_UNROLLS = {1: 4, 2: 2, 3: 2}
+"""By the number of reductions that share a loop, so that their totals stay in registers."""
 
 
 @dataclass
@@ -187,7 +188,9 @@ class ShapedLoop:
         unrolled, vectors = self.unrolled(vector), None
         if vector:
             operations = self.loop.operations * (2 if unrolled else 1)
-            unroll = _REDUCTION_UNROLL if self.reductions else unroll_for(operations)
+            unroll = unroll_for(operations)
+            if self.reductions:
+                unroll = _REDUCTION_UNROLLS.get(len(self.reductions), 1)
             vectors = vectors_for(vector, self.lanes, unroll)
         nests = (*self.outer.bindings, *self.inner.bindings)
         point = replace(point, bindings=(*point.bindings, *nests))
