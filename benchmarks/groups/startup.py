@@ -139,7 +139,6 @@ GROUP = Group(
             context=["Inductor"],
             target=1 / 3,
             unit="s",
-            most_rounds=3,
         ),
         Row(
             "peak memory on SmolLM2 with compilation",

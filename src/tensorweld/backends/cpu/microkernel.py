@@ -245,17 +245,18 @@ def block_product(target: Target, tile: Tile) -> Function:
                 code.offset(panels, following * line_bytes),
                 code.offset(upcoming, (k * panel_count + number * length) * line_bytes),
             )
-            # First the taller tiles, and then the rest.
+            # First the taller tiles, if there are any, and then the rest.
             with code.loop(taller.equals(0).to(DType.INT64), 2) as part:
-                done, height = part * taller, short + 1 - part
-                row = done * (short + 1)
+                is_taller = part.equals(0)
+                done, height = code.select(is_taller, 0, taller), short + is_taller.to(DType.INT64)
+                row, resume = done * (short + 1), k.differs(0).to(DType.INT64)
                 arguments = (
                     *left.at(row, k, dtype),
                     *result.at(row, column, dtype),
                     *(code.offset(panels, start * line_bytes), depth * line_bytes),
                     *(code.offset(ahead, done * (length >> 1) * ahead_step), ahead_step),
                     *Listed(table, code.select(is_last, words, 0), row, column),
-                    *(code.select(part.equals(0), taller, tiles - taller), length, k),
+                    *(code.select(is_taller, taller, tiles - taller), length, resume),
                 )
                 for count, width in forms:
                     with code.when(height.equals(count) & together.equals(width)):

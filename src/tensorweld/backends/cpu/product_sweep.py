@@ -132,8 +132,8 @@ class ProductSweep:
                 lefts[key] = self._left_side(point, x, rows)
             if x.may_be_sparse and key not in marks:
                 words = self.reserve(per_row=round_up(sparse.mark_bytes(x.depth), CACHE_LINE))
-                marked = lefts[key], count, sweep.size(x.depth), words, self._new_block()
-                marks[key] = sparse.Marks(x.tile, *marked)
+                depth, spare = sweep.size(x.depth), self._new_block()
+                marks[key] = sparse.mark(lefts[key], count, depth, words, spare)
 
         with code.loop(start, last, tile.block_columns) as first:
             columns = first, code.minimum(first + tile.block_columns, last)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 from tensorweld.backends.cpu.code import Code, Function
 from tensorweld.backends.cpu.microkernel import RUN, Block, Listed, Tile, load_line
@@ -33,33 +34,40 @@ def mark_bytes(depth: Size) -> Size:
     return 8 * ceil_div(depth, _SPAN)
 
 
-class Marks:
-    """Finds a left side's nonzero terms. `words` is room for that, and `spare` for a block."""
+class Marks(NamedTuple):
+    """A left side whose nonzero terms have been found."""
 
-    def __init__(
-        self, tile: Tile, left: Block, rows: Value, depth: Value, words: Value, spare: Value
-    ) -> None:
-        self._left, self._rows, self._depth = left, rows, depth
-        self._words, self._spare, code = words, spare, rows.code
-        nonzeros = code.call_for(INT64, _mark_nonzeros(code.target), *left, rows, depth, words)
-        # Fewer than eight accumulators cannot hide the multiplier's latency.
-        share = _BREAK_EVEN * min(tile.block_columns // tile.lanes, 8) / 8
-        self._are_few = nonzeros * 100 < rows * depth * round(100 * share)
+    left: Block
+    rows: Value
+    depth: Value
+    words: Value
+    nonzeros: Value
+    spare: Value
+    """Room for a block of results."""
 
     def try_product(
         self, x: Product, panels: Value, width: Value, result: Value, wanted: Sequence[Number]
     ) -> Value:
         """Multiply by a block of columns if that pays and is safe, and tell whether it did."""
         code, tile = panels.code, x.tile
-        goes = code.variable(self._are_few & width.equals(tile.block_columns))
+        # Fewer than eight accumulators cannot hide the multiplier's latency.
+        share = _BREAK_EVEN * min(tile.block_columns // tile.lanes, 8) / 8
+        are_few = self.nonzeros * 100 < self.rows * self.depth * round(100 * share)
+        goes = code.variable(are_few & width.equals(tile.block_columns))
         if not x.packed_constant():  # Zero times infinity is not zero.
-            goes.set(goes.get() & (self._rows >= _ROWS_TO_CHECK))
+            goes.set(goes.get() & (self.rows >= _ROWS_TO_CHECK))
             with code.when(goes.get()):
-                goes.set(code.call_for(BOOL, _all_finite(code.target, tile), panels, self._depth))
+                goes.set(code.call_for(BOOL, _all_finite(code.target, tile), panels, self.depth))
         with code.when(goes.get()):
-            sides = *self._left, self._rows, self._words, panels, self._depth
-            code.call(_sparse_product(code.target, tile), *sides, result, self._spare, *wanted)
+            sides = *self.left, self.rows, self.words, panels, self.depth
+            code.call(_sparse_product(code.target, tile), *sides, result, self.spare, *wanted)
         return goes.get()
+
+
+def mark(left: Block, rows: Value, depth: Value, words: Value, spare: Value) -> Marks:
+    code = rows.code
+    nonzeros = code.call_for(INT64, _mark_nonzeros(code.target), *left, rows, depth, words)
+    return Marks(left, rows, depth, words, nonzeros, spare)
 
 
 @cache
@@ -69,7 +77,7 @@ def _mark_nonzeros(target: Target) -> Function:
     left, (rows, depth, marks) = Block(*code.parameters[:2]), code.parameters[2:]
     count, whole = code.variable(0), depth & -_SPAN
 
-    def mark(row: Value, k: Value, mask: Value | None) -> None:
+    def mark_span(row: Value, k: Value, mask: Value | None) -> None:
         terms = code.load(left.at(row, k, _F32).start, Type(_F32, _SPAN), mask)
         word = terms.differs(0).bits_as(DType.INT64)
         code.store(code.offset(marks, k // _SPAN * rows + row, DType.INT64), word)
@@ -77,9 +85,9 @@ def _mark_nonzeros(target: Target) -> Function:
 
     with code.loop(0, rows) as row:
         with code.loop(0, whole, _SPAN) as k:
-            mark(row, k, None)
+            mark_span(row, k, None)
         with code.when(whole < depth):
-            mark(
+            mark_span(
                 row, whole, code.vector(range(_SPAN), DType.INT32) < (depth - whole).to(DType.INT32)
             )
     return code.finish("mark_nonzeros", count.get())
