@@ -87,7 +87,8 @@ def test_products_that_share_an_input(place, dtype, tolerance):
 def test_a_float32_product_keeps_every_bit_and_every_infinity(place, exact):
     x, w = floats((70, 90), (90, 50))
     multiply = tw.jit(np.matmul, device="cuda", exact=exact)
-    np.testing.assert_array_equal(multiply(x, np.eye(90, dtype=np.float32)), x)
+    extreme = np.where(np.eye(70, 90, dtype=bool), np.finfo(np.float32).min, x)
+    np.testing.assert_array_equal(multiply(extreme, np.eye(90, dtype=np.float32)), extreme)
     x[3, 4], x[5, 6], w[7, 8], x[9, 10], w[4, 11] = np.inf, np.nan, -np.inf, 1e30, 0
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(multiply(x, w), np.float64(x) @ w, rtol=1e-6, atol=2e-5)

@@ -88,11 +88,14 @@ def scan_mul(x):
 
 @JITFunction
 def _thirds(x):
-    """Three bfloat16s whose sum is `x`, two at a time. Triton's casts take three times as long."""
+    """Three bfloat16s whose sum is `x`, two at a time. Triton's casts take three times as long.
+
+    The first is cut short, since rounding would make the largest floats infinite.
+    """
     return tl.inline_asm_elementwise(
         """{
         .reg .b32 a, b, rounded;
-        cvt.rn.bf16x2.f32 $0, $4, $3;
+        cvt.rz.bf16x2.f32 $0, $4, $3;
         shl.b32 rounded, $0, 16;
         sub.f32 a, $3, rounded;
         and.b32 rounded, $0, 0xffff0000;
