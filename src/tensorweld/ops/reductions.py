@@ -8,7 +8,7 @@ import numpy as np
 from tensorweld.ir.dtype import ALL, NUMBERS, Array, DType
 from tensorweld.ir.element import Axis, Index, Load, Reduce, Scan, Sort
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, as_tensor, primitive
-from tensorweld.ir.size import Shape, product
+from tensorweld.ir.size import Shape, product, provably_at_most
 from tensorweld.ops import maps, views
 from tensorweld.ops.maps import cast, equal, where, widen, widen_array
 from tensorweld.ops.orders import highest_order
@@ -115,11 +115,13 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
 def _arg_extreme(x: Tensor, extreme: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     count = x.shape[axis]
-    places = views.iota(count, x.rank - 1 - axis)
+    # Narrow positions fill a vector twice as well.
+    dtype = DType.INT32 if provably_at_most(count, 2**31 - 1) else DType.INT64
+    places = cast(views.iota(count, x.rank - 1 - axis), dtype)
     found = equal(x, extreme) | maps.not_equal(x, x) if x.dtype.is_float else equal(x, extreme)
     if last:
-        return max(where(found, places, 0), axis, keepdims)
-    return min(where(found, places, as_tensor(count, DType.INT64)), axis, keepdims)
+        return cast(max(where(found, places, 0), axis, keepdims), DType.INT64)
+    return cast(min(where(found, places, as_tensor(count, dtype)), axis, keepdims), DType.INT64)
 
 
 def argmax(x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Size, maximum
+from tensorweld.ir.size import Size, maximum, provably_at_most
 from tensorweld.ops import indexing, maps, math, views
-from tensorweld.ops.shapes import replace_at
+from tensorweld.ops.shapes import normalize_axis, replace_at
 
 
 def repeat(x: Tensor, axis: int, times: Size) -> Tensor:
@@ -29,7 +29,13 @@ def pad_from_inside(x: Tensor, axis: int, before: Size, after: Size, mode: str) 
     """`np.pad` along one axis, in the mode "edge", "wrap", "reflect" or "symmetric"."""
     if before == after == 0:
         return x
-    size = x.shape[axis]
+    size = x.shape[axis := normalize_axis(axis, x.rank)]
+    if all(
+        provably_at_most(0, n)
+        and (mode == "edge" or provably_at_most(n, size - (mode == "reflect")))
+        for n in (before, after)
+    ):
+        return views.concat(_borders(x, axis, before, after, mode), axis)
     index = views.iota(before + size + after) - before
     if mode == "wrap":
         index = math.mod(index, size)
@@ -39,3 +45,22 @@ def pad_from_inside(x: Tensor, axis: int, before: Size, after: Size, mode: str) 
         index = maps.fmod(maps.maximum(index, -doubled - index), period)
         index = maps.minimum(index, period - doubled - index)
     return indexing.take(x, index, axis, clamp=True)
+
+
+def _borders(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> list[Tensor]:
+    """`x` between borders that are views of it, which cost nothing away from the ends."""
+    last, skip = x.shape[axis] - 1, int(mode == "reflect")
+    if mode == "edge":
+        head, foot = (
+            views.broadcast_to(views.narrow(x, axis, end, 1), replace_at(x.shape, axis, count))
+            for end, count in ((0, before), (last, after))
+        )
+    elif mode == "wrap":
+        head, foot = (
+            views.narrow(x, axis, last + 1 - before, before),
+            views.narrow(x, axis, 0, after),
+        )
+    else:
+        head = views.narrow(x, axis, before - 1 + skip, before, -1)
+        foot = views.narrow(x, axis, last - skip, after, -1)
+    return [head, x, foot]

@@ -5,7 +5,7 @@ import pytest
 
 from tensorweld.ir.dtype import FLOATS, INTEGERS, DType
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import placeholder
+from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import maps
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
@@ -59,6 +59,19 @@ def test_integers_wrap_and_never_trap(dtype):
     on_all_pairs(
         dtype, [*binary, maps.shift_left, maps.shift_right], [maps.neg, maps.abs, maps.not_]
     )
+
+
+@pytest.mark.parametrize("dtype", sorted(INTEGERS, **by_name), ids=str)
+def test_integer_division_is_exact_by_constants_and_next_to_multiples(dtype):
+    rng = np.random.default_rng(0)
+    top = rng.integers(dtype.lowest, dtype.highest, 999, dtype.numpy, endpoint=True)
+    bottom = rng.permutation(top) >> rng.integers(0, dtype.bits, 999, dtype.numpy) | 1
+    near = top - np.fmod(top, bottom) + rng.integers(-1, 2, 999).astype(dtype.numpy)
+    near[: len(awkward(dtype))] = awkward(dtype)
+    x, y = placeholder("x", dtype, (999,)), placeholder("y", dtype, (999,))
+    divisors = [y, *(constant(value) for value in awkward(dtype))]
+    results = [op(x, divisor) for op in (maps.quotient, maps.fmod) for divisor in divisors]
+    assert_runs_exactly(Graph([x, y], results), [near, bottom])
 
 
 @pytest.mark.parametrize("dtype", DType, ids=str)

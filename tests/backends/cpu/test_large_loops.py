@@ -56,6 +56,35 @@ def test_a_transposed_operand_is_read_in_squares(shape, dtype):
     np.testing.assert_array_equal(found, x.swapaxes(-1, -2) * 2 + y)
 
 
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
+def test_a_stencil_is_right_at_the_rim_and_within(mode):
+    def stencil(x):
+        rows, columns = x.shape
+        wide = np.pad(x, ((1, 0), (3, 2)), mode)
+        return wide[:rows, :columns] + 2 * wide[1:, 5:] - np.roll(x, -2, 1) * np.roll(x, 1, 1)
+
+    compiled = tw.jit(stencil, threads=3)
+    # From the second shape on, the sizes are symbols.
+    for shape in (301, 419), (5, 203), (3, 4), (2, 37), (2, 38), (1, 100_003):
+        x = normal(*shape)
+        with guard_pages():
+            np.testing.assert_array_equal(compiled(x), stencil(x))
+
+
+def test_repeated_pixels_are_stored_in_order():
+    x = normal(37, 45, 3)
+    found = tw.jit(lambda x: x.repeat(2, 0).repeat(3, 1))(x)
+    np.testing.assert_array_equal(found, x.repeat(2, 0).repeat(3, 1))
+
+
+def test_a_byte_needs_no_check_only_in_a_table_of_256():
+    table, codes = normal(256), rng.integers(0, 256, 1003).astype(np.uint8)
+    codes[500] = 255
+    np.testing.assert_array_equal(tw.jit(np.take)(table, codes), table[codes])
+    with pytest.raises(tw.InputError, match="255"):
+        tw.jit(np.take)(table[:255], codes)
+
+
 @pytest.mark.parametrize(
     "dtype", [np.int8, np.uint64, np.int64, np.float16, np.float32, np.float64]
 )

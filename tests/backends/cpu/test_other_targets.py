@@ -33,6 +33,10 @@ class Pretending(Target):
     def vector_registers(self):
         return 32
 
+    @property
+    def has_quick_gathers(self):
+        return self.width == 64
+
     def has(self, feature):
         return feature == "fma" and super().has(feature)
 

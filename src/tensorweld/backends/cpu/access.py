@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorweld.backends.cpu import arithmetic, pixels
+from tensorweld.backends.cpu.gathers import Places, load_lanes
 from tensorweld.backends.cpu.shuffles import transposed, woven
 from tensorweld.backends.cpu.target import CACHE_LINE
 from tensorweld.backends.cpu.values import SMALL, Type, Value
@@ -52,20 +53,22 @@ def _channel(point: Point, x: Tensor, index: Index) -> Value | None:
     pixel = point.resolve(storage.offset(x, replace_at(index, axis, 0)))
     if channels == 1 or point.strided(pixel) or (channel := point.index(index[axis])).lanes > 1:
         return None
-    places = _parted(point, pixel, _is_small(point, x))
-    base, frozen = point.sweep.base(x), point.sweep.is_frozen(x)
-    words = pixels.gather_pixels(point, base, places, x.size, channels, x.dtype, frozen)
+    places = _places(point, point.sweep.base(x), pixel, x.dtype, _is_small(point, x))
+    words = pixels.gather_pixels(point, places, x.size, channels, point.sweep.is_frozen(x))
     return pixels.channel_of(words, channel, x.dtype)
 
 
-def _parted(point: Point, offset: Size, small: bool) -> tuple[Value, Value]:
-    """An offset as a scalar that all lanes share, and a vector of the rest."""
+def _places(point: Point, base: Value, offset: Size, dtype: DType, small: bool) -> Places:
+    if strided := point.strided(offset):
+        steps = point.lane_numbers(INT64) * strided.step
+        return Places(base, strided.first, steps.to(INT32 if small else INT64), dtype)
     terms = terms_of(offset)
     own = from_terms(
         {m: c for m, c in terms.items() if any(point.atom(a, INT64).lanes > 1 for a in m)}
     )
     rest = point.evaluate(own, INT32 if small else INT64)
-    return point.evaluate(offset - own, INT64), point.code.splat(rest, point.lanes)
+    shared = point.evaluate(offset - own, INT64)
+    return Places(base, shared, point.code.splat(rest, point.lanes), dtype)
 
 
 def store(point: Point, x: Tensor, index: Index, value: Value) -> None:
@@ -127,14 +130,14 @@ def read(
         picks = [int(step) * lane - min(reach, 0) for lane in range(point.lanes)]
         value = code.shuffle(span, None, picks)
     elif frozen and point.square and point.mask is None and (turned := _turned(point, offset)):
-        lines = [code.load(x, type, None, True) for x in _lane_addresses(point, base, turned, kept)]
+        starts = _lane_addresses(point, base, turned, kept)
+        code.prefetch(code.offset(starts[point.square[1]], CACHE_LINE), nearness=2)
+        lines = [code.load(start, type, None, True) for start in starts]
         value = transposed(lines)[point.square[1]]
     elif strided and point.mask is None:
-        value = code.constant(0, type)
-        for lane, address in enumerate(_lane_addresses(point, base, strided, kept)):
-            value = code.insert(value, lane, code.load(address, Type(kept), None, frozen))
+        value = load_lanes(_lane_addresses(point, base, strided, kept), kept, frozen)
     else:
-        value = code.load(_addresses(point, base, offset, kept, small), type, point.mask, frozen)
+        value = _places(point, base, offset, kept, small).gather(kept, point.mask, frozen)
     return arithmetic.from_storage(value, dtype)
 
 
@@ -158,7 +161,7 @@ def write(point: Point, base: Value, offset: Size, dtype: DType, value: Value) -
             code.store(address, code.shuffle(value, None, [lane]))
         return None
     if not strided or apart:
-        return code.store(_addresses(point, base, offset, dtype, False), value, point.mask)
+        return code.store(_places(point, base, offset, dtype, False).addresses, value, point.mask)
     address = code.offset(base, strided.first, dtype)
     if point.tail is None:
         return code.store(address, value, point.mask)
@@ -173,13 +176,3 @@ def write(point: Point, base: Value, offset: Size, dtype: DType, value: Value) -
 def _lane_addresses(point: Point, base: Value, offset: Strided, dtype: DType) -> list[Value]:
     first = point.code.offset(base, offset.first, dtype)
     return [point.code.offset(first, offset.step * lane, dtype) for lane in range(point.lanes)]
-
-
-def _addresses(point: Point, base: Value, offset: Size, dtype: DType, small: bool) -> Value:
-    if strided := point.strided(offset):
-        base = point.code.offset(base, strided.first, dtype)
-        steps = point.lane_numbers(INT64) * strided.step
-    else:
-        shared, steps = _parted(point, offset, small)
-        base = point.code.offset(base, shared, dtype)
-    return point.code.offset(base, point.code.splat(steps, point.lanes), dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from tensorweld.backends.cpu.values import Type, Value
+from tensorweld.backends.cpu.values import BOOL, Type, Value
 from tensorweld.ir.dtype import DType
 
 F16, BF16, F32, F64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
@@ -105,14 +105,25 @@ def _absolute(x: Value) -> Value:
     return x.code.math("fabs", x) if x.dtype.is_float else x.code.select(x < 0, -x, x)
 
 
-def _safe_divisor(y: Value) -> Value:
-    """Dividing by 0 traps, and so does dividing the lowest integer by -1."""
-    return y.code.select(y.equals(0) | y.equals(-1) if y.dtype.is_signed else y.equals(0), 1, y)
-
-
 def _quotient(x: Value, y: Value) -> Value:
-    result = x.code.select(y.equals(0), 0, x // _safe_divisor(y))
-    return x.code.select(y.equals(-1), -x, result) if x.dtype.is_signed else result
+    code = x.code
+    if y.constant not in (None, 0, -1):  # LLVM turns this into a multiplication.
+        return x // y
+    # Dividing by 0 traps, and so does dividing the lowest integer by -1.
+    negates = y.equals(-1) if y.dtype.is_signed else code.constant(0, BOOL)
+    divisor = code.select(y.equals(0) | negates, 1, y)
+    if x.dtype.bits < 64:  # No processor has vectors for this, but a wide enough float is exact.
+        wide = F64 if x.dtype.bits == 32 else F32
+        result = cast(x.to(wide) / divisor.to(wide), wide, x.dtype)
+    else:
+        result = x // divisor
+    return code.select(y.equals(0), 0, code.select(negates, -x, result))
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    if x.dtype.is_float:
+        return x % y
+    return x.code.select(y.equals(0), 0, x - _quotient(x, y) * y)
 
 
 def _shift(left: bool) -> Callable[[Value, Value], Value]:
@@ -174,7 +185,7 @@ _ROUNDED: dict[str, Callable[..., Value]] = {
     "fma": _intrinsic("fma"),
     "sqrt": _intrinsic("sqrt"),
     "quotient": _quotient,
-    "fmod": lambda x, y: x % (y if x.dtype.is_float else _safe_divisor(y)),
+    "fmod": _remainder,
     "pow": _integer_power,
     "shift_left": _shift(left=True),
     "shift_right": _shift(left=False),

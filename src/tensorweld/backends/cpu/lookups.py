@@ -20,30 +20,34 @@ def look_up(point: Point, atom: Lookup) -> Value:
     code, given = point.code, point.value(atom.source)
     narrow = given.dtype.bits < 32 or given.dtype is INT32
     dtype = INT32 if narrow and provably_at_most(atom.extent, SMALL) else INT64
-    given, extent = given.to(dtype), point.evaluate(atom.extent, dtype)
+    source, given, extent = given.dtype, given.to(dtype), point.evaluate(atom.extent, dtype)
+    if not source.is_signed and provably_at_most(1 << source.bits, atom.extent):
+        return given
     if atom.clamp:
         return code.maximum(code.minimum(given, extent - 1), 0)
-    index = code.select(given < 0, given + extent, given)
-    bad = (index < 0) | (index >= extent)
+    index, unsigned = code.select(given < 0, given + extent, given), DType(f"u{dtype.value}")
+    bad = index.to(unsigned) >= extent.to(unsigned)
     counted = bad if point.mask is None or bad.lanes == 1 else bad & point.mask
     with code.when(code.any(counted)):
-        _report(point, code.select(counted, given, 0).to(INT64), extent.to(INT64))
+        _report(point, code.select(counted, given, 0), extent.to(INT64))
     return code.select(bad, 0, index)
 
 
 def _report(point: Point, index: Value, extent: Value) -> None:
-    def word(position: int) -> Value:
-        return point.code.offset(point.sweep.frame, position, INT64)
+    code = point.code
 
-    worst = point.code.variable(0)
+    def word(position: int) -> Value:
+        return code.offset(point.sweep.frame, position, INT64)
+
+    worst = code.variable(0)
     if index.lanes == 1:
-        worst.set(index)
+        worst.set(index.to(INT64))
     else:  # A loop, rather than a lane at a time, because this code should stay small.
-        lanes = point.code.allocate(index.type)
-        point.code.store(lanes, index)
-        with point.code.loop(0, index.lanes) as lane:
-            one = point.code.load(point.code.offset(lanes, lane, INT64), Type(INT64))
-            worst.set(point.code.select(one.equals(0), worst.get(), one))
-    point.code.store(word(FAULT_INDEX), worst.get())
-    point.code.store(word(FAULT_EXTENT), extent)
-    point.code.store(word(FAULT), point.code.constant(1))
+        lanes = code.allocate(index.type)
+        code.store(lanes, index)
+        with code.loop(0, index.lanes) as lane:
+            one = code.load(code.offset(lanes, lane, index.dtype), Type(index.dtype))
+            worst.set(code.select(one.equals(0), worst.get(), one.to(INT64)))
+    code.store(word(FAULT_INDEX), worst.get())
+    code.store(word(FAULT_EXTENT), extent)
+    code.store(word(FAULT), code.constant(1))

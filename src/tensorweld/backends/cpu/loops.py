@@ -17,6 +17,8 @@ from tensorweld.ir.size import product, provably_at_most
 
 _BLOCK = 256
 """Terms that a sum adds in sequence before it starts a fresh accumulator, to bound its error."""
+_SQUARE_BLOCK = 128
+"""Squares are taken in blocks this wide, since each column may be on a page of its own."""
 
 Body: TypeAlias = Callable[[Point], Sequence[Value]]
 
@@ -53,6 +55,8 @@ class Vectors(NamedTuple):
     axis: Axis
     lanes: int
     wide: int
+    rim: tuple[int, int] = (0, 0)
+    """Places at each end that are left to the masked loop, so that the other needs no guards."""
 
 
 def vectors_for(axis: Axis, lanes: int, unroll: int) -> Vectors:
@@ -90,6 +94,11 @@ def _copies(point: Point, axes: Sequence[Axis]) -> list[Point]:
         assert isinstance(axis.extent, int)
         points = [at.fix(axis, position) for at in points for position in range(axis.extent)]
     return points
+
+
+def _masked(point: Point, left: Value, short: int | None) -> Point:
+    mask = point.lane_numbers(DType.INT32) < left.to(DType.INT32)
+    return replace(point, mask=mask, tail=Tail(left >= point.lanes, short))
 
 
 class Loops(NamedTuple):
@@ -157,7 +166,10 @@ class Loops(NamedTuple):
     ) -> list[Value]:
         """`aligned` says that the range is cut only at multiples of the wide vector."""
         assert self.vectors
-        code, (axis, lanes, wide) = point.code, self.vectors
+        code, (axis, lanes, wide, rim) = point.code, self.vectors
+        if any(rim) and not self.folds:
+            self._rimmed_loop(point, start, stop, body)
+            return []
         count = stop - start
         middle = stop - (count % wide if count.constant is None else int(count.constant) % wide)
 
@@ -172,12 +184,27 @@ class Loops(NamedTuple):
         with code.loop(middle, stop, lanes) as position:
             tail = replace(point.at(axis, position), vector=axis, lanes=lanes)
             if not aligned or axis.extent % lanes != 0:
-                left = stop - position
-                mask = tail.lane_numbers(DType.INT32) < left.to(DType.INT32)
                 short = None if count.constant is None else int(count.constant) % lanes or None
-                tail = replace(tail, mask=mask, tail=Tail(left >= lanes, short))
+                tail = _masked(tail, stop - position, short)
             totals.add(body(tail), tail.mask)
         return totals.get()
+
+    def _rimmed_loop(self, point: Point, start: Value, stop: Value, body: Body) -> None:
+        """Along an axis that leaves out the rim, the algebra of sizes can settle the guards."""
+        assert self.vectors
+        code, (axis, lanes, wide, (head, foot)) = point.code, self.vectors
+        inner = Axis(f"{axis.name}inner", axis.extent - head - foot)
+        first = code.minimum(code.maximum(start, head), stop)
+        room = code.minimum(stop, point.index(axis.extent - foot)) - first
+        middle = first + (code.maximum(room, 0) & -wide)
+        with code.loop(first - head, middle - head, wide) as position:
+            at = point.fix(axis, inner.size + head).at(inner, position)
+            body(replace(at, vector=inner, lanes=wide))
+        with code.loop(0, 2) as side:
+            begin, end = (code.select(side.equals(0), *x) for x in ((start, middle), (first, stop)))
+            with code.loop(begin, end, lanes) as position:
+                at = replace(point.at(axis, position), vector=axis, lanes=lanes)
+                body(_masked(at, end - position, None))
 
     def run_range(
         self,
@@ -223,22 +250,23 @@ class Loops(NamedTuple):
         plane = Axis(f"{last.name}plane", product(extents(outer)))
         point = replace(point, bindings=(*point.bindings, spread_over(outer, plane.size)))
         height, width = code.maximum(point.index(turned.extent), 1), point.index(last.extent)
-        whole, top = width & -side, Axis(f"{turned.name}top", turned.extent)
+        top = Axis(f"{turned.name}top", turned.extent)
 
         def square(at: Point) -> list[Value]:
             for line in range(side):
                 body(replace(at.fix(turned, top.size + line), square=(top, line)))
             return []
 
-        number = code.variable(lines[0])
-        with code.forever() as leave_if:
-            here = number.get()
-            leave_if(here >= lines[1])
-            at, first = point.at(plane, here // height), here % height
-            count = code.minimum(code.minimum(lines[1] - here, height - first), side)
-            done = code.select(count.equals(side), whole, 0)
-            with code.loop(0, done, side) as position:
-                square(replace(at.at(top, first).at(last, position), vector=last, lanes=side))
-            with code.loop(first, first + count) as line:
-                self.vector_loop(at.at(turned, line), done, width, body, aligned=True)
-            number.set(here + count)
+        with code.loop(0, width, _SQUARE_BLOCK) as left:
+            right, number = code.minimum(left + _SQUARE_BLOCK, width), code.variable(lines[0])
+            with code.forever() as leave_if:
+                here = number.get()
+                leave_if(here >= lines[1])
+                at, first = point.at(plane, here // height), here % height
+                count = code.minimum(code.minimum(lines[1] - here, height - first), side)
+                done = code.select(count.equals(side), right & -side, left)
+                with code.loop(left, done, side) as position:
+                    square(replace(at.at(top, first).at(last, position), vector=last, lanes=side))
+                with code.when(done < right), code.loop(first, first + count) as line:
+                    self.vector_loop(at.at(turned, line), done, right, body, aligned=True)
+                number.set(here + count)

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from tensorweld.backends.cpu import arithmetic
+from tensorweld.backends.cpu.gathers import Places
 from tensorweld.backends.cpu.values import Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size, provably_at_most
@@ -14,34 +15,19 @@ from tensorweld.ir.size import Size, provably_at_most
 if TYPE_CHECKING:
     from tensorweld.backends.cpu.point import Point
 
-_WORD = Type(DType.INT32)
 
-
-def gather_pixels(
-    point: Point,
-    base: Value,
-    places: tuple[Value, Value],
-    size: Size,
-    channels: int,
-    dtype: DType,
-    frozen: bool,
-) -> Value:
-    """Words whose low bytes are each lane's pixel. The pixel's other channels share the load.
-
-    `places` are the part of the offset that is the same in all lanes, and the part that is not.
-    """
-    code, (shared, own) = point.code, places
+def gather_pixels(point: Point, places: Places, size: Size, channels: int, frozen: bool) -> Value:
+    """Words whose low bytes are each lane's pixel. The pixel's other channels share the load."""
+    code, (base, shared, own, dtype) = point.code, places
     if channels * dtype.itemsize == 4:
-        addresses = code.offset(code.offset(base, shared, dtype), own, dtype)
-        return code.load(addresses, _WORD._replace(lanes=point.lanes), point.mask, frozen)
+        return places.gather(DType.INT32, point.mask, frozen)
     # A word reaches past its pixel, so the last ones start early and are shifted down.
     length = point.index(size)
     last = code.minimum(code.maximum(length, 4) - 4 - shared, own.dtype.highest).to(own.dtype)
     start = code.minimum(own, last)
     roomy = None if provably_at_most(4, size) else length >= 4
     source = base if roomy is None else code.select(roomy, base, point.sweep.frame)
-    addresses = code.offset(code.offset(source, shared), start)
-    words = code.load(addresses, _WORD._replace(lanes=point.lanes), point.mask, frozen)
+    words = Places(source, shared, start, dtype).gather(DType.INT32, point.mask, frozen)
     words = words >> ((own - start).to(DType.INT32) << 3)
     if roomy is None:
         return words

@@ -61,7 +61,7 @@ class Point:
     tail: Tail | None = None
     held: dict[Tensor, Value] = field(default_factory=dict)
     """Results of earlier stages at this point, which are still in registers."""
-    memo: dict[Expr | tuple[Atom, DType], Value] = field(default_factory=dict)
+    memo: dict[Expr | tuple[Atom, DType | None], Value] = field(default_factory=dict)
     fetched: dict[tuple[Expr, frozenset[tuple[Axis, Size]]], Value] | None = None
     """What the copies of an unrolled body have read, by position, so that they can share it."""
     deferred: list[access.Store] | None = None
@@ -116,7 +116,9 @@ class Point:
             value = self.loops[atom].to(dtype)
             value = value + self.lane_numbers(dtype) if atom == self.vector else value
         elif isinstance(atom, Lookup):
-            value = look_up(self, atom).to(dtype)
+            if (atom, None) not in self.memo:  # It is checked once, whatever the dtype.
+                self.memo[atom, None] = look_up(self, atom)
+            value = self.memo[atom, None].to(dtype)
         elif all(isinstance(x, Symbol | FloorDiv | Min) for x in atoms_of(atom.size)):
             value = self.sweep.size(atom.size).to(dtype)
         elif isinstance(atom, FloorDiv):

@@ -14,6 +14,7 @@ from tensorweld.backends.cpu.nests import (
     Role,
     bound,
     probes_of,
+    rim_of,
     shape_nest,
     vector_cost,
 )
@@ -40,7 +41,7 @@ from tensorweld.ir.size import Atom, Size, atoms_of, product, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import expressions_of
 
-_MOST_UNROLLED = 9
+MOST_UNROLLED = 9
 _MOST_UNROLLED_COST = 1200
 _REDUCTION_UNROLLS = {1: 4, 2: 2, 3: 2}
 """By the number of reductions that share a loop, so that their totals stay in registers."""
@@ -144,7 +145,7 @@ class ShapedLoop:
         in_order = isinstance(loop.first.body, Scan | Sort)
         self.inner = Nest(loop.inner, ()) if in_order else shape_nest(loop.inner, probes)
         self.probes = bound(probes, *self.inner.bindings)
-        self.prefetches: list[tuple[Tensor, Size]] = []
+        self.prefetches: dict[Tensor, Size] = {}
         self.reductions = [stage for stage in loop.bindings if isinstance(stage.body, Reduce)]
         self.lanes = lanes_for(self.reductions or list(loop.bindings), target)
         self.points = self.typical(product(extents(loop.outer + loop.inner)))
@@ -177,7 +178,7 @@ class ShapedLoop:
             if not guarded and vector in self.inner.axes:
                 continue
             more = copies * axis.extent
-            if more <= _MOST_UNROLLED and more * self.loop.operations <= _MOST_UNROLLED_COST:
+            if more <= MOST_UNROLLED and more * self.loop.operations <= _MOST_UNROLLED_COST:
                 chosen.insert(0, axis)
                 copies = more
         return chosen
@@ -192,6 +193,7 @@ class ShapedLoop:
             if self.reductions:
                 unroll = _REDUCTION_UNROLLS.get(len(self.reductions), 1)
             vectors = vectors_for(vector, self.lanes, unroll)
+            vectors = vectors._replace(rim=rim_of(vector, self.probes))
         nests = (*self.outer.bindings, *self.inner.bindings)
         point = replace(point, bindings=(*point.bindings, *nests))
 
@@ -212,7 +214,7 @@ class ShapedLoop:
         axes = self.inner.axes
 
         def body(at: Point) -> list[Value]:
-            for x, offset in self.prefetches:
+            for x, offset in self.prefetches.items():
                 access.prefetch(at, x, offset)
             terms = []
             for stage, binding in bindings.items():

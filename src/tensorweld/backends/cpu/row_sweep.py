@@ -6,13 +6,19 @@ memory. A kernel of maps alone is the second case with nothing inside the row.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loops import Loops, Vectors, unroll_for, vectors_for
-from tensorweld.backends.cpu.nests import Role, bound, shape_nest
+from tensorweld.backends.cpu.nests import Role, bound, rim_of, shape_nest
 from tensorweld.backends.cpu.point import Point
-from tensorweld.backends.cpu.row_loops import ShapedLoop, form_loops, lanes_for, stage_probes
+from tensorweld.backends.cpu.row_loops import (
+    RowLoop,
+    ShapedLoop,
+    form_loops,
+    lanes_for,
+    stage_probes,
+)
 from tensorweld.backends.cpu.sorting import PAIR_BYTES
 from tensorweld.backends.cpu.storage import (
     ORIGIN,
@@ -32,6 +38,7 @@ from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import lookups_in
 
 _UNCACHED_BYTES = 1 << 20
+_STREAMS_FOLLOWED, _BYTES_AHEAD = 16, 256
 _LIGHT, _SHORTEST_SIDE = 40, 32
 
 
@@ -68,8 +75,10 @@ class RowSweep:
         if self.in_squares:
             lanes = lanes_for(stages, target)
             self.across = Vectors(self.rows.axes[-1], lanes, lanes)
-        elif not self.across:
-            self._plan_prefetches()
+        elif self.across:
+            self._prefetch_strips()
+        else:
+            self._prefetch_for_idle_loops()
 
     def _reads_across_lines(self) -> bool:
         """Is this a whole kernel of light maps, with an operand that is transposed in memory?"""
@@ -85,25 +94,37 @@ class RowSweep:
         offsets = (x.size for x in loop.probes if x.role is Role.ADDRESS)
         return any(split_linear(x, turned)[0] == 1 and last in atoms_of(x) for x in offsets)
 
-    def _plan_prefetches(self) -> None:
+    def _prefetch_for_idle_loops(self) -> None:
         """Let the busiest loop of a row fetch for the others, which would only wait on memory."""
-        storage = self.storage
         busiest = max(self.shaped, key=lambda loop: loop.points * loop.loop.operations)
         length, before = product(extents(busiest.loop.inner)), True
-        wanted: dict[Tensor, Size] = {}
         for loop in self.loops:
             before &= loop is not busiest.loop
-            if loop is busiest.loop or loop.outer or loop.inner != busiest.loop.inner:
-                continue
-            for stage, binding in loop.bindings.items():
-                for load in (*stage.loads, Load(stage.tensor, positions(stage.axes))):
-                    x = load.tensor
-                    in_memory = x in storage.kernel.inputs or x in storage.kernel.stored
-                    large = storage.layouts.typical(x.nbytes) >= _UNCACHED_BYTES
-                    if in_memory and large and not lookups_in(load.index):
-                        offset = substitute(storage.offset(x, load.index), binding)
-                        wanted.setdefault(x, offset + length * before)
-        busiest.prefetches = list(wanted.items())
+            if loop is not busiest.loop and not loop.outer and loop.inner == busiest.loop.inner:
+                for x, offset in self._far_accesses(loop):
+                    busiest.prefetches.setdefault(x, offset + length * before)
+
+    def _prefetch_strips(self) -> None:
+        """A loop down a strip of columns walks more streams than the processor can follow."""
+        fetched: set[Tensor] = set()
+        for loop in self.shaped:
+            if loop.points > _STREAMS_FOLLOWED:
+                for x, offset in self._far_accesses(loop.loop):
+                    if x not in fetched:
+                        fetched.add(x)
+                        loop.prefetches[x] = offset + _BYTES_AHEAD // x.dtype.itemsize
+
+    def _far_accesses(self, loop: RowLoop) -> Iterator[tuple[Tensor, Size]]:
+        """Where a loop reads and writes tensors that are too large to be in the cache."""
+        storage = self.storage
+        for stage, binding in loop.bindings.items():
+            own = [Load(stage.tensor, positions(stage.axes))] * (not loop.holds(stage))
+            for load in (*stage.loads, *own):
+                x = load.tensor
+                in_memory = x in storage.kernel.inputs or x in storage.kernel.stored
+                large = storage.layouts.typical(x.nbytes) >= _UNCACHED_BYTES
+                if in_memory and large and not lookups_in(load.index):
+                    yield x, substitute(storage.offset(x, load.index), binding)
 
     def _vectors_across_rows(self) -> Vectors | None:
         if not self.rows.axes or any(isinstance(stage.body, Sort) for stage in self.stages):
@@ -119,7 +140,8 @@ class RowSweep:
         )
         gathers = any(loop.cost_along(axis) > loop.cost_along(None) / 3 for loop in self.shaped)
         unroll = 1 if gathers else unroll_for(operations)
-        return vectors_for(axis, lanes_for(self.stages, self.target), unroll)
+        vectors = vectors_for(axis, lanes_for(self.stages, self.target), unroll)
+        return vectors._replace(rim=rim_of(axis, [x for loop in self.shaped for x in loop.probes]))
 
     def _private_scratch(self) -> tuple[dict[Tensor, Scratch], Size]:
         """Room for the results that a later loop of the same row reads."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.row_loops import MOST_UNROLLED
 from tensorweld.backends.cpu.row_sweep import RowSweep
 from tensorweld.backends.cpu.storage import Scratch, Storage, Sweep, Traits, round_up, row_pitch
 from tensorweld.backends.cpu.sweeps import ProductStages, Stages, form_sweeps
@@ -64,15 +65,16 @@ def _without_dim(kernel: Kernel, position: int) -> Kernel:
 
 
 def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
-    """Move a last dim that is too short for vectors, such as a pixel's channels, inside the row."""
-    if kernel.has_products or len(kernel.dims) < 2 or isinstance(kernel.stages[0].body, Scatter):
+    """Move last dims that are too short for vectors, such as a pixel's channels, inside the row."""
+    if kernel.has_products or isinstance(kernel.stages[0].body, Scatter):
         return kernel
-    if not isinstance(kernel.dims[-1], int) or kernel.dims[-1] > _SHORT:
-        return kernel
-    innermost = RowSweep(kernel.stages, Storage(kernel, layouts), target).rows.axes[-1]
-    if innermost.extent != kernel.dims[-1]:
-        return kernel
-    return _without_dim(kernel, len(kernel.dims) - 1)
+    moved = 1
+    while len(kernel.dims) > 1 and isinstance(last := kernel.dims[-1], int) and last <= _SHORT:
+        innermost = RowSweep(kernel.stages, Storage(kernel, layouts), target).rows.axes[-1]
+        if innermost.extent != last or (moved := moved * last) > MOST_UNROLLED:
+            break
+        kernel = _without_dim(kernel, len(kernel.dims) - 1)
+    return kernel
 
 
 def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[Storage, Size]:

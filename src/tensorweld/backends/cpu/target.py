@@ -26,6 +26,11 @@ class Target:
         return self.has("fma") or not self.is_x86
 
     @property
+    def has_quick_gathers(self) -> bool:
+        """Before AVX-512, AMD's are slower than a load for each lane. Only AMD has SSE4a."""
+        return self.has("avx512bw") or (self.has("avx2") and not self.has("sse4a"))
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512bw") else 32 if self.has("avx") else 16
 
