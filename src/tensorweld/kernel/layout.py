@@ -73,10 +73,12 @@ class Layouts:
 
     def choose(self, stage: Stage) -> None:
         """Settle the layout of a stage's result, and of the constants that it reads."""
-        body, rank = stage.body, stage.tensor.rank
+        body = stage.body
         if isinstance(body, Contract):
-            order = (*(axis for axis in range(rank) if axis != body.column), body.column)
-            self._orders.setdefault(stage.tensor, order)
+            others = tuple(axis for axis in stage.axes if axis != stage.axes[body.column])
+            if len(body.over) > 1:  # A convolution's groups stay where its input has them.
+                others = self.in_reading_order(loads_in(body.left), others)
+            self._orders.setdefault(stage.tensor, (*map(stage.axes.index, others), body.column))
             return
         if stage.tensor not in self._orders:
             loads = loads_in(body.base) if isinstance(body, Scatter) else stage.loads

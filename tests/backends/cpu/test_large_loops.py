@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
-from tensorweld.ops import reductions
+from tensorweld.ops import reductions, views
+from tensorweld.ops.conv import conv
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
 from tensorweld.runtime.guards import guard_pages
+from tests.graphs import assert_runs_exactly
 
 rng = np.random.default_rng(0)
 
@@ -45,6 +48,26 @@ def test_a_product_with_no_epilogue_stays_inside_its_result(rows, depth, columns
         [peaks] = compile_graph(Graph([x], [reductions.max(product, 1)]), Options()).run([a])
     assert_close(whole, a.astype(np.float64) @ b)
     np.testing.assert_array_equal(peaks, whole.max(1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+@pytest.mark.parametrize(
+    "channels, outputs, groups, side, stride, pad",
+    [(1, 6, 1, 5, 1, 0), (3, 21, 1, 7, 2, 3), (18, 21, 3, 3, 1, 1), (98, 70, 1, 3, 2, 2)],
+)
+def test_windows_are_read_in_place_except_at_the_padding(
+    channels, outputs, groups, side, stride, pad, dtype
+):
+    def small(*shape):
+        return rng.integers(-3, 4, shape).astype(dtype)
+
+    x = placeholder("x", dtype, ("n", "h", "w", channels))
+    weight = constant(small(outputs, channels // groups, side, side))
+    wide = DType.INT32 if dtype == "int16" else None
+    result = conv(views.move_axis(x, 3, 1), weight, None, stride, pad, 1, groups, wide)
+    for shape in (2, 23, 19), (1, 5, 6):
+        with guard_pages():
+            assert_runs_exactly(Graph([x], [result]), [small(*shape, channels)])
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])

@@ -21,16 +21,19 @@ def busiest_loop(assembly, instruction):
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64, DType.BFLOAT16], ids=str)
 @pytest.mark.parametrize("name", TARGETS)
-def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype):
+@pytest.mark.parametrize("windows", [False, True], ids=["block", "windows"])
+def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype, windows):
     target, register = TARGETS[name]
     tile = choose_tile(target, dtype, dtype, 1000)._replace(halved=dtype is DType.BFLOAT16)
     fma = rf"(?:vfmadd\w+\s.*%|fmla\s+){register}\d"
-    loop = busiest_loop(llvm.assembly(register_tiles(target, tile), target), fma)
+    loop = busiest_loop(llvm.assembly(register_tiles(target, tile, windows), target), fma)
 
     assert len(re.findall(fma, loop)) == 4 * tile.rows * tile.vectors
     assert tile.rows * tile.vectors > target.vector_registers // 2
     assert not re.search(r"vmulp|vaddp|fmul|fadd", loop)
-    assert not re.search(r"%rsp|\[sp\b", loop)
+    # The table of windows can leave too few registers for addresses, but never for sums.
+    spills = re.findall(r".*(?:%rsp|\[sp\b).*", loop)
+    assert all(windows and re.match(r"\s*movq\s", line) for line in spills)
 
 
 def test_int16_products_use_the_pairwise_multiply_add():

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorweld.backends.cpu import access, arithmetic
+from tensorweld.backends.cpu.blocks import Block
 from tensorweld.backends.cpu.loops import Loops, unroll_for, vectors_for
-from tensorweld.backends.cpu.microkernel import Block, Tile
+from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.nests import Probe, bound, probes_of, shape_nest
 from tensorweld.backends.cpu.packing import FIRST_ROW
 from tensorweld.backends.cpu.point import Point

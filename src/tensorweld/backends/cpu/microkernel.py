@@ -7,13 +7,14 @@ on how rows and columns were shared out.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from tensorweld.backends.cpu.blocks import FIELDS, Block, Wanted, Windows, take
 from tensorweld.backends.cpu.code import Code, Function
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
-from tensorweld.backends.cpu.values import INT64, POINTER, Number, Type, Value
+from tensorweld.backends.cpu.values import INT64, POINTER, Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size
 
@@ -104,61 +105,18 @@ _PAIRWISE = {
 }
 
 
-class Block(NamedTuple):
-    """Memory in the shape of a block of results. The pitch is in elements."""
-
-    start: Value
-    pitch: Value
-
-    def at(self, row: Number, column: Number, dtype: DType) -> Block:
-        return Block(
-            self.start.code.offset(self.start, self.pitch * row + column, dtype), self.pitch
-        )
-
-
-class Listed(NamedTuple):
-    """Blocks in a table, from a row and a column of theirs on."""
-
-    table: Value
-    words: Value
-    row: Value
-    column: Value
-
-    def prefetch(self, tile: Tile, row: Value) -> None:
-        """The part of each that one register tile covers."""
-        code, dtype = self.table.code, tile.dtype
-        with code.loop(0, self.words, len(Block._fields)) as entry:
-            start = code.load(code.offset(self.table, entry, DType.INT64), POINTER)
-            pitch = code.load(code.offset(self.table, entry + 1, DType.INT64), INT64)
-            corner = Block(start, pitch).at(self.row + row, self.column, dtype)
-            for line in range(tile.rows):
-                for column in range(0, tile.columns, CACHE_LINE // dtype.itemsize):
-                    code.prefetch(corner.at(line, column, dtype).start, nearness=2)
-
-
-def listed(code: Code, blocks: Collection[Block]) -> tuple[Value, int]:
-    """The blocks as `block_product` takes them: a table, and its length."""
-    words = list(itertools.chain(*blocks))
-    table = code.allocate(INT64, len(words))
-    for n, word in enumerate(words):
-        code.store(code.offset(table, n, DType.INT64), word)
-    return table, len(words)
-
-
 @cache
-def register_tiles(target: Target, tile: Tile, panels: int = 1) -> Function:
+def register_tiles(target: Target, tile: Tile, windows: bool = False, panels: int = 1) -> Function:
     """Multiplies `count` tiles of rows by some panels, and adds what the result held if `resume`.
 
-    On the way it prefetches the listed blocks, and from `ahead` on, a step for every two terms.
+    On the way it prefetches the wanted blocks, and from `ahead` on, a step for every two terms.
     """
-    code = Code(target, [*[POINTER, INT64] * 5, *[INT64] * 5])
-    left, result, wanted = (
-        Block(*code.parameters[:2]),
-        Block(*code.parameters[2:4]),
-        Listed(*code.parameters[8:12]),
-    )
-    panel, panel_bytes, ahead, ahead_step = code.parameters[4:8]
-    count, depth, resume = code.parameters[12:]
+    kind: type[Block | Windows] = Windows if windows else Block
+    records = *FIELDS[kind], *FIELDS[Block], *FIELDS[Wanted]
+    code = Code(target, [*records, POINTER, INT64, POINTER, INT64, INT64, INT64, INT64])
+    given = iter(code.parameters)
+    left, result, wanted = take(kind, given), take(Block, given), take(Wanted, given)
+    panel, panel_bytes, ahead, ahead_step, count, depth, resume = given
     dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
     starts, coming = [panel_bytes * n for n in range(panels)], code.variable(ahead)
     sums = [
@@ -168,15 +126,15 @@ def register_tiles(target: Target, tile: Tile, panels: int = 1) -> Function:
     def step(rows: Sequence[Value], k: Value, extra: int) -> None:
         line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
         weights = [x for start in starts for x in load_line(code, tile, code.offset(line, start))]
+        offset = left.term_offset(k, extra, dtype)
         for row, totals in zip(rows, sums, strict=True):
-            element = code.load(code.offset(code.offset(row, k, dtype), extra, dtype), Type(dtype))
-            factor = code.splat(element, tile.lanes)
+            factor = code.splat(code.load(code.offset(row, offset), Type(dtype)), tile.lanes)
             for weight, total in zip(weights, totals, strict=True):
                 total.set(_multiply_add(code, tile, factor, weight, total.get()))
 
     def run(top: Value, first: Value, end: Value) -> None:
         # Left alone, LLVM works out each row's address from its neighbour's, inside the loop.
-        rows = [code.pinned(left.at(top, 0, dtype).at(n, 0, dtype).start) for n in range(tile.rows)]
+        rows = [code.pinned(left.at(top, 0, dtype).row_start(n, dtype)) for n in range(tile.rows)]
         whole = end & -_UNROLL
         for total in itertools.chain(*sums):
             total.set(0)
@@ -191,13 +149,14 @@ def register_tiles(target: Target, tile: Tile, panels: int = 1) -> Function:
             step(rows, k, 0)
 
     with code.loop(0, count * tile.rows, tile.rows) as top:
-        wanted.prefetch(tile, top)
+        wanted.prefetch(top, tile.rows, tile.columns, dtype)
         with code.loop(0, code.maximum(depth, 1), RUN) as first:
             run(top, first, code.minimum(first + RUN, depth))
-            corner = Block(code.pinned(result.at(top, 0, dtype).start), result.pitch)
+            corner = Block(code.pinned(left.results(result, top, dtype).start), result.pitch)
+            rows = map(left.at(top, 0, dtype).result_row, range(tile.rows))
             cells = [
                 (corner.at(row, n * tile.lanes, dtype).start, total)
-                for row, totals in enumerate(sums)
+                for row, totals in zip(rows, sums, strict=True)
                 for n, total in enumerate(totals)
             ]
             with code.when((resume | first).differs(0)):
@@ -209,18 +168,19 @@ def register_tiles(target: Target, tile: Tile, panels: int = 1) -> Function:
 
 
 @cache
-def block_product(target: Target, tile: Tile) -> Function:
-    """`(*left, rows, panels, panel_count, depth, *result, upcoming, *listed)`.
+def block_product(target: Target, tile: Tile, windows: bool) -> Function:
+    """`(*left, *result, *wanted, rows, panels, panel_count, depth, upcoming)`.
 
     Whole panels are written, so the result needs room for them. As many bytes as the panels hold
-    are prefetched: from `upcoming`, or if it is null, the next panel's. So are the `listed` blocks,
+    are prefetched: from `upcoming`, or if it is null, the next panel's. So are the `wanted` blocks,
     which would otherwise be waited for afterwards.
     """
-    sides = [POINTER, INT64, INT64, POINTER, INT64, INT64]
-    code = Code(target, [*sides, POINTER, INT64, POINTER, POINTER, INT64])
-    left, result = Block(*code.parameters[:2]), Block(*code.parameters[6:8])
-    rows, panels, panel_count, depth = code.parameters[2:6]
-    upcoming, table, words = code.parameters[8:]
+    kind: type[Block | Windows] = Windows if windows else Block
+    records = *FIELDS[kind], *FIELDS[Block], *FIELDS[Wanted]
+    code = Code(target, [*records, INT64, POINTER, INT64, INT64, POINTER])
+    given = iter(code.parameters)
+    left, result, wanted = take(kind, given), take(Block, given), take(Wanted, given)
+    rows, panels, panel_count, depth, upcoming = given
     dtype, line_bytes = tile.dtype, tile.line_bytes
     # A tile of one or two rows cannot hide the multiplier's latency. So rows are shared evenly,
     # and if there are no more than that, two panels are taken together.
@@ -252,14 +212,14 @@ def block_product(target: Target, tile: Tile) -> Function:
                 row, resume = done * (short + 1), k.differs(0).to(DType.INT64)
                 arguments = (
                     *left.at(row, k, dtype),
-                    *result.at(row, column, dtype),
+                    *left.results(result, row, dtype).at(0, column, dtype),
+                    *wanted.only_if(is_last)._replace(row=row, column=column),
                     *(code.offset(panels, start * line_bytes), depth * line_bytes),
                     *(code.offset(ahead, done * (length >> 1) * ahead_step), ahead_step),
-                    *Listed(table, code.select(is_last, words, 0), row, column),
                     *(code.select(is_taller, taller, tiles - taller), length, resume),
                 )
                 for count, width in forms:
                     with code.when(height.equals(count) & together.equals(width)):
-                        function = register_tiles(target, tile._replace(rows=count), width)
+                        function = register_tiles(target, tile._replace(rows=count), windows, width)
                         code.call(function, *arguments)
     return code.finish("block_product")

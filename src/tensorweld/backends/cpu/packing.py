@@ -38,8 +38,7 @@ Range: TypeAlias = tuple[Value, Value]
 def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
     """As rows of terms, `left_pitch` apart."""
     code, left, lanes = point.code, x.body.left, x.tile.lanes
-    offset = (x.row.position - FIRST_ROW.size) * x.left_pitch * x.tile.group + x.term
-    point, nest, probes = _enter_depth(x, point, left, x.over)
+    point, nest, probes = enter_depth(x, point, left, x.over)
 
     if _is_transposed(x, nest, probes, x.row, nest.axes[-1:]):
         terms = code.constant(0), point.index(x.terms)
@@ -52,25 +51,28 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
             _turn_strip(x, point, left, (x.row, rows), (nest.axes[0], (first, terms[1])), store)
         return
 
-    probes += bound([Probe(offset)], *nest.bindings)
+    with code.loop(*rows) as row:
+        for version in interior.versions(point.at(x.row, row), [(left, {})], nest.axes):
+            pack_row(x, version, nest, probes, scratch)
+
+
+def pack_row(x: Product, point: Point, nest: Nest, probes: list[Probe], scratch: Value) -> None:
+    offset = (x.row.position - FIRST_ROW.size) * x.left_pitch * x.tile.group + x.term
+    probes, lanes = probes + bound([Probe(offset)], *nest.bindings), x.tile.lanes
     typical = x.storage.layouts.typical
     axis = min(
         nest.axes[::-1], key=lambda a: vector_cost(a, probes, 2, lanes, typical), default=None
     )
 
     def copy(at: Point) -> list[Value]:
-        access.write(at, scratch, offset, x.tile.operands, at.value(left))
+        access.write(at, scratch, offset, x.tile.operands, at.value(x.body.left))
         return []
 
     if all(isinstance(a.extent, int) and a.extent < _FEW_TERMS for a in nest.axes):
         axis = None  # No axis fills a vector, as in a network's first layer.
     vectors = vectors_for(axis, lanes, 4) if axis else None
-    unrolled = _short_axes(nest.axes, vectors)
-    with code.loop(*rows) as row:
-        here = point.at(x.row, row)
-        for version in interior.versions(here, [(left, {})] if unrolled else [], nest.axes):
-            at_edge = not version.spared and any(x.role is Role.MARGIN for x in probes)
-            Loops(vectors, () if at_edge else unrolled).run(version, nest.axes, copy)
+    at_edge = not point.spared and any(x.role is Role.MARGIN for x in probes)
+    Loops(vectors, () if at_edge else _short_axes(nest.axes, vectors)).run(point, nest.axes, copy)
 
 
 def _short_axes(axes: Sequence[Axis], vectors: Vectors | None) -> list[Axis]:
@@ -91,7 +93,7 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None
     """As panels. Columns past the end of the last one are zeros or repeats."""
     code, tile, (first, end) = point.code, x.tile, columns
     over = x.storage.layouts.in_reading_order(loads_in(x.body.right), x.over)
-    point, nest, probes = _enter_depth(x, point, x.body.right, over)
+    point, nest, probes = enter_depth(x, point, x.body.right, over)
     panels = (end - first + tile.columns - 1) // tile.columns
     if not nest.axes or not _is_transposed(x, nest, probes, nest.axes[0], [x.column]):
         _pack_lines(x, point, nest.axes, scratch, columns, panels)
@@ -108,7 +110,7 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None
         _turn_strip(x, point, x.body.right, (nest.axes[0], terms), across, store)
 
 
-def _enter_depth(
+def enter_depth(
     x: Product, point: Point, side: Expr, over: Sequence[Axis]
 ) -> tuple[Point, Nest, list[Probe]]:
     probes = bound(probes_of(x.storage, [side]), x.binding, *point.bindings)

@@ -10,7 +10,15 @@ from tensorweld.backends.cpu.constants import Panels
 from tensorweld.backends.cpu.microkernel import Tile
 from tensorweld.backends.cpu.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.storage import Storage, row_pitch
-from tensorweld.ir.element import Axis, Contract, Load, extents, flatten, positions, spread_over
+from tensorweld.ir.element import (
+    Axis,
+    Contract,
+    Load,
+    extents,
+    flatten,
+    positions,
+    spread_over,
+)
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import (
     Atom,
@@ -92,6 +100,7 @@ class Product:
         step = split_linear(offset, self.stage.axes[self.body.column])[0]
         return right if step == self.terms and right.dtype is self.tile.operands else None
 
+    @cached_property
     def packed_constant(self) -> tuple[Panels, Size] | None:
         """The right side packed once, if it is a constant, and where the batch's bytes start."""
         right = self.body.right

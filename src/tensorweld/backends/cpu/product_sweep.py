@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from tensorweld.backends.cpu import sparse
+from tensorweld.backends.cpu import sparse, windows
+from tensorweld.backends.cpu.blocks import Block, Part, Wanted, Windows
 from tensorweld.backends.cpu.epilogue import Epilogue
 from tensorweld.backends.cpu.grid import SweepShape
-from tensorweld.backends.cpu.microkernel import Block, block_product, choose_tile, listed
+from tensorweld.backends.cpu.microkernel import block_product, choose_tile
 from tensorweld.backends.cpu.packing import FIRST_ROW, pack_left, pack_right
 from tensorweld.backends.cpu.point import Point
 from tensorweld.backends.cpu.product import Product
@@ -61,7 +62,7 @@ class ProductSweep:
             if isinstance(body := stage.body, Contract):
                 tile = choose_tile(target, body.left.dtype, stage.tensor.dtype, plan.width)
                 x = Product(stage, body, binding, tile, self.row, self.column, storage)
-                if (packed := x.packed_constant()) and packed[0].source in storage.traits.narrow:
+                if (packed := x.packed_constant) and packed[0].source in storage.traits.narrow:
                     x = replace(x, tile=tile._replace(halved=tile.vectors > 1))
                 self.products.append(x)
         self.tile = self.products[0].tile
@@ -125,7 +126,7 @@ class ProductSweep:
         rows = point.loops[FIRST_ROW], point.loops[FIRST_ROW] + count
         blocks = [self._new_block() for _ in self.products]
         rights = [self._right_side(x) for x in self.products]
-        lefts: dict[Hashable, Block] = {}
+        lefts: dict[Hashable, list[Part]] = {}
         marks: dict[Hashable, sparse.Marks] = {}
         for x in self.products:
             if (key := _left_key(x)) not in lefts:
@@ -133,7 +134,9 @@ class ProductSweep:
             if x.may_be_sparse and key not in marks:
                 words = self.reserve(per_row=round_up(sparse.mark_bytes(x.depth), CACHE_LINE))
                 depth, spare = sweep.size(x.depth), self._new_block()
-                marks[key] = sparse.mark(lefts[key], count, depth, words, spare)
+                [(left, _)] = lefts[key]
+                assert isinstance(left, Block)
+                marks[key] = sparse.mark(left, count, depth, words, spare)
 
         with code.loop(start, last, tile.block_columns) as first:
             columns = first, code.minimum(first + tile.block_columns, last)
@@ -145,15 +148,17 @@ class ProductSweep:
             )
             for x, right, block in zip(self.products, rights, blocks, strict=True):
                 panels, upcoming = right(point, columns), self._next_source(point, x, columns[1])
-                wanted = listed(code, finishing.values() if x is self.products[-1] else ())
+                wanted = Wanted.of(code, finishing.values() if x is self.products[-1] else ())
                 done = code.constant(0, BOOL)
                 if x.may_be_sparse:
                     done = marks[_left_key(x)].try_product(x, panels, width, block, wanted)
-                sides = *lefts[_left_key(x)], count, panels, panel_count, sweep.size(x.depth)
                 result = direct or (block, tile.block_columns)
-                with code.when(~done):
-                    function = block_product(self.target, x.tile)
-                    code.call(function, *sides, *result, upcoming, *wanted)
+                for left, height in lefts[_left_key(x)]:
+                    sizes = height, panels, panel_count, sweep.size(x.depth), upcoming
+                    with code.when(~done):
+                        function = block_product(self.target, x.tile, isinstance(left, Windows))
+                        code.call(function, *left, *result, *wanted, *sizes)
+                    wanted = Wanted.of(code, ())
             if not direct:
                 self.epilogue.emit(point, blocks, rows, columns)
 
@@ -168,19 +173,23 @@ class ProductSweep:
         offset = start.index(self.storage.offset(right.tensor, right.index))
         return self.code.offset(self.sweep.base(right.tensor), offset, right.dtype)
 
-    def _left_side(self, point: Point, x: Product, rows: tuple[Value, Value]) -> Block:
+    def _left_side(self, point: Point, x: Product, rows: tuple[Value, Value]) -> list[Part]:
         if in_place := x.left_in_place(self.tile_row):
             tensor, start, pitch = in_place
             step = point.index(pitch)
             offset = point.index(start) + rows[0] * step * x.tile.group
-            return Block(self.code.offset(self.sweep.base(tensor), offset, x.tile.operands), step)
+            first = self.code.offset(self.sweep.base(tensor), offset, x.tile.operands)
+            return [(Block(first, step), rows[1] - rows[0])]
         scratch = self.reserve(per_row=round_up(x.left_pitch * x.tile.dtype.itemsize, CACHE_LINE))
+        if load := windows.windowed_load(x, self.tile_row):
+            tables = self.reserve(*(round_up(n, CACHE_LINE) for n in windows.table_bytes(x)))
+            return windows.list_windows(x, load, point, rows, tables, scratch)
         pack_left(x, point, scratch, rows)
-        return Block(scratch, self.sweep.size(x.left_pitch))
+        return [(Block(scratch, self.sweep.size(x.left_pitch)), rows[1] - rows[0])]
 
     def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
         """A function that gives the panels for a block of columns."""
-        constant = x.packed_constant()
+        constant = x.packed_constant
         self.packs_right |= constant is None
         block_bytes = (x.depth + 1) * x.tile.block_columns * x.tile.dtype.itemsize
         scratch = self.sweep.private if constant else self.reserve(fixed=block_bytes)
@@ -201,4 +210,4 @@ def _left_key(x: Product) -> Hashable:
     left = x.body.left
     if not isinstance(left, Load):
         return left, x.stage
-    return left.tensor, left.index, x.over, frozenset(x.binding.items())
+    return left.tensor, left.index, x.over, frozenset(x.binding.items()), x.may_be_sparse

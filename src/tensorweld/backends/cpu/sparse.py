@@ -7,15 +7,15 @@ task may choose either, and only the sign of a zero result could tell.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from tensorweld.backends.cpu.blocks import FIELDS, Block, Wanted, take
 from tensorweld.backends.cpu.code import Code, Function
-from tensorweld.backends.cpu.microkernel import RUN, Block, Listed, Tile, load_line
+from tensorweld.backends.cpu.microkernel import RUN, Tile, load_line
 from tensorweld.backends.cpu.product import Product
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
-from tensorweld.backends.cpu.values import BOOL, INT64, POINTER, Number, Type, Value
+from tensorweld.backends.cpu.values import BOOL, INT64, POINTER, Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size, ceil_div
 
@@ -46,7 +46,7 @@ class Marks(NamedTuple):
     """Room for a block of results."""
 
     def try_product(
-        self, x: Product, panels: Value, width: Value, result: Value, wanted: Sequence[Number]
+        self, x: Product, panels: Value, width: Value, result: Value, wanted: Wanted
     ) -> Value:
         """Multiply by a block of columns if that pays and is safe, and tell whether it did."""
         code, tile = panels.code, x.tile
@@ -54,13 +54,13 @@ class Marks(NamedTuple):
         share = _BREAK_EVEN * min(tile.block_columns // tile.lanes, 8) / 8
         are_few = self.nonzeros * 100 < self.rows * self.depth * round(100 * share)
         goes = code.variable(are_few & width.equals(tile.block_columns))
-        if not x.packed_constant():  # Zero times infinity is not zero.
+        if not x.packed_constant:  # Zero times infinity is not zero.
             goes.set(goes.get() & (self.rows >= _ROWS_TO_CHECK))
             with code.when(goes.get()):
                 goes.set(code.call_for(BOOL, _all_finite(code.target, tile), panels, self.depth))
         with code.when(goes.get()):
-            sides = *self.left, self.rows, self.words, panels, self.depth
-            code.call(_sparse_product(code.target, tile), *sides, result, self.spare, *wanted)
+            sides = self.rows, self.words, panels, self.depth, result, self.spare
+            code.call(_sparse_product(code.target, tile), *self.left, *wanted, *sides)
         return goes.get()
 
 
@@ -107,17 +107,18 @@ def _all_finite(target: Target, tile: Tile) -> Function:
 
 @cache
 def _sparse_product(target: Target, tile: Tile) -> Function:
-    """`(*left, rows, marks, panels, depth, result, spare, *listed)`, for a whole block of columns.
+    """`(*left, *wanted, rows, marks, panels, depth, result, spare)`, for a whole block of columns.
 
     `spare` is as large as the result, and holds the sums of each run after the first.
     """
-    code = Code(target, [POINTER, INT64, INT64, POINTER, POINTER, INT64, *[POINTER] * 3, INT64])
-    left, (rows, marks, panels, depth) = Block(*code.parameters[:2]), code.parameters[2:6]
-    result, spare, table, words = code.parameters[6:]
+    records = *FIELDS[Block], *FIELDS[Wanted]
+    code = Code(target, [*records, INT64, POINTER, POINTER, INT64, POINTER, POINTER])
+    given = iter(code.parameters)
+    left, wanted = take(Block, given), take(Wanted, given)
+    rows, marks, panels, depth, result, spare = given
     vector, width = Type(_F32, tile.lanes), tile.block_columns
     starts = [depth * (n * tile.line_bytes) for n in range(width // tile.columns)]
     sums = {column: code.variable(0, vector) for column in range(0, width, tile.lanes)}
-    one_row = tile._replace(rows=1, vectors=len(sums))
     share = code.minimum((rows + (_SPAN - 1)) // code.maximum(rows, 1), _MOST_LINES_AHEAD)
 
     def cell(block: Value, row: Value, column: int) -> Value:
@@ -144,9 +145,8 @@ def _sparse_product(target: Target, tile: Tile) -> Function:
         ahead = code.offset(
             panels, code.select(is_last, depth * len(starts), end) * tile.line_bytes
         )
-        wanted = Listed(table, code.select(is_last, words, 0), *[code.constant(0)] * 2)
         with code.loop(0, rows) as row:
-            wanted.prefetch(one_row, row)
+            wanted.only_if(is_last).prefetch(row, 1, width, _F32)
             with code.loop(row * share, code.minimum((row + 1) * share, _SPAN)) as line:
                 for start in starts:
                     for part in range(0, tile.line_bytes, CACHE_LINE):
