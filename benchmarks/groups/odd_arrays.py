@@ -63,6 +63,38 @@ def logistic_gradient(x, w, y):
     return x.T @ (1 / (1 + np.exp(-(x @ w))) - y)
 
 
+def huber_loss(predicted, wanted):
+    error = np.abs(predicted - wanted)
+    return np.where(error < 1, 0.5 * error * error, error - 0.5).mean(axis=-1)
+
+
+def gravity(positions, masses):
+    apart = positions[None, :, :] - positions[:, None, :]
+    cubes = ((apart * apart).sum(axis=-1) + 0.01) ** 1.5
+    return (apart * (masses / cubes)[:, :, None]).sum(axis=1)
+
+
+def correlations(x):
+    centred = x - x.mean(axis=-1, keepdims=True)
+    unit = centred / np.sqrt((centred * centred).sum(axis=-1, keepdims=True))
+    return unit @ unit.T
+
+
+def lstm_cell(gates, cell):
+    enter, forget, leave = (1 / (1 + np.exp(-gates[:, n])) for n in range(3))
+    return leave * np.tanh(forget * cell + enter * np.tanh(gates[:, 3]))
+
+
+def edge_strength(u):
+    down, across = u[:-2] + 2 * u[1:-1] + u[2:], u[:, :-2] + 2 * u[:, 1:-1] + u[:, 2:]
+    return np.sqrt((down[:, 2:] - down[:, :-2]) ** 2 + (across[2:] - across[:-2]) ** 2)
+
+
+def mixture_likelihood(x, means, log_scales):
+    scaled = (x[:, None, :] - means) * np.exp(-log_scales)
+    return np.log(np.exp((-0.5 * scaled * scaled - log_scales).sum(axis=-1)).sum(axis=-1))
+
+
 GROUP = Group(
     "Other array functions at odd sizes",
     [
@@ -94,6 +126,18 @@ GROUP = Group(
             logistic_gradient,
             *[(20011, 131), (131,), (20011,)],
             spread=0.3,
+        ),
+        array_row("Huber loss 2503x851", huber_loss, *[(2503, 851)] * 2),
+        array_row("gravity 1301x3", gravity, (1301, 3), (1301,), work=None),
+        array_row("correlations 701x445", correlations, (701, 445), flops=2 * 701 * 701 * 445),
+        array_row("LSTM cell 1021x4x333", lstm_cell, (1021, 4, 333), (1021, 333)),
+        array_row("edge strength 1083x1921", edge_strength, (1083, 1921)),
+        array_row(
+            "mixture likelihood 9001x21x13",
+            mixture_likelihood,
+            *[(9001, 13), (21, 13), (21, 13)],
+            spread=0.3,
+            work=None,
         ),
     ],
     target=1.3,

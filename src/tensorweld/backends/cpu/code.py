@@ -394,6 +394,11 @@ class Code:
     def call_for(self, returns: Type, callee: Function | Value | str, *operands: Number) -> Value:
         return self._effect(returns, self._invocation(callee, returns, operands))
 
+    def address_of(self, callee: Function) -> Value:
+        self._callees[callee] = None
+        self._call_text(callee.name, callee.returns, ())
+        return Value(self, POINTER, f"@{callee.name}", 0)
+
     def _invocation(
         self, callee: Function | Value | str, returns: Type | None, operands: Sequence[Number]
     ) -> str:

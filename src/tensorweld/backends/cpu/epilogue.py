@@ -59,12 +59,12 @@ class Epilogue(NamedTuple):
 
     @property
     def is_needless(self) -> bool:
-        """Is there only a result to copy, to where the microkernel has room for whole panels?"""
+        """Is there only a result to copy, to where the microkernel has room for whole vectors?"""
         stage, *others = self.plan.stages
         room, scratch = self.plan.width, self.storage.scratch.get(stage.tensor)
         if scratch and scratch.pitch and scratch.axes == self.plan.columns[stage]:
             room = scratch.pitch
-        fits = provably_at_most(round_up(self.plan.width, self.tile.columns), room)
+        fits = provably_at_most(round_up(self.plan.width, self.tile.lanes), room)
         is_plain = stage.tensor.dtype is self.tile.dtype and not self.products[0].may_be_sparse
         return fits and is_plain and not others
 

@@ -61,6 +61,13 @@ class Tile(NamedTuple):
     def block_columns(self) -> int:
         return max(_BLOCK_COLUMNS // self.columns, 1) * self.columns
 
+    def widths(self, columns: Size) -> frozenset[int]:
+        """How many of its vectors a panel may fill, when there are so many columns in all."""
+        if not isinstance(columns, int):
+            return frozenset(range(1, self.vectors + 1))
+        vectors = -(-columns // self.lanes)
+        return frozenset({min(vectors, self.vectors), vectors % self.vectors} - {0})
+
 
 def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -> Tile:
     dtype = result.widened
@@ -106,10 +113,11 @@ _PAIRWISE = {
 
 
 @cache
-def register_tiles(target: Target, tile: Tile, windows: bool = False, panels: int = 1) -> Function:
-    """Multiplies `count` tiles of rows by some panels, and adds what the result held if `resume`.
+def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> Function:
+    """Multiplies `count` tiles of rows by the first `vectors` of the panels' columns.
 
-    On the way it prefetches the wanted blocks, and from `ahead` on, a step for every two terms.
+    It adds what the result held if `resume`. On the way it prefetches the wanted blocks, and from
+    `ahead` on, a step for every two terms.
     """
     kind: type[Block | Windows] = Windows if windows else Block
     records = *FIELDS[kind], *FIELDS[Block], *FIELDS[Wanted]
@@ -118,10 +126,9 @@ def register_tiles(target: Target, tile: Tile, windows: bool = False, panels: in
     left, result, wanted = take(kind, given), take(Block, given), take(Wanted, given)
     panel, panel_bytes, ahead, ahead_step, count, depth, resume = given
     dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
-    starts, coming = [panel_bytes * n for n in range(panels)], code.variable(ahead)
-    sums = [
-        [code.variable(0, vector) for _ in range(tile.vectors * panels)] for _ in range(tile.rows)
-    ]
+    starts = [panel_bytes * n for n in range(-(-vectors // tile.vectors))]
+    coming = code.variable(ahead)
+    sums = [[code.variable(0, vector) for _ in range(vectors)] for _ in range(tile.rows)]
 
     def step(rows: Sequence[Value], k: Value, extra: int) -> None:
         line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
@@ -129,7 +136,7 @@ def register_tiles(target: Target, tile: Tile, windows: bool = False, panels: in
         offset = left.term_offset(k, extra, dtype)
         for row, totals in zip(rows, sums, strict=True):
             factor = code.splat(code.load(code.offset(row, offset), Type(dtype)), tile.lanes)
-            for weight, total in zip(weights, totals, strict=True):
+            for weight, total in zip(weights[:vectors], totals, strict=True):
                 total.set(_multiply_add(code, tile, factor, weight, total.get()))
 
     def run(top: Value, first: Value, end: Value) -> None:
@@ -149,7 +156,7 @@ def register_tiles(target: Target, tile: Tile, windows: bool = False, panels: in
             step(rows, k, 0)
 
     with code.loop(0, count * tile.rows, tile.rows) as top:
-        wanted.prefetch(top, tile.rows, tile.columns, dtype)
+        wanted.prefetch(top, tile.rows, vectors * tile.lanes, dtype)
         with code.loop(0, code.maximum(depth, 1), RUN) as first:
             run(top, first, code.minimum(first + RUN, depth))
             corner = Block(code.pinned(left.results(result, top, dtype).start), result.pitch)
@@ -164,37 +171,43 @@ def register_tiles(target: Target, tile: Tile, windows: bool = False, panels: in
                     total.set(code.load(address, vector) + total.get())
             for address, total in cells:
                 code.store(address, total.get())
-    return code.finish(f"tile{tile.rows}x{tile.columns * panels}")
+    return code.finish(f"tile{tile.rows}x{vectors * tile.lanes}")
 
 
 @cache
-def block_product(target: Target, tile: Tile, windows: bool) -> Function:
-    """`(*left, *result, *wanted, rows, panels, panel_count, depth, upcoming)`.
+def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[int]) -> Function:
+    """`(*left, *result, *wanted, rows, panels, columns, depth, upcoming)`.
 
-    Whole panels are written, so the result needs room for them. As many bytes as the panels hold
-    are prefetched: from `upcoming`, or if it is null, the next panel's. So are the `wanted` blocks,
-    which would otherwise be waited for afterwards.
+    The columns fill as many vectors of each panel as one of `widths`. Whole vectors are written,
+    so the result needs room for them. As many bytes as the panels hold are prefetched: from
+    `upcoming`, or if it is null, the next panel's. So are the `wanted` blocks, which would
+    otherwise be waited for afterwards.
     """
     kind: type[Block | Windows] = Windows if windows else Block
     records = *FIELDS[kind], *FIELDS[Block], *FIELDS[Wanted]
     code = Code(target, [*records, INT64, POINTER, INT64, INT64, POINTER])
     given = iter(code.parameters)
     left, result, wanted = take(kind, given), take(Block, given), take(Wanted, given)
-    rows, panels, panel_count, depth, upcoming = given
+    rows, panels, columns, depth, upcoming = given
+    vectors = (columns + tile.lanes - 1) // tile.lanes
+    panel_count = (vectors + tile.vectors - 1) // tile.vectors
     dtype, line_bytes = tile.dtype, tile.line_bytes
     # A tile of one or two rows cannot hide the multiplier's latency. So rows are shared evenly,
     # and if there are no more than that, two panels are taken together.
     tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
     short, taller = rows // tiles, rows % tiles
-    together = code.select((rows <= _FEW_ROWS) & (panel_count & 1).equals(0), 2, 1)
+    pair = 2 * tile.vectors
+    together = code.select((rows <= _FEW_ROWS) & (vectors % pair).equals(0), 2, 1)
     ahead_step = code.minimum((2 * line_bytes + tiles - 1) // tiles, CACHE_LINE)
-    forms = [(n, 1) for n in range(tile.rows, 0, -1)] + [(n + 1, 2) for n in range(_FEW_ROWS)]
+    forms = [(n + 1, width) for n in range(tile.rows) for width in sorted(widths)]
+    forms += [(n + 1, pair) for n in range(_FEW_ROWS) if tile.vectors in widths]
 
     with code.loop(0, code.maximum(depth, 1), DEPTH_BLOCK) as k:
         length = code.minimum(depth - k, DEPTH_BLOCK)
         is_last = k + length >= depth
         with code.loop(0, panel_count, together) as number:
             start, column = number * depth + k, number * tile.columns
+            filled = code.minimum(vectors - number * tile.vectors, together * tile.vectors)
             following = code.select(
                 number + together < panel_count,
                 start + together * depth,
@@ -218,8 +231,11 @@ def block_product(target: Target, tile: Tile, windows: bool) -> Function:
                     *(code.offset(ahead, done * (length >> 1) * ahead_step), ahead_step),
                     *(code.select(is_taller, taller, tiles - taller), length, resume),
                 )
+                chosen = code.constant(0, POINTER)
                 for count, width in forms:
-                    with code.when(height.equals(count) & together.equals(width)):
-                        function = register_tiles(target, tile._replace(rows=count), windows, width)
-                        code.call(function, *arguments)
+                    function = register_tiles(target, tile._replace(rows=count), windows, width)
+                    fits = height.equals(count) & filled.equals(width)
+                    chosen = code.select(fits, code.address_of(function), chosen)
+                with code.when(chosen.differs(0)):  # There may be no rows.
+                    code.call(chosen, *arguments)
     return code.finish("block_product")

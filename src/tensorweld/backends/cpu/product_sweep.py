@@ -141,7 +141,6 @@ class ProductSweep:
         with code.loop(start, last, tile.block_columns) as first:
             columns = first, code.minimum(first + tile.block_columns, last)
             width = columns[1] - first
-            panel_count = (width + tile.columns - 1) // tile.columns
             finishing = self.epilogue.blocks(point.at(self.row, rows[0]).at(self.column, first))
             direct = (
                 finishing.get(self.products[0].stage.tensor) if self.epilogue.is_needless else None
@@ -154,10 +153,10 @@ class ProductSweep:
                     done = marks[_left_key(x)].try_product(x, panels, width, block, wanted)
                 result = direct or (block, tile.block_columns)
                 for left, height in lefts[_left_key(x)]:
-                    sizes = height, panels, panel_count, sweep.size(x.depth), upcoming
+                    sizes = height, panels, width, sweep.size(x.depth), upcoming
+                    form = x.tile, isinstance(left, Windows), tile.widths(self.plan.width)
                     with code.when(~done):
-                        function = block_product(self.target, x.tile, isinstance(left, Windows))
-                        code.call(function, *left, *result, *wanted, *sizes)
+                        code.call(block_product(self.target, *form), *left, *result, *wanted, *sizes)
                     wanted = Wanted.of(code, ())
             if not direct:
                 self.epilogue.emit(point, blocks, rows, columns)
