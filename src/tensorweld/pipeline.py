@@ -26,6 +26,7 @@ from tensorweld.passes.algebra import simplify
 from tensorweld.passes.channel_groups import ungroup_channels
 from tensorweld.passes.conv_scales import fold_conv_scales
 from tensorweld.passes.folding import fold_constants
+from tensorweld.passes.gram import halve_gram_products
 from tensorweld.passes.half_products import narrow_products
 from tensorweld.passes.integer_products import integer_products
 from tensorweld.passes.runner import Pass, inside_regions
@@ -44,8 +45,9 @@ def built_in_passes(options: Options) -> list[Pass]:
     rewrites: list[Pass] = [integer_products, ungroup_channels, *clean_up, fold_conv_scales]
     if options.device == "cuda":
         rewrites.insert(0, narrow_products(options.exact))
-    elif not options.exact:
-        rewrites += [winograd(CPU), fold_constants]
+    else:
+        rewrites.append(halve_gram_products)
+        rewrites += [] if options.exact else [winograd(CPU), fold_constants]
     return [inline_fragments, *map(inside_regions, rewrites)]
 
 

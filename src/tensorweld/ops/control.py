@@ -1,4 +1,4 @@
-"""Branches and loops. Python chooses and counts; the subgraphs are compiled like any other.
+"""Branches and loops. They are host steps, whose subgraphs are compiled like any other.
 
 `shapes` gives the shape of each result. A string in it names a symbol that the step defines.
 """

@@ -196,7 +196,8 @@ class Executor:
 
         pointer, number = ctypes.c_void_p, ctypes.c_int64
         signature = ctypes.PYFUNCTYPE(number, pointer, pointer, number, number)
-        self.walk: Callable[[int, int, int, int], int] = signature(library.address(walk.name))
+        self.walk_address = library.address(walk.name)
+        self.walk: Callable[[int, int, int, int], int] = signature(self.walk_address)
         name = np.frombuffer(b"enter\0", np.uint8)
         method = np.array([address_of(name), library.address(enter.name), _METH_FASTCALL, 0])
         wrap = ctypes.PYFUNCTYPE(ctypes.py_object, pointer, pointer, pointer)

@@ -19,7 +19,8 @@ from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import evaluate, evaluate_shape
 from tensorweld.limits import MOST_THREADS, within_memory
-from tensorweld.runtime import guards, memory, system
+from tensorweld.ops import control
+from tensorweld.runtime import guards, memory, system, trips
 from tensorweld.runtime.layout import HostCall, Layout, Planner, Stretch, functions_of
 from tensorweld.runtime.objects import Progress, compile_objects, link
 from tensorweld.runtime.routine import Entry, Routine
@@ -59,12 +60,26 @@ class LinkedLayout:
         `entry(*arrays)` gives the outputs, or None if an argument differs from these in dtype
         or shape, is not in C order, or is not an array.
         """
+        routine = self._sole_routine()
+        return routine.bind(self._read_sizes(arrays, sizes)[0]).entry if routine else None
+
+    def repeated(
+        self, count: int, carried: int, operands: Sequence[Array], outer: Mapping[str, int]
+    ) -> list[Array] | None:
+        """The results of a loop with this body, if its trips need nothing from Python."""
+        if not (routine := self._sole_routine()):
+            return None
+        sizes = self._read_sizes([np.array(0), *operands], outer)[0]
+        following = routine.bind(sizes).made_shapes[1 : 1 + carried]
+        if following != [x.shape for x in operands[:carried]]:
+            return None
+        return trips.run_trips(routine, sizes, count, carried, operands)
+
+    def _sole_routine(self) -> Routine | None:
         routine = self._parts[0] if len(self._parts) == 1 else None
         if not isinstance(routine, Routine) or routine.guarded:
             return None
-        if routine.stretch.made != self.layout.outputs:
-            return None
-        return routine.bind(self._read_sizes(arrays, sizes)[0]).entry
+        return routine if routine.stretch.made == self.layout.outputs else None
 
     def timed(self, arrays: Sequence[Array]) -> list[float]:
         """The seconds that each step takes."""
@@ -173,10 +188,22 @@ class _HostRoutine:
         if hooks:
             hooks[0]()
         with within_memory():
-            results = run_node(self.call.node, operands, sizes, partial(self._run_body, {}))
+            results = self._native_loop(operands, sizes)
+            if results is None:
+                results = run_node(self.call.node, operands, sizes, partial(self._run_body, {}))
         values.update(zip(self.call.results, results, strict=True))
         if hooks:
             hooks[1]([*operands, *results], sizes)
+
+    def _native_loop(self, operands: Sequence[Array], sizes: dict[str, int]) -> list[Array] | None:
+        node = self.call.node
+        if node.op is not control.loop or operands[0] < trips.FEWEST_TRIPS or not operands[1]:
+            return None
+        body = self._bodies[node.attrs["body"]]
+        results = body.repeated(int(operands[0]), node.attrs["carried"], operands[2:], sizes)
+        if results is not None:
+            bind_sizes(node.outputs, [result.shape for result in results], sizes)
+        return results
 
     def _run_body(
         self,

@@ -79,14 +79,10 @@ class Routine:
             # The view is for dtypes that are equal without being the same object.
             yield np.asarray(array, type.dtype.numpy, order="C").view(type.dtype.numpy)
 
-    def run_stepwise(
-        self,
-        arrays: Sequence[Array],
-        sizes: Mapping[str, int],
-        before_step: Callable[[], None],
-        after_step: Callable[[Sequence[Any], Mapping[str, int]], None],
-    ) -> list[Array]:
-        """Come back to Python around each step. `after_step` gets what is in the frame's slots."""
+    def new_frame(
+        self, arrays: Sequence[Array], sizes: Mapping[str, int]
+    ) -> tuple[Array, list[Any]]:
+        """A frame for Python to walk with, and what is in its slots, which must outlive it."""
         binding, stretch = self.bind(sizes), self.stretch
         allocate = guards.guarded_bytes if self.guarded else _aligned_bytes
         taken = list(self._conforming(arrays))
@@ -98,8 +94,20 @@ class Routine:
         values = [evaluate(size, sizes) for size in stretch.sizes]
         bays = map(allocate, binding.bay_bytes)
         slots: list[Any] = [*[0] * FRAME_HEAD, *taken, *made, *self._constants, *values, *bays]
-        frame = np.array([x if isinstance(x, int) else address_of(x) for x in slots], np.int64)
+        return np.array(
+            [x if isinstance(x, int) else address_of(x) for x in slots], np.int64
+        ), slots
 
+    def run_stepwise(
+        self,
+        arrays: Sequence[Array],
+        sizes: Mapping[str, int],
+        before_step: Callable[[], None],
+        after_step: Callable[[Sequence[Any], Mapping[str, int]], None],
+    ) -> list[Array]:
+        """Come back to Python around each step. `after_step` gets what is in the frame's slots."""
+        binding, stretch = self.bind(sizes), self.stretch
+        frame, slots = self.new_frame(arrays, sizes)
         walk = partial(executor.executor().walk, address_of(binding.table), address_of(frame))
         counts = np.bincount([k.step for k in stretch.kernels], minlength=len(stretch.lookups))
         for ends in itertools.pairwise([0, *counts.cumsum().tolist()]):
@@ -108,7 +116,7 @@ class Routine:
             if frame[FAULT]:
                 binding.raise_fault(frame[:FRAME_HEAD].tobytes())
             after_step(slots, sizes)
-        return made
+        return slots[FRAME_HEAD + len(stretch.taken) :][: len(stretch.made)]
 
 
 def _aligned_bytes(count: int) -> Array:

@@ -26,7 +26,8 @@ def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype, windo
     target, register = TARGETS[name]
     tile = choose_tile(target, dtype, dtype, 1000)._replace(halved=dtype is DType.BFLOAT16)
     fma = rf"(?:vfmadd\w+\s.*%|fmla\s+){register}\d"
-    loop = busiest_loop(llvm.assembly(register_tiles(target, tile, windows), target), fma)
+    function = register_tiles(target, tile, windows, tile.vectors)
+    loop = busiest_loop(llvm.assembly(function, target), fma)
 
     assert len(re.findall(fma, loop)) == 4 * tile.rows * tile.vectors
     assert tile.rows * tile.vectors > target.vector_registers // 2
@@ -38,6 +39,6 @@ def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype, windo
 
 def test_int16_products_use_the_pairwise_multiply_add():
     tile = choose_tile(AVX2, DType.INT16, DType.INT32, 1000)
-    loop = busiest_loop(llvm.assembly(register_tiles(AVX2, tile), AVX2), "vpmaddwd")
+    loop = busiest_loop(llvm.assembly(register_tiles(AVX2, tile, False, 2), AVX2), "vpmaddwd")
     assert loop.count("vpmaddwd") == 4 * tile.rows * tile.vectors
     assert "%rsp" not in loop

@@ -105,7 +105,7 @@ class Code:
         self._returns = returns
         self._scopes = [_Scope(always_runs=True)]
         self._cells: list[str] = []
-        self._declarations: dict[str, None] = {}
+        self._declarations: dict[str, str] = {}
         self._callees: dict[Function, None] = {}
         self._numbers = itertools.count()
 
@@ -114,8 +114,8 @@ class Code:
         head = f"define {_spell(self._returns)} @SELF({_typed(*self.parameters)}) #0 {{"
         width = self.target.vector_bytes * 8
         attributes = f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
-        body = [*self._cells, *self._scopes[0].lines, "unreachable", "}"]
-        text = "\n".join([*self._declarations, head, *body, f"attributes #0 = {{ {attributes} }}"])
+        lines = [*self._declarations.values(), head, *self._cells, *self._scopes[0].lines]
+        text = "\n".join([*lines, "unreachable", "}", f"attributes #0 = {{ {attributes} }}"])
         name = f"{label}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
         return Function(
             name, text.replace("@SELF", f"@{name}"), self._returns, (*self._callees,), is_hot
@@ -151,7 +151,7 @@ class Code:
 
     def _call_text(self, name: str, returns: Type | None, operands: Sequence[Value]) -> str:
         types = ", ".join(_spell(operand.type) for operand in operands)
-        self._declarations[f"declare {_spell(returns)} @{name}({types})"] = None
+        self._declarations[name] = f"declare {_spell(returns)} @{name}({types})"
         return f"call {_spell(returns)} @{name}({_typed(*operands)})"
 
     # Values
@@ -396,7 +396,7 @@ class Code:
 
     def address_of(self, callee: Function) -> Value:
         self._callees[callee] = None
-        self._call_text(callee.name, callee.returns, ())
+        self._declarations.setdefault(callee.name, f"declare void @{callee.name}()")
         return Value(self, POINTER, f"@{callee.name}", 0)
 
     def _invocation(

@@ -21,6 +21,9 @@ _PRODUCT_ROWS = 60, 192
 """The fewest rows that repay streaming a product's right side, and the most that still gain."""
 _PACKING_ROWS = 192, 576
 """The same, where each tile also has to pack the right side."""
+_OWN_ROWS = 24, 40
+"""The fewest that repay a thread's streaming all weights itself: from the cache, from memory."""
+_CACHED_WEIGHTS = 1 << 22
 _WIDE = 256
 """Columns for each thread."""
 
@@ -111,13 +114,22 @@ class _Cutter(NamedTuple):
         if not any(sweep.column_step for sweep in self.sweeps):
             return [self.by_rows(everything, shared=False)]
         fewest, most = self.product_rows(everything)
-        tiles = self.groups * max(self.period // fewest, 1)
-        if tiles < threads or self.packs_wide_sides(threads):
+        if self.tiles_of(self.rows_for_a_thread()) < threads or self.packs_wide_sides(threads):
             return [self.by_columns(n) for n in everything]
         most = min(max(_TILE_BYTES // max(self.row_bytes, 1), fewest * 3 // 2), most)
         # Spare tiles let a quick thread help a slow one, but each streams the weights again.
-        tasks = min(_TILES_PER_THREAD, tiles // threads) * threads
+        tasks = min(_TILES_PER_THREAD, max(self.tiles_of(fewest) // threads, 1)) * threads
         return [self.launch(everything, self.even_rows(most, tasks, threads), threads, False)]
+
+    def tiles_of(self, rows: int) -> int:
+        return self.groups * max(self.period // rows, 1)
+
+    def rows_for_a_thread(self) -> int:
+        """With fewer, it is better to share out columns, and pass every result between cores."""
+        if any(sweep.packs_right for sweep in self.sweeps):
+            return _PACKING_ROWS[0]
+        weights = sum(sweep.work_per_row for sweep in self.sweeps)
+        return _OWN_ROWS[weights > _CACHED_WEIGHTS]
 
     def packs_wide_sides(self, threads: int) -> bool:
         """Then threads that share out the columns each pack only their own."""
@@ -130,8 +142,16 @@ class _Cutter(NamedTuple):
         return _PACKING_ROWS if any(self.sweeps[n].packs_right for n in sweeps) else _PRODUCT_ROWS
 
     def useful_threads(self, sweeps: range) -> int:
+        return min(self.threads, self.shares(sweeps))
+
+    def shares(self, sweeps: range) -> int:
         work = self.groups * self.period * sum(self.sweeps[n].work_per_row for n in sweeps) // 8
-        return max(1, min(self.threads, work // _WORK_PER_THREAD))
+        return max(work // _WORK_PER_THREAD, 1)
+
+    def tasks(self, sweeps: range, most_per_thread: int) -> int:
+        """Spare tasks even out the threads, but tiny ones cost more to hand over than to do."""
+        threads = self.useful_threads(sweeps)
+        return threads * min(most_per_thread, self.shares(sweeps) // threads)
 
     def even_rows(self, most: int, tasks: int, threads: int) -> int:
         """Rows for tiles of nearly one size, with at least `tasks` of them if there are threads."""
@@ -146,7 +166,7 @@ class _Cutter(NamedTuple):
 
     def by_rows(self, sweeps: range, shared: bool) -> Launch:
         threads = self.useful_threads(sweeps)
-        tasks = _TASKS_PER_THREAD * threads if threads > 1 else 1
+        tasks = self.tasks(sweeps, _TASKS_PER_THREAD) if threads > 1 else 1
         rows = _ceil_div(self.period, _ceil_div(tasks, self.groups))
         work_per_row = sum(self.sweeps[n].work_per_row for n in sweeps)
         rows = min(rows, max(8 * _MOST_TASK_WORK // max(work_per_row, 1), 1))
@@ -164,7 +184,7 @@ class _Cutter(NamedTuple):
         most = self.product_rows(alone)[1] * 3 // 2
         rows = self.even_rows(most, _ceil_div(2 * threads, steps or 1), threads)
         # Each task evaluates a computed left side for itself, so then there should be few.
-        tasks = threads * (2 if sweep.private_bytes_per_row > 1024 else _TASKS_PER_THREAD)
+        tasks = self.tasks(alone, 2 if sweep.private_bytes_per_row > 1024 else _TASKS_PER_THREAD)
         chunks = _ceil_div(tasks, self.groups * _ceil_div(self.period, rows))
         chunk = max(_ceil_div(steps, chunks), 1) * sweep.column_step
         launch = self.launch(alone, rows, threads, shared=True)

@@ -190,7 +190,10 @@ class Loops(NamedTuple):
         return totals.get()
 
     def _rimmed_loop(self, point: Point, start: Value, stop: Value, body: Body) -> None:
-        """Along an axis that leaves out the rim, the algebra of sizes can settle the guards."""
+        """Along an axis that leaves out the rim, the algebra of sizes can settle the guards.
+
+        The middle is visited first, so the body must not depend on the order.
+        """
         assert self.vectors
         code, (axis, lanes, wide, (head, foot)) = point.code, self.vectors
         inner = Axis(f"{axis.name}inner", axis.extent - head - foot)

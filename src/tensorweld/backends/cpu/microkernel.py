@@ -236,6 +236,6 @@ def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[i
                     function = register_tiles(target, tile._replace(rows=count), windows, width)
                     fits = height.equals(count) & filled.equals(width)
                     chosen = code.select(fits, code.address_of(function), chosen)
-                with code.when(chosen.differs(0)):  # There may be no rows.
+                with code.when(rows > 0):
                     code.call(chosen, *arguments)
     return code.finish("block_product")

@@ -154,9 +154,11 @@ class ProductSweep:
                 result = direct or (block, tile.block_columns)
                 for left, height in lefts[_left_key(x)]:
                     sizes = height, panels, width, sweep.size(x.depth), upcoming
-                    form = x.tile, isinstance(left, Windows), tile.widths(self.plan.width)
+                    form = x.tile, isinstance(left, Windows), x.tile.widths(self.plan.width)
                     with code.when(~done):
-                        code.call(block_product(self.target, *form), *left, *result, *wanted, *sizes)
+                        code.call(
+                            block_product(self.target, *form), *left, *result, *wanted, *sizes
+                        )
                     wanted = Wanted.of(code, ())
             if not direct:
                 self.epilogue.emit(point, blocks, rows, columns)
