@@ -23,6 +23,7 @@ from tensorweld.limits import check_graph
 from tensorweld.options import Options
 from tensorweld.passes import runner
 from tensorweld.passes.algebra import simplify
+from tensorweld.passes.byte_products import byte_products
 from tensorweld.passes.channel_groups import ungroup_channels
 from tensorweld.passes.conv_scales import fold_conv_scales
 from tensorweld.passes.folding import fold_constants
@@ -47,6 +48,7 @@ def built_in_passes(options: Options) -> list[Pass]:
         rewrites.insert(0, narrow_products(options.exact))
     else:
         rewrites.append(halve_gram_products)
+        rewrites += [byte_products, *clean_up] if host_target().has_byte_products else []
         rewrites += [] if options.exact else [winograd(CPU), fold_constants]
     return [inline_fragments, *map(inside_regions, rewrites)]
 

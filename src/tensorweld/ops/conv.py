@@ -17,14 +17,14 @@ import numpy as np
 
 from tensorweld.errors import ModelError
 from tensorweld.ir.checks import require_equal
-from tensorweld.ir.dtype import NUMBERS, Array, DType
+from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.element import Contract, Index, Load, Reduce, axes_over, positions
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Shape, Size, ceil_div, product
 from tensorweld.ops import maps, views
-from tensorweld.ops.matmul import require_widening, sum_of_products
+from tensorweld.ops.matmul import product_dtype, sum_of_products
 from tensorweld.ops.regions import block
-from tensorweld.ops.shapes import common_dtype, replace_at
+from tensorweld.ops.shapes import replace_at
 from tensorweld.ops.windows import (
     Pads,
     Sliding,
@@ -41,8 +41,7 @@ def _conv_type(
     x: Tensor, weight: Tensor, *, groups: int, dtype: DType | None, **attrs: Any
 ) -> TensorType:
     sliding = Sliding(**attrs)
-    operands = common_dtype((x, weight), NUMBERS)
-    require_widening(operands, dtype)
+    dtype = product_dtype(x, weight, dtype)
     lead = x.rank - sliding.rank
     if lead not in (2, 3) or weight.rank != x.rank:
         raise ModelError("the input and the weight need two axes before their spatial ones")
@@ -57,7 +56,7 @@ def _conv_type(
         require_equal(weight.shape[1], 1, "a depthwise weight has one input channel")
         require_equal(weight.shape[0] % groups, 0, "the groups must divide the output channels")
     sliding.require_fits(x.shape[lead:])
-    return TensorType(dtype or operands, (x.shape[0], *weight.shape[: lead - 1], *sliding.counts))
+    return TensorType(dtype, (x.shape[0], *weight.shape[: lead - 1], *sliding.counts))
 
 
 def _conv_array(x: Array, weight: Array, *, groups: int, dtype: DType | None, **attrs: Any) -> Any:

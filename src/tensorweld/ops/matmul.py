@@ -17,10 +17,14 @@ _FEW = 4
 """A right side of up to this many rows and columns would leave the vectors nearly empty."""
 
 
-def require_widening(operands: DType, result: DType | None) -> None:
+def product_dtype(left: Tensor, right: Tensor, result: DType | None) -> DType:
+    if (left.dtype, right.dtype, result) == (DType.UINT8, DType.INT8, DType.INT32):
+        return DType.INT32
+    operands = common_dtype((left, right), NUMBERS)
     wider = DType.INT32 if operands is DType.INT16 else operands.widened
     if result and (result is operands or result is not wider):
         raise ModelError("only 16-bit operands can have a wider result, of int32 or float32")
+    return result or operands
 
 
 def sum_of_products(over: tuple[Axis, ...], left: Expr, right: Expr, dtype: DType | None) -> Reduce:
@@ -35,11 +39,10 @@ def sum_of_products(over: tuple[Axis, ...], left: Expr, right: Expr, dtype: DTyp
 def _matmul_type(left: Tensor, right: Tensor, *, dtype: DType | None = None) -> TensorType:
     if left.rank < 2 or right.rank < 2:
         raise ModelError("both operands must have two axes or more")
-    operands = common_dtype((left, right), NUMBERS)
-    require_widening(operands, dtype)
+    dtype = product_dtype(left, right, dtype)
     require_equal(left.shape[-1], right.shape[-2], "the inner sizes of a product must agree")
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return TensorType(dtype or operands, (*batch, left.shape[-2], right.shape[-1]))
+    return TensorType(dtype, (*batch, left.shape[-2], right.shape[-1]))
 
 
 def _matmul_array(left: Array, right: Array, dtype: DType | None = None) -> Any:

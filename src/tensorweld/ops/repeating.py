@@ -7,6 +7,9 @@ from tensorweld.ir.size import Size, maximum, provably_at_most
 from tensorweld.ops import indexing, maps, math, views
 from tensorweld.ops.shapes import normalize_axis, replace_at
 
+_THIN = 16
+"""Borders up to this wide, on a long axis, are quicker as views than gathered."""
+
 
 def repeat(x: Tensor, axis: int, times: Size) -> Tensor:
     """Each element `times` over, along an axis that counts from the front."""
@@ -30,11 +33,12 @@ def pad_from_inside(x: Tensor, axis: int, before: Size, after: Size, mode: str) 
     if before == after == 0:
         return x
     size = x.shape[axis := normalize_axis(axis, x.rank)]
-    if all(
-        provably_at_most(0, n)
+    are_thin = all(
+        n in range(_THIN + 1)
         and (mode == "edge" or provably_at_most(n, size - (mode == "reflect")))
         for n in (before, after)
-    ):
+    )
+    if are_thin and not provably_at_most(size, 8 * _THIN):
         return views.concat(_borders(x, axis, before, after, mode), axis)
     index = views.iota(before + size + after) - before
     if mode == "wrap":

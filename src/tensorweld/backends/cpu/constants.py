@@ -57,7 +57,7 @@ class Constants:
         matrices = source.value.squeeze().transpose(order).reshape(batch, terms, columns)
         width, group = tile.columns, tile.group
         if terms % group:
-            matrices = np.pad(matrices, ((0, 0), (0, 1), (0, 0)))
+            matrices = np.pad(matrices, ((0, 0), (0, -terms % group), (0, 0)))
         depth, (whole, left) = -(-terms // group), divmod(columns, width)
         dtype = DType.UINT16 if tile.halved else tile.operands
         packed = self._empty((batch, whole + bool(left), depth, width * group), dtype)
@@ -85,7 +85,7 @@ class Constants:
 def _fill(panels: Array, grouped: Array, tile: Tile) -> None:
     """Copy [batch, depth, group, column] into whole panels.
 
-    Each member of a pair is copied on its own, because NumPy is slow with a short innermost axis.
+    Each member of a group is copied on its own, because NumPy is slow with a short innermost axis.
     """
     batch, count, depth, _ = panels.shape
     if tile.halved:

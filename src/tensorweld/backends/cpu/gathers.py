@@ -23,7 +23,7 @@ class Places(NamedTuple):
         return code.offset(code.offset(self.base, self.shared, self.unit), self.own, self.unit)
 
     def gather(self, dtype: DType, mask: Value | None, frozen: bool) -> Value:
-        """Lanes outside the mask hold anything."""
+        """Lanes outside the mask hold anything. The tensor must not be empty."""
         code, (base, shared, own, unit) = self.base.code, self
         if code.target.has_quick_gathers:
             return code.load(self.addresses, Type(dtype, own.lanes), mask, frozen)

@@ -34,19 +34,14 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    pairs: bool
-    """Each element holds two int16 that are neighbours in depth."""
+    group: int
+    """Terms in each element, neighbours in depth: two of int16, or four of uint8 by int8."""
     halved: bool = False
     """The right side is kept as bfloat16: a word holds the same lane of two vectors."""
 
     @property
     def operands(self) -> DType:
-        return DType.INT16 if self.pairs else self.dtype
-
-    @property
-    def group(self) -> int:
-        """Terms in each element."""
-        return 2 if self.pairs else 1
+        return {1: self.dtype, 2: DType.INT16, 4: DType.UINT8}[self.group]
 
     @property
     def columns(self) -> int:
@@ -76,10 +71,11 @@ def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -
         vectors //= 2
     # Left over: a row of the panel, and a broadcast with temporaries. Arm multiplies by a lane
     # instead of broadcasting, which takes a register for each row.
-    pairs = (operands, result) == (DType.INT16, DType.INT32)
-    spare = target.vector_registers - vectors - (1 + vectors if pairs else 2)
+    group = result.itemsize // operands.itemsize if result is DType.INT32 else 1
+    adds_apart = group > 1 and not target.has_byte_products
+    spare = target.vector_registers - vectors - (1 + vectors if adds_apart else 2)
     rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
-    return Tile(dtype, rows, vectors, lanes, pairs)
+    return Tile(dtype, rows, vectors, lanes, group)
 
 
 def load_line(code: Code, tile: Tile, line: Value) -> list[Value]:
@@ -92,19 +88,24 @@ def load_line(code: Code, tile: Tile, line: Value) -> list[Value]:
 
 
 def _multiply_add(code: Code, tile: Tile, left: Value, right: Value, total: Value) -> Value:
-    if not tile.pairs:
+    if tile.group == 1:
         return code.multiply_add(left, right, total)
-    a, b = left.bits_as(DType.INT16), right.bits_as(DType.INT16)
+    if code.target.has_byte_products:
+        name = f"llvm.x86.avx512.vpdp{'wssd' if tile.group == 2 else 'busd'}.{32 * tile.lanes}"
+        return code.intrinsic(name, total.type, total, left, right)
+    a, b = (
+        left.bits_as(tile.operands),
+        right.bits_as(DType.INT16 if tile.group == 2 else DType.INT8),
+    )
     feature, name = _PAIRWISE[code.target.vector_bytes]
-    if code.target.has(feature):
+    if tile.group == 2 and code.target.has(feature):
         # Left alone, LLVM regroups the unrolled sums, and runs out of registers.
         return code.pinned(total + code.intrinsic(name, total.type, a, b))
     products = a.to(DType.INT32) * b.to(DType.INT32)
-    even, odd = (code.shuffle(products, None, range(start, a.lanes, 2)) for start in (0, 1))
-    return total + (even + odd)
+    members = (range(start, a.lanes, tile.group) for start in range(tile.group))
+    return sum((code.shuffle(products, None, lanes) for lanes in members), total)
 
 
-# Where there is VNNI, LLVM merges these with the addition that follows.
 _PAIRWISE = {
     16: ("sse2", "llvm.x86.sse2.pmadd.wd"),
     32: ("avx2", "llvm.x86.avx2.pmadd.wd"),

@@ -27,7 +27,7 @@ from tensorweld.kernel.typical import Typical
 
 _GATHER_COST = 12
 _MASKED_COST = 6
-_WIDEST_RIM, _SHORTEST_RIMMED = 128, 128
+_WIDEST_RIM = 16
 
 
 class Role(Enum):
@@ -138,16 +138,15 @@ def _divisor_of(axis: Axis, sizes: list[Size]) -> Size | None:
 def rim_of(axis: Axis, probes: Iterable[Probe]) -> tuple[int, int]:
     """How far from each end of a long axis the guards change, as for a padded or rolled array."""
     head = foot = 0
-    widest = min(_WIDEST_RIM, axis.extent // 4) if isinstance(axis.extent, int) else _WIDEST_RIM
     for probe in probes:
         step, rest = split_linear(probe.size, axis)
         if probe.role is Role.MARGIN and isinstance(step, int) and step:
             change = ceil_div(-rest, step) if step > 0 else rest // -step + 1
-            if isinstance(change, int) and change <= widest:
+            if isinstance(change, int) and change <= _WIDEST_RIM:
                 head = max(head, change)
-            elif isinstance(left := axis.extent - change, int) and left <= widest:
+            elif isinstance(left := axis.extent - change, int) and left <= _WIDEST_RIM:
                 foot = max(foot, left)
-    return (0, 0) if provably_at_most(axis.extent, _SHORTEST_RIMMED) else (head, foot)
+    return (0, 0) if provably_at_most(axis.extent, 8 * _WIDEST_RIM) else (head, foot)
 
 
 def vector_cost(

@@ -122,7 +122,7 @@ def _is_transposed(
     x: Product, nest: Nest, probes: list[Probe], read: Axis, written: Sequence[Axis]
 ) -> bool:
     """Does a side lie in memory along `read`, when it is wanted along `written`?"""
-    if len(nest.axes) != 1 or x.tile.pairs or read.extent == 1:
+    if len(nest.axes) != 1 or x.tile.group > 1 or read.extent == 1:
         return False
     costs = [vector_cost(a, probes, 1, 1, x.storage.layouts.typical) for a in (read, *written)]
     return costs[0] < costs[1]
@@ -135,7 +135,7 @@ def _pack_lines(
     line = (_PANEL.size * x.depth + x.term // x.tile.group) * width
     offset = (line + LANE.size) * x.tile.group + x.term % x.tile.group
     if x.terms % x.tile.group != 0:
-        # An odd count of terms would leave half of the last pair unwritten.
+        # The terms do not fill the last element of a line.
         with code.loop(0, panels) as panel:
             last = code.maximum(point.index(x.depth) * (panel + 1) - 1, 0)
             zeros = code.vector([0] * width, x.tile.dtype)

@@ -31,6 +31,11 @@ class Target:
         return self.has("avx512bw") or (self.has("avx2") and not self.has("sse4a"))
 
     @property
+    def has_byte_products(self) -> bool:
+        """VNNI, which also adds a product of int16 pairs to a total in one instruction."""
+        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512bw") else 32 if self.has("avx") else 16
 

@@ -39,7 +39,7 @@ def windowed_load(x: Product, outer: Mapping[Atom, Size]) -> Load | None:
     step, rest = split_linear(offset, last)
     if step == 1 and last not in atoms_of(rest):
         return left if last.extent % x.tile.group == 0 else None
-    return left if not x.tile.pairs and provably_at_most(x.terms, _MOST_SCATTERED_TERMS) else None
+    return left if x.tile.group == 1 and provably_at_most(x.terms, _MOST_SCATTERED_TERMS) else None
 
 
 def _first_term(x: Product, offset: Size) -> Size:

@@ -1,0 +1,93 @@
+"""Products of centred bytes as products of uint8 by int8, for processors that sum four at once.
+
+With x = a - z and w = b + c, the sum of x w is sum(a b) + c sum(a) - z sum(w). int32 wraps, so
+that is exact wherever the original sum is.
+"""
+
+import numpy as np
+
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Node, Tensor, constant
+from tensorweld.ir.size import provably_at_most
+from tensorweld.ops import maps, reductions, views
+from tensorweld.ops.conv import convolution
+from tensorweld.passes.runner import graph_pass
+
+_BYTES = DType.INT8, DType.UINT8
+
+
+def _bytes_behind(x: Tensor) -> Tensor | None:
+    if x.node and x.node.op.name == "cast" and x.node.inputs[0].dtype in _BYTES:
+        return x.node.inputs[0]
+    return None
+
+
+def _unsigned(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """int16 steps as uint8, less an int32 zero point."""
+    path = []
+    while x.node and x.node.op.name in ("reshape", "transpose"):
+        path.append(x.node)
+        [x] = x.node.inputs
+    wide, zero = x.node.inputs if x.node and x.op is maps.sub else (x, constant(np.int16(0)))
+    steps = _bytes_behind(wide)
+    if steps is None or steps.shape != x.shape or zero.size != 1:
+        return None
+    shift = -int(steps.dtype.lowest)
+    steps = maps.cast(wide + shift, DType.UINT8) if shift else steps
+    for view in reversed(path):
+        steps = view.op(steps, **view.attrs)
+    if zero.value is not None:
+        return steps, constant(np.int32(zero.value.item() + shift))
+    return steps, maps.cast(views.reshape(zero, ()), DType.INT32) + shift
+
+
+def _is_zero(x: Tensor) -> bool:
+    return x.value is not None and not x.value.any()
+
+
+def _reads_only_inside(conv: Node) -> bool:
+    axes = (conv.attrs[name] for name in ("kernel", "strides", "dilations", "before", "counts"))
+    return all(
+        before == 0 and provably_at_most((count - 1) * stride + (taps - 1) * dilation + 1, size)
+        for taps, stride, dilation, before, count, size in zip(
+            *axes, conv.inputs[0].shape[2:], strict=True
+        )
+    )
+
+
+def _of_bytes(node: Node) -> Tensor | None:
+    is_conv = node.op is convolution
+    if not (is_conv or node.op.name == "matmul") or node.attrs.get("dtype") is not DType.INT32:
+        return None
+    weights, left = node.inputs[1].value, _unsigned(node.inputs[0])
+    if weights is None or not weights.size or left is None:
+        return None
+    steps, zero = left
+    if is_conv and (node.attrs["groups"] != 1 or weights.ndim != len(node.attrs["kernel"]) + 2):
+        return None
+    summed = tuple(range(1, weights.ndim)) if is_conv else (-2,)
+    low, high = (extreme(weights, summed, keepdims=True) for extreme in (np.min, np.max))
+    if (high.astype(np.int32) - low).max() > 255:
+        return None
+    centres = np.minimum(low.astype(np.int32) + 128, 0) + np.maximum(high.astype(np.int32) - 127, 0)
+    totals = weights.sum(summed, np.int32, keepdims=True)
+    if is_conv:
+        # Padding would have to hold the zero point.
+        if centres.any() or not (_is_zero(zero) or _reads_only_inside(node)):
+            return None
+        totals = totals.swapaxes(0, 1)
+    narrow = constant(
+        (weights - centres.astype(np.int16)).astype(np.int8), name=node.inputs[1].name
+    )
+    sums = node.op(steps, narrow, **node.attrs)
+    if centres.any():
+        row_sums = reductions.sum(maps.cast(steps, DType.INT32), -1)
+        sums = sums + views.reshape(row_sums, (*steps.shape[:-1], 1)) * constant(centres)
+    return sums if _is_zero(zero) else sums - zero * constant(totals)
+
+
+@graph_pass
+def byte_products(graph: Graph) -> Graph:
+    quantised = any(node.attrs.get("dtype") is DType.INT32 for node in graph.nodes)
+    return graph.rewrite(_of_bytes) if quantised else graph
