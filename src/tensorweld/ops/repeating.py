@@ -7,7 +7,7 @@ from tensorweld.ir.size import Size, maximum, provably_at_most
 from tensorweld.ops import indexing, maps, math, views
 from tensorweld.ops.shapes import normalize_axis, replace_at
 
-_THIN = 16
+_THIN, _LONG = 16, 128
 """Borders up to this wide, on a long axis, are quicker as views than gathered."""
 
 
@@ -38,7 +38,7 @@ def pad_from_inside(x: Tensor, axis: int, before: Size, after: Size, mode: str) 
         and (mode == "edge" or provably_at_most(n, size - (mode == "reflect")))
         for n in (before, after)
     )
-    if are_thin and not provably_at_most(size, 8 * _THIN):
+    if are_thin and not provably_at_most(size, _LONG):
         return views.concat(_borders(x, axis, before, after, mode), axis)
     index = views.iota(before + size + after) - before
     if mode == "wrap":

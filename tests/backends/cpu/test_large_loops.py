@@ -163,3 +163,12 @@ def test_a_long_sum_does_not_drift(axis):
     assert_close(
         np.asarray(tw.jit(lambda x: x.sum(axis))(x)), np.asarray(x.sum(axis, np.float64)), 1e-5
     )
+
+
+def test_rows_are_added_into_a_large_table():
+    def add_rows(table, picks, rows):
+        np.add.at(table := table.copy(), picks, rows)
+        return table
+
+    arrays = np.zeros((3001, 384), np.float32), rng.integers(0, 3001, 256), normal(256, 384)
+    assert_close(tw.jit(add_rows)(*arrays), add_rows(*arrays))

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 import tensorweld as tw
 from tensorweld import pipeline
-from tensorweld.backends.cpu import grid
+from tensorweld.backends.cpu import grid, nests, row_sweep
 from tensorweld.fusion.cost import CPU
+from tensorweld.ops import repeating
 from tensorweld.runtime.guards import guard_pages
 from tests.graphs import RandomGraph, assert_right_at_several_sizes, assert_runs_exactly
 
@@ -41,6 +42,16 @@ def test_when_every_loop_is_cut_and_shared_out(case):
         patch.setattr(pipeline, "CPU", TINY)
         patch.setattr(grid, "_WORK_PER_THREAD", 1)
         assert_right_at_several_sizes(case, threads=3)
+
+
+def test_with_the_schedules_that_are_meant_for_large_arrays(monkeypatch):
+    for name in ("_UNCACHED_BYTES", "_STREAMS_FOLLOWED", "_SHORTEST_SIDE"):
+        monkeypatch.setattr(row_sweep, name, 0)
+    monkeypatch.setattr(nests, "_SHORTEST_RIMMED", 0)
+    monkeypatch.setattr(repeating, "_LONG", 0)
+    with guard_pages():
+        for seed in range(100):
+            assert_right_at_several_sizes(RandomGraph(seed, steps=8))
 
 
 @settings(max_examples=20)

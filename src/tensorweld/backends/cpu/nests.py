@@ -27,7 +27,7 @@ from tensorweld.kernel.typical import Typical
 
 _GATHER_COST = 12
 _MASKED_COST = 6
-_WIDEST_RIM = 16
+_WIDEST_RIM, _SHORTEST_RIMMED = 16, 128
 
 
 class Role(Enum):
@@ -146,7 +146,7 @@ def rim_of(axis: Axis, probes: Iterable[Probe]) -> tuple[int, int]:
                 head = max(head, change)
             elif isinstance(left := axis.extent - change, int) and left <= _WIDEST_RIM:
                 foot = max(foot, left)
-    return (0, 0) if provably_at_most(axis.extent, 8 * _WIDEST_RIM) else (head, foot)
+    return (0, 0) if provably_at_most(axis.extent, _SHORTEST_RIMMED) else (head, foot)
 
 
 def vector_cost(

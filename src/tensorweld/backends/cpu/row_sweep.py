@@ -31,7 +31,7 @@ from tensorweld.backends.cpu.storage import (
 )
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.backends.cpu.values import Value
-from tensorweld.ir.element import Load, Sort, axes_over, extents, flatten, positions
+from tensorweld.ir.element import Axis, Load, Sort, axes_over, extents, flatten, positions
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product, split_linear, substitute
 from tensorweld.kernel.stage import Stage
@@ -123,8 +123,11 @@ class RowSweep:
                 x = load.tensor
                 in_memory = x in storage.kernel.inputs or x in storage.kernel.stored
                 large = storage.layouts.typical(x.nbytes) >= _UNCACHED_BYTES
-                if in_memory and large and not lookups_in(load.index):
-                    yield x, substitute(storage.offset(x, load.index), binding)
+                offset = storage.offset(x, load.index)
+                # A scatter's loop does not run over the axes of its result.
+                is_walked = all(a in binding for a in atoms_of(offset) if isinstance(a, Axis))
+                if in_memory and large and is_walked and not lookups_in(load.index):
+                    yield x, substitute(offset, binding)
 
     def _vectors_across_rows(self) -> Vectors | None:
         if not self.rows.axes or any(isinstance(stage.body, Sort) for stage in self.stages):
