@@ -17,6 +17,8 @@ from tensorweld.kernel.typical import Typical
 
 STRIP = 64
 """Rows that lie side by side in memory are walked this many at a time."""
+GATHER_COST = 12
+"""Of a load whose lanes lie apart, in simple operations."""
 
 
 @dataclass(frozen=True)

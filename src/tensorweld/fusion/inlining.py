@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tensorweld.fusion.borders import Borders
-from tensorweld.fusion.cost import CostModel
+from tensorweld.fusion.cost import GATHER_COST, CostModel
 from tensorweld.fusion.fragments import fusion_role
 from tensorweld.ir.element import (
     Axis,
@@ -43,7 +43,7 @@ _MOST_NESTING = 2
 """Of quotients in an index. Each reshape of a transpose adds one, and triples its length."""
 _MOST_RECOMPUTED_NODES = 8
 _MOST_PACKING_COST = 8
-_TABLE_READS, _GATHER_COST = 64, 12
+_TABLE_READS = 64
 _INLINABLE = (Kind.MAP, Kind.VIEW, Kind.GATHER)
 
 
@@ -183,7 +183,7 @@ class _Inliner:
         if not isinstance(element, Load) or not _nesting(element.index):
             return False
         itemsize = view.output.dtype.itemsize
-        return not self.model.recomputing_pays(elements, itemsize, evaluations, _GATHER_COST, 0)
+        return not self.model.recomputing_pays(elements, itemsize, evaluations, GATHER_COST, 0)
 
     def overfills_a_stage(self, node: Node, demands: dict[tuple[Node, Index], _Demand]) -> bool:
         copies = Counter(root for root, _ in demands)

@@ -1,7 +1,8 @@
 """Products of centred bytes as products of uint8 by int8, for processors that sum four at once.
 
-With x = a - z and w = b + c, the sum of x w is sum(a b) + c sum(a) - z sum(w). int32 wraps, so
-that is exact wherever the original sum is.
+With x = steps - zero and constant weights = narrow + centres, the sum of x weights is
+sum(steps narrow) + centres sum(steps) - zero sum(weights). int32 wraps, so that is exact wherever
+the original sum is.
 """
 
 import numpy as np
@@ -70,10 +71,11 @@ def _of_bytes(node: Node) -> Tensor | None:
     low, high = (extreme(weights, summed, keepdims=True) for extreme in (np.min, np.max))
     if (high.astype(np.int32) - low).max() > 255:
         return None
+    # The smallest shift that fits each column into int8.
     centres = np.minimum(low.astype(np.int32) + 128, 0) + np.maximum(high.astype(np.int32) - 127, 0)
     totals = weights.sum(summed, np.int32, keepdims=True)
     if is_conv:
-        # Padding would have to hold the zero point.
+        # Centres would need a sum over each window, and padding would have to hold the zero point.
         if centres.any() or not (_is_zero(zero) or _reads_only_inside(node)):
             return None
         totals = totals.swapaxes(0, 1)

@@ -1,6 +1,6 @@
 """A matrix times its own transpose is symmetric, so little more than half of it is multiplied.
 
-The rest is copied across the diagonal, and has the bits that multiplying would have given.
+The rest is copied across the diagonal.
 """
 
 import itertools
@@ -10,7 +10,9 @@ from tensorweld.ir.node import Node, Tensor
 from tensorweld.ops import views
 from tensorweld.passes.runner import graph_pass
 
-_STRIPS, _STRIP_STEP = 6, 64
+_MOST_STRIPS = 6
+_STRIP_STEP = 64
+"""Strips hold whole blocks of a product's columns."""
 _SIDES = range(256, 4097)
 """A larger result had better stay in tiles, in the kernel of whatever reads it."""
 _FEWEST_TERMS = 256
@@ -34,7 +36,8 @@ def _by_strips(node: Node) -> Tensor | None:
         return None
     if side not in _SIDES or terms < _FEWEST_TERMS:
         return None
-    width = -(-side // (_STRIPS * _STRIP_STEP)) * _STRIP_STEP
+    width = -(-side // (_MOST_STRIPS * _STRIP_STEP)) * _STRIP_STEP
+    # A last column on its own would be summed as a vector is, so it joins the strip before.
     spans = [(a, b - a) for a, b in itertools.pairwise([*range(0, side - 1, width), side])]
     # Each strip of columns, from the diagonal down.
     strips = [
@@ -43,8 +46,8 @@ def _by_strips(node: Node) -> Tensor | None:
     ]
     bands = []
     for n, (top, height) in enumerate(spans):
-        below = [views.narrow(strips[k], 0, top - spans[k][0], height) for k in range(n)]
-        bands.append(views.concat([*below, views.matrix_transpose(strips[n])], 1))
+        before = [views.narrow(strips[k], 0, top - spans[k][0], height) for k in range(n)]
+        bands.append(views.concat([*before, views.matrix_transpose(strips[n])], 1))
     return views.concat(bands, 0)
 
 

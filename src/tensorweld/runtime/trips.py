@@ -29,7 +29,8 @@ def _repeat(target: Target) -> Function:
     """`(walk, table, frame, end, carried, row_bytes)` makes trips until number `end`.
 
     The frame's arrays are the body's: the trip's number and the state, whatever else it takes,
-    then whether to go on, the next state and the rows. It gives -1 if a signal's handler raised.
+    then whether to go on, the next state and the rows. Each trip swaps the two states' buffers.
+    It gives -1 if a signal's handler raised, and ctypes passes the exception on.
     """
     code = Code(target, (POINTER, POINTER, POINTER, INT64, INT64, POINTER), INT64)
     walk, _, _, end, carried, _ = code.parameters
@@ -58,6 +59,7 @@ def _repeat(target: Target) -> Function:
 
 @cache
 def _linked() -> tuple[Callable[..., int], Library]:
+    """The code lasts as long as its library."""
     function = _repeat(host_target())
     library = link(compile_objects([function]))
     signature = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
@@ -67,7 +69,10 @@ def _linked() -> tuple[Callable[..., int], Library]:
 def run_trips(
     body: Routine, sizes: Mapping[str, int], trips: int, carried: int, operands: Sequence[Array]
 ) -> list[Array]:
-    """The last state and the stacked rows, after one trip or more."""
+    """The last state and the stacked rows, after one trip or more.
+
+    `body` must make the loop's results and nothing else, in order.
+    """
     repeat, _library = _linked()
     binding, number = body.bind(sizes), np.zeros((), np.int64)
     first_state = [np.array(x, order="C") for x in operands[:carried]]  # Trips write over it.
@@ -82,9 +87,10 @@ def run_trips(
     batches: list[list[Array]] = []
     for start in itertools.count(0, most):
         end = min(start + most, trips)
+        # Empty rows take no room, however many trips are allowed, and are counted at the end.
         stacks = [np.empty((end - start if row.size else 0, *row.shape), row.dtype) for row in rows]
         frame[first_row : first_row + len(rows)] = list(map(address_of, stacks))
-        repeat(*fixed, end, carried, address_of(row_bytes))
+        repeat(*fixed, end, carried, address_of(row_bytes))  # Sets `number` and `going`.
         if frame[FAULT]:
             binding.raise_fault(frame[:FRAME_HEAD].tobytes())
         batches.append([stack[: int(number) - start] for stack in stacks])

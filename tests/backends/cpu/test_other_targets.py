@@ -1,5 +1,6 @@
 """The schedules are right at the vector widths and register counts of other processors."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.partition import partition
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
-from tensorweld.ops import maps
+from tensorweld.ops import maps, views
 from tensorweld.runtime.guards import guard_pages
 from tensorweld.runtime.layout import functions_of
 from tests.graphs import RandomGraph, assert_runs_exactly
@@ -33,9 +34,8 @@ class Pretending(Target):
     def vector_registers(self):
         return 32
 
-    @property
-    def has_quick_gathers(self):
-        return self.width == 64
+    def has_quick_gathers(self, dtype):
+        return self.width == 64 and AVX512.has_quick_gathers(dtype)
 
     def has(self, feature):
         return feature == "fma" and super().has(feature)
@@ -78,3 +78,16 @@ def test_random_graphs_compile_without_helper_routines_that_a_process_lacks(targ
             assert not any(
                 name in llvm.assembly(function, target) for name in ("__trunc", "__extend")
             )
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+def test_a_product_of_many_transposed_parts_has_code_that_llvm_is_quick_with(dtype):
+    parts = [placeholder(f"part_{n}", dtype, (75, 21)) for n in range(12)]
+    x = placeholder("x", dtype, (9, 12 * 21))
+    right = views.concat([views.matrix_transpose(part) for part in parts], 0)
+    graph = Graph([x, *parts], [x @ right])
+    texts = [f.text for f in functions_of(generate(partition(graph, CPU), AVX512, None))]
+    assert not any(re.search(r"masked\.gather\.v\d+i(8|16)", text) for text in texts)
+    assert max(text.count("\n") for text in texts) < 10_000
+    rng = np.random.default_rng(0)
+    assert_runs_exactly(graph, [rng.integers(0, 3, x.shape).astype(dtype) for x in graph.inputs])

@@ -25,7 +25,7 @@ class Places(NamedTuple):
     def gather(self, dtype: DType, mask: Value | None, frozen: bool) -> Value:
         """Lanes outside the mask hold anything. The tensor must not be empty."""
         code, (base, shared, own, unit) = self.base.code, self
-        if code.target.has_quick_gathers:
+        if code.target.has_quick_gathers(dtype):
             return code.load(self.addresses, Type(dtype, own.lanes), mask, frozen)
         if mask is None:
             base = code.offset(base, shared, unit)

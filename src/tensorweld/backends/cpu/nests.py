@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu.access import LONGEST_SHUFFLED_STRIDE
 from tensorweld.backends.cpu.storage import Storage
+from tensorweld.fusion.cost import GATHER_COST
 from tensorweld.ir.element import Axis, Expr, Guard, Load, Lookup, extents, spread_over
 from tensorweld.ir.size import (
     Atom,
@@ -25,7 +26,6 @@ from tensorweld.ir.size import (
 from tensorweld.kernel.traverse import lookups_in, sizes_in, walk
 from tensorweld.kernel.typical import Typical
 
-_GATHER_COST = 12
 _MASKED_COST = 6
 _WIDEST_RIM, _SHORTEST_RIMMED = 16, 128
 
@@ -168,5 +168,5 @@ def vector_cost(
 def _access_cost(offset: Size, axis: Axis) -> int:
     step, rest = split_linear(offset, axis)
     if axis in atoms_of(rest) or not isinstance(step, int) or abs(step) > LONGEST_SHUFFLED_STRIDE:
-        return _GATHER_COST
+        return GATHER_COST
     return 0 if step in (0, 1) else 2 * abs(step)

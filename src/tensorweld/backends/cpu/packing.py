@@ -31,6 +31,8 @@ FIRST_ROW, _PANEL = Register("first_row"), Register("panel")
 _TERMS_AHEAD = 8
 _FEW_TERMS = 8
 _MOST_COPIES = 36
+_MOST_TURNED_LOADS = 128
+"""Turning a strip repeats the code of its side for each lane."""
 
 Range: TypeAlias = tuple[Value, Value]
 
@@ -40,7 +42,7 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
     code, left, lanes = point.code, x.body.left, x.tile.lanes
     point, nest, probes = enter_depth(x, point, left, x.over)
 
-    if _is_transposed(x, nest, probes, x.row, nest.axes[-1:]):
+    if _is_turned(x, left, nest, probes, x.row, nest.axes[-1:]):
         terms = code.constant(0), point.index(x.terms)
         with code.loop(*terms, lanes) as first:
 
@@ -95,7 +97,7 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None
     over = x.storage.layouts.in_reading_order(loads_in(x.body.right), x.over)
     point, nest, probes = enter_depth(x, point, x.body.right, over)
     panels = (end - first + tile.columns - 1) // tile.columns
-    if not nest.axes or not _is_transposed(x, nest, probes, nest.axes[0], [x.column]):
+    if not nest.axes or not _is_turned(x, x.body.right, nest, probes, nest.axes[0], [x.column]):
         _pack_lines(x, point, nest.axes, scratch, columns, panels)
         return
     terms = code.constant(0), point.index(x.terms)
@@ -118,11 +120,13 @@ def enter_depth(
     return point.bind(x.binding, *nest.bindings), nest, bound(probes, *nest.bindings)
 
 
-def _is_transposed(
-    x: Product, nest: Nest, probes: list[Probe], read: Axis, written: Sequence[Axis]
+def _is_turned(
+    x: Product, side: Expr, nest: Nest, probes: list[Probe], read: Axis, written: Sequence[Axis]
 ) -> bool:
-    """Does a side lie in memory along `read`, when it is wanted along `written`?"""
+    """Is a side best read along `read` and transposed, when it is wanted along `written`?"""
     if len(nest.axes) != 1 or x.tile.group > 1 or read.extent == 1:
+        return False
+    if len(loads_in(side)) * x.tile.lanes > _MOST_TURNED_LOADS:
         return False
     costs = [vector_cost(a, probes, 1, 1, x.storage.layouts.typical) for a in (read, *written)]
     return costs[0] < costs[1]

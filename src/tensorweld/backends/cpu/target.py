@@ -25,10 +25,13 @@ class Target:
     def has_fma(self) -> bool:
         return self.has("fma") or not self.is_x86
 
-    @property
-    def has_quick_gathers(self) -> bool:
-        """Before AVX-512, AMD's are slower than a load for each lane. Only AMD has SSE4a."""
-        return self.has("avx512bw") or (self.has("avx2") and not self.has("sse4a"))
+    def has_quick_gathers(self, dtype: DType) -> bool:
+        """Before AVX-512, AMD's are slower than a load for each lane. Only AMD has SSE4a.
+
+        There are none of narrow elements, and LLVM can take minutes over its branches for those.
+        """
+        is_quick = self.has("avx512bw") or (self.has("avx2") and not self.has("sse4a"))
+        return is_quick and dtype.itemsize >= 4
 
     @property
     def has_byte_products(self) -> bool:
