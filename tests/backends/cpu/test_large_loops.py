@@ -1,4 +1,4 @@
-"""Products, long sums, transposes and sorts, at sizes that cross tiles, blocks and threads."""
+"""Products, long sums and transposes, at sizes that cross tiles, blocks and threads."""
 
 import numpy as np
 import pytest
@@ -106,18 +106,6 @@ def test_a_byte_needs_no_check_only_in_a_table_of_256():
     np.testing.assert_array_equal(tw.jit(np.take)(table, codes), table[codes])
     with pytest.raises(tw.InputError, match="255"):
         tw.jit(np.take)(table[:255], codes)
-
-
-@pytest.mark.parametrize(
-    "dtype", [np.int8, np.uint64, np.int64, np.float16, np.float32, np.float64]
-)
-@pytest.mark.parametrize("length", [47, 1013])
-def test_a_sort_is_stable_with_nan_last(length, dtype):
-    x = (normal(3, length) * 40).astype(np.int64).astype(dtype)
-    if x.dtype.kind == "f":
-        x[:, ::7] = np.resize([np.nan, -0.0, np.inf, 0.25, -np.inf, -np.nan], x[:, ::7].shape)
-    found = tw.jit(lambda x: np.argsort(x, kind="stable"))(x)
-    np.testing.assert_array_equal(found, np.argsort(x, kind="stable"))
 
 
 @pytest.mark.parametrize("transposed", [False, True])

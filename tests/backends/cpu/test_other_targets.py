@@ -14,7 +14,7 @@ from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.partition import partition
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
-from tensorweld.ops import maps, views
+from tensorweld.ops import maps, reductions, views
 from tensorweld.runtime.guards import guard_pages
 from tensorweld.runtime.layout import functions_of
 from tests.graphs import RandomGraph, assert_runs_exactly
@@ -61,6 +61,14 @@ def test_products_at_another_vector_width(width, rows):
     x = np.random.default_rng(rows).integers(-2, 3, (rows, 29)).astype("float32")
     with guard_pages():
         assert_runs_exactly(two_layers(), [x])
+
+
+@pytest.mark.parametrize("length", [11, 203, 9001])
+def test_sorts_at_another_vector_width(width, length):
+    x = placeholder("x", "float64", (2, "n"))
+    values = np.random.default_rng(length).standard_normal((2, length)).round(1)
+    with guard_pages():
+        assert_runs_exactly(Graph([x], [reductions.argsort(x, 1)]), [values])
 
 
 def test_random_graphs_at_another_vector_width(width):

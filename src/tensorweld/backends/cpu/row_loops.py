@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tensorweld.backends.cpu import access, arithmetic, interior
+from tensorweld.backends.cpu import access, arithmetic, interior, sorting
 from tensorweld.backends.cpu.loops import Fold, Loops, Multiplied, Vectors, unroll_for, vectors_for
 from tensorweld.backends.cpu.nests import (
     Nest,
@@ -19,10 +19,9 @@ from tensorweld.backends.cpu.nests import (
     vector_cost,
 )
 from tensorweld.backends.cpu.point import Point
-from tensorweld.backends.cpu.sorting import PAIR_BYTES, sort_key, sort_pairs
 from tensorweld.backends.cpu.storage import Storage
 from tensorweld.backends.cpu.target import Target
-from tensorweld.backends.cpu.values import INT64, POINTER, Type, Value
+from tensorweld.backends.cpu.values import INT64, Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,
@@ -259,19 +258,22 @@ class ShapedLoop:
 
     def _sort(self, point: Point, sort: Sort, scratch: Size) -> None:
         code, stage, [axis] = point.code, self.loop.first, self.inner.axes
-        count = point.index(axis.extent)
-        pairs = code.offset(point.sweep.private, point.index(scratch))
-        with code.loop(0, count) as position:
-            here = point.at(axis, position).bind(self.loop.bindings[stage])
-            pair = code.offset(pairs, position * PAIR_BYTES)
-            code.store(pair, sort_key(here.value(sort.value)))
-            code.store(code.offset(pair, 1, DType.INT64), position)
-        key_bytes = sort.value.dtype.widened.itemsize
-        ordered = code.call_for(POINTER, sort_pairs(self.target), pairs, count, key_bytes)
-        with code.loop(0, count) as position:
-            here = point.at(axis, position).bind(self.loop.bindings[stage])
-            source = code.load(code.offset(ordered, 2 * position + 1, DType.INT64), INT64)
-            finish_stage(here, stage, source)
+        count, binding = point.index(axis.extent), self.loop.bindings[stage]
+        work = code.offset(point.sweep.private, point.index(scratch))
+        keys, loops = sorting.keys_in(work, count), Loops(vectors_for(axis, self.lanes, 1))
+
+        def write_key(at: Point) -> list[Value]:
+            key = sorting.sort_key(at.bind(binding).value(sort.value))
+            access.write(at, keys, axis.position, key.dtype, key)
+            return []
+
+        def read_position(at: Point) -> list[Value]:
+            finish_stage(at.bind(binding), stage, access.read(at, keys, axis.position, DType.INT64))
+            return []
+
+        loops.run(point, [axis], write_key)
+        code.call(sorting.sort_positions(self.target), work, count)
+        loops.run(point, [axis], read_position)
 
 
 def _term(point: Point, stage: Stage, body: Reduce) -> Value:

@@ -19,7 +19,7 @@ from tensorweld.backends.cpu.row_loops import (
     lanes_for,
     stage_probes,
 )
-from tensorweld.backends.cpu.sorting import PAIR_BYTES
+from tensorweld.backends.cpu.sorting import scratch_bytes
 from tensorweld.backends.cpu.storage import (
     ORIGIN,
     ROW,
@@ -188,6 +188,6 @@ class RowSweep:
         sorted_lengths = (
             x.axes[x.body.axis].extent for x in self.stages if isinstance(x.body, Sort)
         )
-        private = used + 2 * PAIR_BYTES * sum(sorted_lengths)
+        private = used + sum(map(scratch_bytes, sorted_lengths))
         work = sum(self.storage.kernel.points_per_row(x) * x.cost for x in self.stages)
         return sweep.finish("rows", SweepShape(work, step, private))
