@@ -7,7 +7,7 @@ import tensorweld as tw
 from tensorweld.backends.cpu import sorting, word_sorts
 from tensorweld.runtime.guards import guard_pages
 
-LENGTHS = [*range(35), 47, 64, 65, 129, 1013, 4096, 4097, 8192, 8193, 20011]
+LENGTHS = [*range(35), 47, 64, 65, 129, 333, 512, 513, 1013, 1024, 1025, 20011]
 
 
 def assert_sorts(rows_of, lengths=LENGTHS):
