@@ -71,7 +71,7 @@ def sort_positions(target: Target) -> Function:
 
 
 class _Round(NamedTuple):
-    """Sorting by the leading ones of `unsorted_bits`, the last bits of each key less `lowest`."""
+    """A sort by one digit: the leading part of the last `unsorted_bits` of `key - lowest`."""
 
     keys: Value
     words: Value

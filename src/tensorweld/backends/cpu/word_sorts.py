@@ -14,7 +14,7 @@ WORD = DType.UINT64
 BITS, MARK = 61, 1 << 62
 """So few bits and this mark make a word a normal float64, whose minimum is one instruction."""
 PADDING = 16
-"""Spare words beyond the count, for a last vector."""
+"""Spare words beyond the count, for the network's last two registers at their widest."""
 _MOST_VECTORS = 128
 """The network's work for each word grows with the square of the count's logarithm."""
 _DIGIT_BITS = 8
