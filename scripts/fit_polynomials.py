@@ -13,7 +13,8 @@ import numpy as np
 from scipy.optimize import linprog
 
 mp.mp.prec = 200
-OUTPUT = Path(__file__).parent.parent / "src/tensorweld/backends/cpu/mathlib/coefficients.py"
+ROOT = Path(__file__).parent.parent
+OUTPUT = ROOT / "src/tensorweld/backends/cpu/elements/mathlib/coefficients.py"
 POINTS = 300
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import InputError
-from tensorweld.frontends.numpy.operands import holds_traced, tracer_of
 from tensorweld.frontends.numpy.tensors import array_function
-from tensorweld.frontends.numpy.trace import active_trace
+from tensorweld.frontends.numpy.tracing.operands import holds_traced, tracer_of
+from tensorweld.frontends.numpy.tracing.trace import active_trace
 from tensorweld.ir.node import Tensor
 from tensorweld.ops.custom import CustomOp
 from tensorweld.ops.image import TRANSFORMS, color, geometry

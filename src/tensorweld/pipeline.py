@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tensorweld.backends.cpu.generate import generate
-from tensorweld.backends.cpu.llvm import host_target
+from tensorweld.backends.cpu.loop_ir.llvm import host_target
 from tensorweld.backends.cpu.program import Program
-from tensorweld.engines.cpu import CpuExecutable
-from tensorweld.engines.executable import Executable
+from tensorweld.backends.cpu.runtime.executable import CpuExecutable
+from tensorweld.backends.cpu.runtime.objects import Progress
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.fusion.cost import CPU, GPU
 from tensorweld.fusion.custom_ops import inline_fragments
@@ -32,11 +32,11 @@ from tensorweld.passes.half_products import narrow_products
 from tensorweld.passes.integer_products import integer_products
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
-from tensorweld.runtime.objects import Progress
-from tensorweld.runtime.plan import Plan
+from tensorweld.plan.executable import Executable
+from tensorweld.plan.plan import Plan
 
 if TYPE_CHECKING:
-    from tensorweld.engines.cuda import CudaExecutable
+    from tensorweld.backends.cuda.runtime.executable import CudaExecutable
 
 __all__ = ["Executable", "compile_graph", "run_passes"]
 
@@ -89,7 +89,7 @@ def _cuda_executable(
         raise UnsupportedError(
             f"device='cuda' needs {' and '.join(missing)}. Install tensorweld's `cuda` extra."
         )
-    from tensorweld.engines.cuda import CudaExecutable
+    from tensorweld.backends.cuda.runtime.executable import CudaExecutable
 
     fused = partition(graph, GPU, options.fuse)
     sizes = {*outer_sizes, *sizes_defined_in(fused.graph)}

@@ -7,9 +7,10 @@ import onnx
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu import llvm
+from tensorweld.backends.cpu.loop_ir import llvm
+from tensorweld.backends.cpu.runtime import objects
+from tensorweld.cache import store as cache
 from tensorweld.frontends.onnx import loader
-from tensorweld.runtime import cache, objects
 from tests.serving.models import dense_in_numpy, output_of, proto, rows, run_script, weights
 
 
@@ -103,7 +104,7 @@ def test_a_folder_that_cannot_be_written_only_costs_time(source, folder):
 def test_a_kill_during_a_write_leaves_the_old_entry(folder):
     cache.Entry(cache.KERNELS, "key").write(b"old")
     script = """
-        from tensorweld.runtime import cache
+        from tensorweld.cache import store as cache
         with cache.Entry(cache.KERNELS, "key").writing() as file:
             file.write(b"new" * 100_000)
             os.kill(os.getpid(), 9)

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import tensorweld as tw
-from tensorweld.runtime import system
+from tensorweld.backends.cpu.runtime import system
 from tests.serving.models import LOOP, output_of, proto, rows
 
 LOAD = """
@@ -100,7 +100,7 @@ def test_an_interrupt_stops_a_run_and_leaves_the_model_usable(text, prepare, fir
 def test_the_pool_follows_affinity_and_the_environment(monkeypatch):
     script = """
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        from tensorweld.runtime.system import default_threads
+        from tensorweld.backends.cpu.runtime.system import default_threads
         print(default_threads())
     """
     assert output_of(script, TENSORWELD_NUM_THREADS="") == "1"

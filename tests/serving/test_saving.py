@@ -11,14 +11,14 @@ import onnx
 import pytest
 
 import tensorweld as tw
+from tensorweld.formats import container, plan_format
+from tensorweld.formats.graph_format import Decoder, Encoder, primitive_named
 from tensorweld.frontends.onnx.loader import load_model
 from tensorweld.frontends.onnx.portable import SourceDecoder, SourceEncoder
 from tensorweld.frontends.onnx.program import OnnxProgram
 from tensorweld.ir.node import PRIMITIVES
 from tensorweld.onnx import InferenceSession
 from tensorweld.options import Options
-from tensorweld.runtime import container, plan_format
-from tensorweld.runtime.graph_format import Decoder, Encoder, primitive_named
 from tests.frontends.onnx import conformance
 from tests.serving.models import (
     CASES,
@@ -122,7 +122,7 @@ def test_the_wrong_kind_of_file_is_sent_to_the_right_function(saved, tmp_path):
 def test_a_kill_during_a_save_leaves_the_old_file(saved):
     before = saved.read_bytes()
     script = """
-        from tensorweld.runtime.container import Writer
+        from tensorweld.formats.container import Writer
         model = tw.load(sys.argv[1], trust=True)
         Writer.finish = lambda self: os.kill(os.getpid(), 9)
         model.save(sys.argv[1])

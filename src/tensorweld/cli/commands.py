@@ -196,7 +196,7 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Remove every entry.")] = False,
 ) -> None:
     """Show the cache of compiled kernels and plans, or clear it."""
-    from tensorweld.runtime import cache
+    from tensorweld.cache import store as cache
 
     if clear:
         cache.trim(0)

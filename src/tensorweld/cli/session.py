@@ -12,10 +12,10 @@ from typing import Any
 import tensorweld as tw
 from tensorweld.cli import feeds
 from tensorweld.errors import InputError
+from tensorweld.formats.container import is_container
 from tensorweld.frontends.signature import Shapes
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.printer import printable
-from tensorweld.runtime.container import is_container
 
 # A compilation shorter than this shows no bar, and does not wait for rich to load.
 _QUIET_SECONDS = 0.5

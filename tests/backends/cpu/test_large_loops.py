@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
@@ -11,7 +12,6 @@ from tensorweld.ops import reductions, views
 from tensorweld.ops.conv import conv
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
-from tensorweld.runtime.guards import guard_pages
 from tests.graphs import assert_runs_exactly
 
 rng = np.random.default_rng(0)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import scipy.special
 
-from tensorweld.backends.cpu.code import Code
-from tensorweld.backends.cpu.llvm import assembly, host_target
-from tensorweld.backends.cpu.mathlib import FUNCTIONS
+from tensorweld.backends.cpu.elements.mathlib import FUNCTIONS
+from tensorweld.backends.cpu.loop_ir.code import Code
+from tensorweld.backends.cpu.loop_ir.llvm import assembly, host_target
+from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER, Type
+from tensorweld.backends.cpu.runtime.objects import compile_objects, link
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
-from tensorweld.backends.cpu.values import INT64, POINTER, Type
 from tensorweld.ir.dtype import DType
-from tensorweld.runtime.objects import compile_objects, link
 
 # The bound in units in the last place that docs/numerics.md states, and the two oracles.
 CASES = {

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tensorweld.backends.cpu import llvm
-from tensorweld.backends.cpu.microkernel import choose_tile, register_tiles
+from tensorweld.backends.cpu.loop_ir import llvm
+from tensorweld.backends.cpu.products.microkernel import choose_tile, register_tiles
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
 from tensorweld.ir.dtype import DType
 

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from tensorweld import pipeline
-from tensorweld.backends.cpu import llvm
 from tensorweld.backends.cpu.generate import generate
+from tensorweld.backends.cpu.loop_ir import llvm
+from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON, Target
 from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.partition import partition
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import maps, reductions, views
-from tensorweld.runtime.guards import guard_pages
-from tensorweld.runtime.layout import functions_of
+from tensorweld.plan.layout import functions_of
 from tests.graphs import RandomGraph, assert_runs_exactly
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import constant, placeholder
@@ -11,7 +12,6 @@ from tensorweld.ops.conv import conv, conv_transpose
 from tensorweld.ops.nn.norms import group_norm
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
-from tensorweld.runtime.guards import guard_pages
 
 
 def random_network(seed):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu import sorting, word_sorts
-from tensorweld.runtime.guards import guard_pages
+from tensorweld.backends.cpu.rows import sorting, word_sorts
+from tensorweld.backends.cpu.runtime.guards import guard_pages
 
 LENGTHS = [*range(35), 47, 64, 65, 129, 333, 512, 513, 1013, 1024, 1025, 20011]
 

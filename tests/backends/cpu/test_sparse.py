@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu import llvm
+from tensorweld.backends.cpu.loop_ir import llvm
+from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import maps
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
-from tensorweld.runtime.guards import guard_pages
-from tensorweld.runtime.layout import functions_of
+from tensorweld.plan.layout import functions_of
 
 rng = np.random.default_rng(0)
 

@@ -9,7 +9,7 @@ import torch
 
 import tensorweld as tw
 from tensorweld import pipeline
-from tensorweld.backends.cuda.stretch import _plan_arena
+from tensorweld.backends.cuda.runtime.stretch import _plan_arena
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import placeholder
 from tests.backends.cuda.helpers import checked, floats

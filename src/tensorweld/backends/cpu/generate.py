@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from tensorweld.backends.cpu.constants import Constants, Panels, fits_bfloat16, is_finite
+from tensorweld.backends.cpu.elements.storage import Operand, Sweep, Traits
 from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.products.constants import Constants, Panels, fits_bfloat16, is_finite
 from tensorweld.backends.cpu.program import HostStep, NativeKernel, NativeStep, Program, SweepCall
 from tensorweld.backends.cpu.schedule import schedule
-from tensorweld.backends.cpu.storage import Operand, Sweep, Traits
 from tensorweld.backends.cpu.target import Target
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import DType

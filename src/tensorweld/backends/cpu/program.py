@@ -16,9 +16,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tensorweld.backends.cpu.code import Function
 from tensorweld.backends.cpu.grid import Grid
-from tensorweld.backends.cpu.values import INT64, POINTER
+from tensorweld.backends.cpu.loop_ir.code import Function
+from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER
 from tensorweld.ir.checks import Check
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Node, Tensor

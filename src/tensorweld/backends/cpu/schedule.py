@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tensorweld.backends.cpu.elements.storage import (
+    Scratch,
+    Storage,
+    Sweep,
+    Traits,
+    round_up,
+    row_pitch,
+)
 from tensorweld.backends.cpu.grid import Grid
-from tensorweld.backends.cpu.row_loops import MOST_UNROLLED
-from tensorweld.backends.cpu.row_sweep import RowSweep
-from tensorweld.backends.cpu.storage import Scratch, Storage, Sweep, Traits, round_up, row_pitch
+from tensorweld.backends.cpu.rows.row_loops import MOST_UNROLLED
+from tensorweld.backends.cpu.rows.row_sweep import RowSweep
 from tensorweld.backends.cpu.sweeps import ProductStages, Stages, form_sweeps
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.element import Axis, Load, Scatter
@@ -35,7 +42,7 @@ def schedule(
 def _emit(plan: Stages, storage: Storage, target: Target) -> Sweep:
     if not isinstance(plan, ProductStages):
         return RowSweep(plan, storage, target).emit()
-    from tensorweld.backends.cpu.product_sweep import ProductSweep
+    from tensorweld.backends.cpu.products.product_sweep import ProductSweep
 
     return ProductSweep(plan, storage, target).emit()
 

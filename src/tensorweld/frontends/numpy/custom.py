@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import InputError
-from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.dispatch import at_user_line
 from tensorweld.frontends.numpy.jit import JitFunction
-from tensorweld.frontends.numpy.location import invalid, unsupported
-from tensorweld.frontends.numpy.operands import layout_of, tensor_of
-from tensorweld.frontends.numpy.scalars import plain
-from tensorweld.frontends.numpy.trace import active_trace
-from tensorweld.frontends.numpy.tracer import Tracer, is_weak
+from tensorweld.frontends.numpy.tracing import tree
+from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
+from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
+from tensorweld.frontends.numpy.tracing.operands import layout_of, tensor_of
+from tensorweld.frontends.numpy.tracing.scalars import plain
+from tensorweld.frontends.numpy.tracing.trace import active_trace
+from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
 from tensorweld.fusion.fragments import Fragment, FusionRole, register_fusion_fragment
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Tensor

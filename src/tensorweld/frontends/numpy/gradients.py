@@ -9,16 +9,16 @@ import numpy as np
 
 from tensorweld.autodiff import gradients, watch
 from tensorweld.errors import InputError
-from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.captures import Identity, Survey
-from tensorweld.frontends.numpy.compiler import Compiler
-from tensorweld.frontends.numpy.copies import Copies
-from tensorweld.frontends.numpy.dispatch import at_user_line
+from tensorweld.frontends.numpy.calls.compiler import Compiler
+from tensorweld.frontends.numpy.captures.copies import Copies
+from tensorweld.frontends.numpy.captures.survey import Identity, Survey
 from tensorweld.frontends.numpy.jit import JitFunction
-from tensorweld.frontends.numpy.location import invalid
-from tensorweld.frontends.numpy.operands import dtype_of, layout_of, tensor_of
-from tensorweld.frontends.numpy.trace import ACTIVE, active_trace
-from tensorweld.frontends.numpy.tracer import Tracer, is_weak
+from tensorweld.frontends.numpy.tracing import tree
+from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
+from tensorweld.frontends.numpy.tracing.location import invalid
+from tensorweld.frontends.numpy.tracing.operands import dtype_of, layout_of, tensor_of
+from tensorweld.frontends.numpy.tracing.trace import ACTIVE, active_trace
+from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.node import Tensor
 from tensorweld.ops.orders import differentiating

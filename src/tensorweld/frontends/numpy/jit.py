@@ -14,14 +14,14 @@ from numpy import ndarray
 
 from tensorweld.errors import InputError
 from tensorweld.frontends.dlpack import is_foreign
-from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.call import Call, Callee, is_variable, twins_among
-from tensorweld.frontends.numpy.captures import Wrapper, is_held_weakly
-from tensorweld.frontends.numpy.compiler import Compiler
-from tensorweld.frontends.numpy.program import MOST_ENTRIES, Bound, declining
-from tensorweld.frontends.numpy.scalars import plain
-from tensorweld.frontends.numpy.trace import ACTIVE, Stale
-from tensorweld.frontends.numpy.tracing import Recorder
+from tensorweld.frontends.numpy.calls.call import Call, Callee, is_variable, twins_among
+from tensorweld.frontends.numpy.calls.compiler import Compiler
+from tensorweld.frontends.numpy.calls.program import MOST_ENTRIES, Bound, declining
+from tensorweld.frontends.numpy.calls.recorder import Recorder
+from tensorweld.frontends.numpy.captures.survey import Wrapper, is_held_weakly
+from tensorweld.frontends.numpy.tracing import tree
+from tensorweld.frontends.numpy.tracing.scalars import plain
+from tensorweld.frontends.numpy.tracing.trace import ACTIVE, Stale
 from tensorweld.ir.graph import Graph
 from tensorweld.options import Options
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy import tree
-from tensorweld.frontends.numpy.dispatch import at_user_line
 from tensorweld.frontends.numpy.jit import JitFunction
-from tensorweld.frontends.numpy.location import invalid
-from tensorweld.frontends.numpy.operands import dtype_of, promote, tensor_of
-from tensorweld.frontends.numpy.scalars import Number, plain
-from tensorweld.frontends.numpy.tracer import Tracer, is_weak
+from tensorweld.frontends.numpy.tracing import tree
+from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
+from tensorweld.frontends.numpy.tracing.location import invalid
+from tensorweld.frontends.numpy.tracing.operands import dtype_of, promote, tensor_of
+from tensorweld.frontends.numpy.tracing.scalars import Number, plain
+from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.options import Options

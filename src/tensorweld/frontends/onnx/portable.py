@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorweld.errors import ModelError
+from tensorweld.formats.graph_format import Decoder, Encoder, typed
 from tensorweld.frontends.onnx.loader import link_graph
 from tensorweld.frontends.onnx.source import (
     Attribute,
@@ -15,7 +16,6 @@ from tensorweld.frontends.onnx.source import (
     SourceModel,
     SourceNode,
 )
-from tensorweld.runtime.graph_format import Decoder, Encoder, typed
 
 
 class SourceEncoder(Encoder):

@@ -1,0 +1,1 @@
+"""Element expressions as vector instructions, and the loops around them."""

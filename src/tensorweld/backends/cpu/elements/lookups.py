@@ -1,0 +1,53 @@
+"""Indices that come from data: brought into range, or reported at the head of the frame."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value
+from tensorweld.backends.cpu.program import FAULT, FAULT_EXTENT, FAULT_INDEX
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.element import Lookup
+from tensorweld.ir.size import provably_at_most
+
+if TYPE_CHECKING:
+    from tensorweld.backends.cpu.elements.point import Point
+
+INT32, INT64 = DType.INT32, DType.INT64
+
+
+def look_up(point: Point, atom: Lookup) -> Value:
+    code, given = point.code, point.value(atom.source)
+    narrow = given.dtype.bits < 32 or given.dtype is INT32
+    dtype = INT32 if narrow and provably_at_most(atom.extent, SMALL) else INT64
+    source, given, extent = given.dtype, given.to(dtype), point.evaluate(atom.extent, dtype)
+    if not source.is_signed and provably_at_most(1 << source.bits, atom.extent):
+        return given
+    if atom.clamp:
+        return code.maximum(code.minimum(given, extent - 1), 0)
+    index, unsigned = code.select(given < 0, given + extent, given), DType(f"u{dtype.value}")
+    bad = index.to(unsigned) >= extent.to(unsigned)
+    counted = bad if point.mask is None or bad.lanes == 1 else bad & point.mask
+    with code.when(code.any(counted)):
+        _report(point, code.select(counted, given, 0), extent.to(INT64))
+    return code.select(bad, 0, index)
+
+
+def _report(point: Point, index: Value, extent: Value) -> None:
+    code = point.code
+
+    def word(position: int) -> Value:
+        return code.offset(point.sweep.frame, position, INT64)
+
+    worst = code.variable(0)
+    if index.lanes == 1:
+        worst.set(index.to(INT64))
+    else:  # A loop, rather than a lane at a time, because this code should stay small.
+        lanes = code.allocate(index.type)
+        code.store(lanes, index)
+        with code.loop(0, index.lanes) as lane:
+            one = code.load(code.offset(lanes, lane, index.dtype), Type(index.dtype))
+            worst.set(code.select(one.equals(0), worst.get(), one.to(INT64)))
+    code.store(word(FAULT_INDEX), worst.get())
+    code.store(word(FAULT_EXTENT), extent)
+    code.store(word(FAULT), code.constant(1))

@@ -1,0 +1,1 @@
+"""The typed loop IR that schedules build, and its way through LLVM."""

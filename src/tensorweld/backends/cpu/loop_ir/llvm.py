@@ -1,0 +1,94 @@
+"""From LLVM text to machine code in this process. No other module imports llvmlite."""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tensorweld.backends.cpu.loop_ir.code import Function
+from tensorweld.backends.cpu.target import Target
+
+VERSION = ".".join(map(str, llvm.llvm_version_info))
+RECIPE = "2"
+"""Part of the key of cached objects: change it with the passes or the options below."""
+
+_lock = threading.RLock()
+# A child must not start life with LLVM half way through a compilation.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_library_numbers = itertools.count()
+
+
+@cache
+def host_target() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@cache
+def _machine(target: Target, level: int = 2) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
+    )
+
+
+def _optimised(function: Function, target: Target, context: Any) -> Any:
+    machine = _machine(target)
+    module = llvm.parse_assembly(function.text, context)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()  # LLVM's own assertions would end the process.
+    # The code arrives scheduled, so it needs only its variables in registers and a tidy-up.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def object_code(function: Function, target: Target) -> bytes:
+    with _lock, llvm.create_context() as context, _optimised(function, target, context) as module:
+        return bytes(_machine(target, 2 if function.is_hot else 0).emit_object(module))
+
+
+def assembly(function: Function, target: Target) -> str:
+    with _lock, llvm.create_context() as context, _optimised(function, target, context) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+def with_callees(functions: Iterable[Function]) -> list[Function]:
+    """The functions and all that they call, each once."""
+    found = dict.fromkeys(functions)
+    pending = list(found)
+    while pending:
+        fresh = [callee for callee in pending.pop().callees if callee not in found]
+        found.update(dict.fromkeys(fresh))
+        pending += fresh
+    return list(found)
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+
+
+class Library:
+    """Object files linked into the process. The code is freed with this object."""
+
+    def __init__(self, objects: Mapping[str, bytes]) -> None:
+        """Each object defines the function that it is named after."""
+        self.objects = objects
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for name, image in objects.items():
+            builder.add_object_img(image).export_symbol(name)
+        with _lock:
+            self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

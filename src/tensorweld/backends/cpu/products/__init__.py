@@ -1,0 +1,1 @@
+"""The schedule for contractions, and the microkernel that it calls."""

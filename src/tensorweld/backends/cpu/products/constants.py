@@ -1,0 +1,125 @@
+"""Constants in the layouts that kernels read, each made once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorweld.backends.cpu.products.microkernel import Tile
+from tensorweld.backends.cpu.target import CACHE_LINE
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.node import Tensor, constant
+from tensorweld.pages import copy_in_pieces, pieces, release_mapped_pages
+
+_HUGE_PAGE = 2 << 20
+_SLAB = 16 * _HUGE_PAGE
+_WORTH_HALVING = 1 << 14
+
+
+class Panels(NamedTuple):
+    """A constant as a product's right side: [batch, panel, depth, column, group], zero-padded."""
+
+    source: Tensor
+    order: tuple[int, ...]
+    """Of its axes other than those of size 1, such that they then reshape to `shape`."""
+    shape: tuple[int, int, int]
+    """Batch, terms and columns."""
+    tile: Tile
+
+
+class Constants:
+    """Large arrays are cut from slabs, which NumPy asks the system to back with huge pages."""
+
+    def __init__(self) -> None:
+        self._made: dict[Panels | tuple[Tensor, tuple[int, ...]], Tensor] = {}
+        self._free: Array = np.empty(0, np.uint8)
+        self._given = 0
+
+    def laid_out(self, x: Tensor, order: tuple[int, ...]) -> Tensor:
+        if (x, order) not in self._made:
+            assert x.value is not None
+            array = np.require(x.value.transpose(order), requirements=("C", "A"))
+            self._made[x, order] = constant(array, name=x.name)
+            release_mapped_pages(x.value)
+        return self._made[x, order]
+
+    def packed(self, panels: Panels) -> Tensor:
+        if panels not in self._made:
+            self._made[panels] = constant(self._pack(panels), name=panels.source.name)
+        return self._made[panels]
+
+    def _pack(self, panels: Panels) -> Array:
+        source, order, (batch, terms, columns), tile = panels
+        assert source.value is not None
+        matrices = source.value.squeeze().transpose(order).reshape(batch, terms, columns)
+        width, group = tile.columns, tile.group
+        if terms % group:
+            matrices = np.pad(matrices, ((0, 0), (0, -terms % group), (0, 0)))
+        depth, (whole, left) = -(-terms // group), divmod(columns, width)
+        dtype = DType.UINT16 if tile.halved else tile.operands
+        packed = self._empty((batch, whole + bool(left), depth, width * group), dtype)
+        kept = _halves(matrices)[..., -1] if tile.halved else matrices
+        grouped = kept.reshape(batch, depth, group, columns)
+        _fill(packed[:, :whole], grouped[..., : whole * width], tile)
+        if left:
+            padding = ((0, 0),) * 3 + ((0, width - left),)
+            _fill(packed[:, whole:], np.pad(grouped[..., whole * width :], padding), tile)
+        release_mapped_pages(source.value)
+        return packed
+
+    def _empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            large = self._given + size >= _HUGE_PAGE
+            alignment = _HUGE_PAGE if large else CACHE_LINE
+            slab = np.empty(max(size, _SLAB * large) + alignment, np.uint8)
+            self._free = slab[-slab.ctypes.data % alignment :]
+        array, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        self._given += size
+        return array.view(dtype.numpy).reshape(shape)
+
+
+def _fill(panels: Array, grouped: Array, tile: Tile) -> None:
+    """Copy [batch, depth, group, column] into whole panels.
+
+    Each member of a group is copied on its own, because NumPy is slow with a short innermost axis.
+    """
+    batch, count, depth, _ = panels.shape
+    if tile.halved:
+        parts = (tile.vectors // 2, 2, tile.lanes)
+        source = grouped.reshape(batch, depth, count, *parts).transpose(4, 0, 2, 1, 3, 5)
+    else:
+        parts = (tile.group, count, tile.columns)
+        source = grouped.reshape(batch, depth, *parts).transpose(2, 0, 3, 1, 4)
+    target = panels.reshape(*source.shape[1:], len(source))
+    for member, part in enumerate(source):
+        copy_in_pieces(target[..., member], part)
+
+
+def _halves(array: Array) -> Array:
+    """The 16-bit parts of each element along a new last axis, the most significant last."""
+    return array[..., None].view(np.uint16)
+
+
+def fits_bfloat16(x: Tensor) -> bool:
+    """Many float32 weights were trained or published as bfloat16, and lose nothing as that."""
+    if x.value is None or x.value.size < _WORTH_HALVING:
+        return False
+    if x.dtype is not DType.FLOAT32:
+        return x.dtype is DType.BFLOAT16
+    if _halves(x.value.flat[:64])[..., 0].any():
+        return False
+    return not any(_halves(piece)[..., 0].any() for piece in _in_pieces(x.value))
+
+
+def is_finite(array: Array) -> bool:
+    return not array.size or all(
+        np.isfinite(piece).all() for piece in _in_pieces(np.atleast_1d(array))
+    )
+
+
+def _in_pieces(array: Array) -> Iterator[Array]:
+    return (piece for _, piece in pieces(array, int(np.argmax(array.strides))))

@@ -1,0 +1,194 @@
+"""Evaluating the sides of a contraction into the layouts that the microkernel reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tensorweld.backends.cpu.elements import access, interior
+from tensorweld.backends.cpu.elements.loops import Loops, Vectors, vectors_for
+from tensorweld.backends.cpu.elements.nests import (
+    Nest,
+    Probe,
+    Role,
+    bound,
+    probes_of,
+    shape_nest,
+    vector_cost,
+)
+from tensorweld.backends.cpu.elements.point import Point
+from tensorweld.backends.cpu.elements.storage import LANE, Register
+from tensorweld.backends.cpu.loop_ir.shuffles import transposed
+from tensorweld.backends.cpu.loop_ir.values import Value
+from tensorweld.backends.cpu.products.product import Product
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.element import Axis, Expr, Load
+from tensorweld.ir.size import Atom, Size, substitute
+from tensorweld.kernel.traverse import loads_in, lookups_in
+
+FIRST_ROW, _PANEL = Register("first_row"), Register("panel")
+_TERMS_AHEAD = 8
+_FEW_TERMS = 8
+_MOST_COPIES = 36
+_MOST_TURNED_LOADS = 128
+"""Turning a strip repeats the code of its side for each lane."""
+
+Range: TypeAlias = tuple[Value, Value]
+
+
+def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
+    """As rows of terms, `left_pitch` apart."""
+    code, left, lanes = point.code, x.body.left, x.tile.lanes
+    point, nest, probes = enter_depth(x, point, left, x.over)
+
+    if _is_turned(x, left, nest, probes, x.row, nest.axes[-1:]):
+        terms = code.constant(0), point.index(x.terms)
+        with code.loop(*terms, lanes) as first:
+
+            def store(row: Value, line: Value) -> None:
+                position = (row - rows[0]) * point.index(x.left_pitch) + first
+                code.store(code.offset(scratch, position, x.tile.operands), line)
+
+            _turn_strip(x, point, left, (x.row, rows), (nest.axes[0], (first, terms[1])), store)
+        return
+
+    with code.loop(*rows) as row:
+        for version in interior.versions(point.at(x.row, row), [(left, {})], nest.axes):
+            pack_row(x, version, nest, probes, scratch)
+
+
+def pack_row(x: Product, point: Point, nest: Nest, probes: list[Probe], scratch: Value) -> None:
+    offset = (x.row.position - FIRST_ROW.size) * x.left_pitch * x.tile.group + x.term
+    probes, lanes = probes + bound([Probe(offset)], *nest.bindings), x.tile.lanes
+    typical = x.storage.layouts.typical
+    axis = min(
+        nest.axes[::-1], key=lambda a: vector_cost(a, probes, 2, lanes, typical), default=None
+    )
+
+    def copy(at: Point) -> list[Value]:
+        access.write(at, scratch, offset, x.tile.operands, at.value(x.body.left))
+        return []
+
+    if all(isinstance(a.extent, int) and a.extent < _FEW_TERMS for a in nest.axes):
+        axis = None  # No axis fills a vector, as in a network's first layer.
+    vectors = vectors_for(axis, lanes, 4) if axis else None
+    at_edge = not point.spared and any(x.role is Role.MARGIN for x in probes)
+    Loops(vectors, () if at_edge else _short_axes(nest.axes, vectors)).run(point, nest.axes, copy)
+
+
+def _short_axes(axes: Sequence[Axis], vectors: Vectors | None) -> list[Axis]:
+    """The innermost loops, as far as they are quicker as straight-line copies."""
+    chosen: list[Axis] = []
+    copies = 1
+    for axis in reversed(axes):
+        lanes = vectors.lanes if vectors and axis == vectors.axis else 1
+        if not isinstance(axis.extent, int):
+            break
+        if (copies := copies * -(-axis.extent // lanes)) > _MOST_COPIES:
+            break
+        chosen += [axis] if lanes == 1 else []
+    return chosen
+
+
+def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None:
+    """As panels. Columns past the end of the last one are zeros or repeats."""
+    code, tile, (first, end) = point.code, x.tile, columns
+    over = x.storage.layouts.in_reading_order(loads_in(x.body.right), x.over)
+    point, nest, probes = enter_depth(x, point, x.body.right, over)
+    panels = (end - first + tile.columns - 1) // tile.columns
+    if not nest.axes or not _is_turned(x, x.body.right, nest, probes, nest.axes[0], [x.column]):
+        _pack_lines(x, point, nest.axes, scratch, columns, panels)
+        return
+    terms = code.constant(0), point.index(x.terms)
+    with code.loop(0, panels * tile.vectors) as strip:
+        start = strip // tile.vectors * terms[1] * tile.columns + strip % tile.vectors * tile.lanes
+
+        def store(position: Value, line: Value) -> None:
+            term = point.at(nest.axes[0], position).index(x.term)
+            code.store(code.offset(scratch, start + term * tile.columns, x.tile.operands), line)
+
+        across = x.column, (first + strip * tile.lanes, end)
+        _turn_strip(x, point, x.body.right, (nest.axes[0], terms), across, store)
+
+
+def enter_depth(
+    x: Product, point: Point, side: Expr, over: Sequence[Axis]
+) -> tuple[Point, Nest, list[Probe]]:
+    probes = bound(probes_of(x.storage, [side]), x.binding, *point.bindings)
+    nest = shape_nest(over, probes)
+    return point.bind(x.binding, *nest.bindings), nest, bound(probes, *nest.bindings)
+
+
+def _is_turned(
+    x: Product, side: Expr, nest: Nest, probes: list[Probe], read: Axis, written: Sequence[Axis]
+) -> bool:
+    """Is a side best read along `read` and transposed, when it is wanted along `written`?"""
+    if len(nest.axes) != 1 or x.tile.group > 1 or read.extent == 1:
+        return False
+    if len(loads_in(side)) * x.tile.lanes > _MOST_TURNED_LOADS:
+        return False
+    costs = [vector_cost(a, probes, 1, 1, x.storage.layouts.typical) for a in (read, *written)]
+    return costs[0] < costs[1]
+
+
+def _pack_lines(
+    x: Product, point: Point, axes: Sequence[Axis], scratch: Value, columns: Range, panels: Value
+) -> None:
+    code, right, width, (first, end) = point.code, x.body.right, x.tile.columns, columns
+    line = (_PANEL.size * x.depth + x.term // x.tile.group) * width
+    offset = (line + LANE.size) * x.tile.group + x.term % x.tile.group
+    if x.terms % x.tile.group != 0:
+        # The terms do not fill the last element of a line.
+        with code.loop(0, panels) as panel:
+            last = code.maximum(point.index(x.depth) * (panel + 1) - 1, 0)
+            zeros = code.vector([0] * width, x.tile.dtype)
+            code.store(code.offset(scratch, last * width, x.tile.dtype), zeros)
+
+    def copy(at: Point) -> list[Value]:
+        with code.loop(0, panels) as panel:
+            start = first + panel * width
+            whole = replace(at.at(x.column, start).at(_PANEL, panel), vector=x.column, lanes=width)
+            if isinstance(right, Load) and not lookups_in(right.index):
+                ahead: dict[Atom, Size] = {axis: axis.size + _TERMS_AHEAD for axis in x.over[-1:]}
+                source = x.storage.offset(right.tensor, right.index)
+                access.prefetch(whole, right.tensor, substitute(source, ahead))
+            if x.column.extent % width == 0:
+                value = whole.value(right)
+            else:
+                mask = whole.lane_numbers(DType.INT32) < (end - start).to(DType.INT32)
+                value = code.select(mask, replace(whole, mask=mask).value(right), 0)
+            access.write(whole, scratch, offset, x.tile.operands, value)
+        return []
+
+    Loops().run(point, axes, copy)
+
+
+def _turn_strip(
+    x: Product,
+    point: Point,
+    side: Expr,
+    along: tuple[Axis, Range],
+    across: tuple[Axis, Range],
+    store: Callable[[Value, Value], None],
+) -> None:
+    """Read vectors `along`, at a vector's worth of places `across`, and transpose each square.
+
+    `store(position along, line)` gets the results. Places past the end repeat the last one.
+    """
+    code, lanes = point.code, x.tile.lanes
+    (axis, (start, stop)), (other, (first, end)) = along, across
+
+    def square(at: Point) -> list[Value]:
+        places = (code.minimum(first + n, end - 1) for n in range(lanes))
+        rows = [code.splat(at.at(other, place).value(side), lanes) for place in places]
+        for n, line in enumerate(transposed(rows)):
+            position = at.loops[axis] + n
+            if at.mask is None:
+                store(position, line)
+                continue
+            with code.when(position < stop):
+                store(position, line)
+        return []
+
+    Loops(Vectors(axis, lanes, lanes)).vector_loop(point, start, stop, square, axis != x.row)

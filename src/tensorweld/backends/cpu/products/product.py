@@ -1,0 +1,120 @@
+"""A contraction as the microkernel sees it, and the operands that need no packing at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorweld.backends.cpu.elements.nests import Opaque, bound, probes_of
+from tensorweld.backends.cpu.elements.storage import Storage, row_pitch
+from tensorweld.backends.cpu.products.constants import Panels
+from tensorweld.backends.cpu.products.microkernel import Tile
+from tensorweld.ir.element import (
+    Axis,
+    Contract,
+    Load,
+    extents,
+    flatten,
+    positions,
+    spread_over,
+)
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import (
+    Atom,
+    Size,
+    as_atom,
+    atoms_of,
+    ceil_div,
+    product,
+    provably_at_most,
+    split_linear,
+)
+from tensorweld.kernel.stage import Stage
+from tensorweld.kernel.traverse import lookups_in
+
+_FEWEST_SPARSE_TERMS = 32
+
+
+@dataclass(frozen=True)
+class Product:
+    """A contraction stage within a sweep, whose loops are `row` and `column`."""
+
+    stage: Stage
+    body: Contract
+    binding: Mapping[Atom, Size]
+    tile: Tile
+    row: Axis
+    column: Axis
+    storage: Storage
+
+    @cached_property
+    def over(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.body.over if axis.extent != 1)
+
+    @cached_property
+    def terms(self) -> Size:
+        return product(extents(self.over))
+
+    @cached_property
+    def term(self) -> Size:
+        """The position among the terms."""
+        return flatten(positions(self.over), extents(self.over))
+
+    @property
+    def depth(self) -> Size:
+        return ceil_div(self.terms, self.tile.group)
+
+    @property
+    def left_pitch(self) -> Size:
+        return row_pitch(self.depth, self.tile.dtype)
+
+    @cached_property
+    def may_be_sparse(self) -> bool:
+        is_wide = provably_at_most(self.tile.block_columns, self.column.extent)
+        is_deep = provably_at_most(_FEWEST_SPARSE_TERMS, self.terms)
+        return self.stage.tensor in self.storage.traits.sparse and is_wide and is_deep
+
+    def left_in_place(self, outer: Mapping[Atom, Size]) -> tuple[Tensor, Size, Size] | None:
+        """The tensor, its first offset and its pitch, if its rows already lie in memory as rows."""
+        left, term = self.body.left, Axis("term", self.terms)
+        if not isinstance(left, Load) or left.dtype is not self.tile.operands:
+            return None
+        flat = spread_over(self.over, term.position)
+        offset = bound(probes_of(self.storage, [left]), flat, self.binding, outer)[0].size
+        step, rest = split_linear(offset, term)
+        pitch, start = split_linear(rest, self.row)
+        others = (*atoms_of(start), *atoms_of(pitch))
+        if any(atom in (term, self.row) or isinstance(atom, Opaque) for atom in others):
+            return None
+        if self.terms % self.tile.group != 0 or pitch % self.tile.group != 0:
+            return None
+        return (left.tensor, start, pitch // self.tile.group) if 1 in (step, self.terms) else None
+
+    def right_by_columns(self) -> Load | None:
+        """A variable right side, if each of its columns directly follows the last in memory."""
+        right = self.body.right
+        if not isinstance(right, Load) or right.tensor.value is not None or lookups_in(right.index):
+            return None
+        offset = self.storage.offset(right.tensor, right.index)
+        step = split_linear(offset, self.stage.axes[self.body.column])[0]
+        return right if step == self.terms and right.dtype is self.tile.operands else None
+
+    @cached_property
+    def packed_constant(self) -> tuple[Panels, Size] | None:
+        """The right side packed once, if it is a constant, and where the batch's bytes start."""
+        right = self.body.right
+        if not isinstance(right, Load) or (value := right.tensor.value) is None:
+            return None
+        column = self.stage.axes[self.body.column]
+        real = [(i, size) for i, size in zip(right.index, value.shape, strict=True) if size != 1]
+        axes = [a for i, size in real if isinstance(a := as_atom(i), Axis) and a.extent == size]
+        if len(set(axes)) != len(real) or not {*self.over, column} <= set(axes):
+            return None
+        batch = [axis for axis in axes if axis != column and axis not in self.over]
+        order = tuple(axes.index(axis) for axis in (*batch, *self.over, column))
+        sizes = product(extents(batch)), self.terms, column.extent
+        batches, terms, columns = map(self.storage.layouts.typical, sizes)
+        each = self.depth * ceil_div(columns, self.tile.columns) * self.tile.line_bytes
+        panels = Panels(right.tensor, order, (batches, terms, columns), self.tile)
+        return panels, flatten(positions(batch), extents(batch)) * each

@@ -1,0 +1,214 @@
+"""The schedule for contractions: a block of columns at a time, finished while it is in cache.
+
+Whatever the operands' expressions hold runs while they are packed, and the maps that follow run
+on the block as soon as the microkernel has written it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from tensorweld.backends.cpu.elements.point import Point
+from tensorweld.backends.cpu.elements.storage import (
+    ORIGIN,
+    ROW,
+    Storage,
+    Sweep,
+    SweepCode,
+    round_up,
+)
+from tensorweld.backends.cpu.grid import SweepShape
+from tensorweld.backends.cpu.loop_ir.values import BOOL, POINTER, Value
+from tensorweld.backends.cpu.products import sparse, windows
+from tensorweld.backends.cpu.products.blocks import Block, Part, Wanted, Windows
+from tensorweld.backends.cpu.products.epilogue import Epilogue
+from tensorweld.backends.cpu.products.microkernel import block_product, choose_tile
+from tensorweld.backends.cpu.products.packing import FIRST_ROW, pack_left, pack_right
+from tensorweld.backends.cpu.products.product import Product
+from tensorweld.backends.cpu.sweeps import ProductStages
+from tensorweld.backends.cpu.target import CACHE_LINE, Target
+from tensorweld.ir.element import (
+    Axis,
+    Contract,
+    Load,
+    extents,
+    spread_over,
+    unflatten,
+)
+from tensorweld.ir.size import (
+    Atom,
+    Size,
+    product,
+)
+from tensorweld.kernel.stage import Stage
+
+
+class ProductSweep:
+    def __init__(self, plan: ProductStages, storage: Storage, target: Target) -> None:
+        self.plan, self.storage, self.target = plan, storage, target
+        kernel = storage.kernel
+        batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
+        self.group, self.row = Axis("g", product(batch)), Axis("m", product(rows))
+        self.column = Axis("c", plan.width)
+        index = unflatten(self.group.position, batch) + unflatten(self.row.position, rows)
+        flat_row = self.group.position * self.row.extent + self.row.position
+        self.tile_row: dict[Atom, Size] = {ROW: flat_row - ORIGIN.size}
+        self.bindings: dict[Stage, dict[Atom, Size]] = {}
+        self.products: list[Product] = []
+        for stage, dim in plan.columns.items():
+            binding = self.bindings[stage] = kernel.bind_rows(stage, index)
+            binding.update(spread_over(dim, self.column.size))
+            if isinstance(body := stage.body, Contract):
+                tile = choose_tile(target, body.left.dtype, stage.tensor.dtype, plan.width)
+                x = Product(stage, body, binding, tile, self.row, self.column, storage)
+                if (packed := x.packed_constant) and packed[0].source in storage.traits.narrow:
+                    x = replace(x, tile=tile._replace(halved=tile.vectors > 1))
+                self.products.append(x)
+        self.tile = self.products[0].tile
+        first = self.products[0].stage
+        self.free_axes = [a for a in storage.inner_axes(first) if a not in plan.columns[first]]
+        self.epilogue = Epilogue(
+            plan, self.products, self.bindings, self.tile_row, self.row, self.column, storage
+        )
+        self.sweep = SweepCode(target, storage)
+        self.code = self.sweep.code
+        self.packs_right = False
+        self.private_bytes: Size = 0
+        self.private_bytes_per_row: Size = 0
+
+    def reserve(self, fixed: Size = 0, per_row: Size = 0) -> Value:
+        sweep = self.sweep
+        rows = sweep.row_end - sweep.row
+        start = sweep.size(self.private_bytes) + rows * sweep.size(self.private_bytes_per_row)
+        self.private_bytes += fixed
+        self.private_bytes_per_row += per_row
+        return self.code.offset(sweep.private, start)
+
+    def emit(self) -> Sweep:
+        sweep, code = self.sweep, self.code
+        period = sweep.size(self.row.extent)
+        group = code.constant(0) if self.group.extent == 1 else sweep.row // code.maximum(period, 1)
+        first_row = sweep.row - group * period
+        loops: dict[Atom, Value] = {ORIGIN: sweep.origin, self.group: group, FIRST_ROW: first_row}
+        repeats = product(extents(self.free_axes))
+        repeat, span = Axis("repeat", repeats), round_up(self.plan.width, self.tile.columns)
+        free = spread_over(self.free_axes, repeat.position)
+        point = Point(sweep, (self.tile_row, free), loops)
+        # To a task, the repeats of a product over its other inner axes are just more columns.
+        length, width = code.maximum(sweep.size(span), 1), sweep.size(self.plan.width)
+        stop = code.minimum(sweep.column_end, sweep.size(repeats * span))
+        numbers = (
+            (0, 1) if repeats == 1 else (sweep.column // length, (stop + length - 1) // length)
+        )
+        with code.loop(*numbers) as number:
+            start = number * length
+            columns = code.maximum(sweep.column - start, 0), code.minimum(stop - start, width)
+            self._tile(point.at(repeat, number), *columns)
+
+        costs = [x.cost for x in self.plan.stages if x.is_map] + [x.depth for x in self.products]
+        shape = SweepShape(
+            work_per_row=repeats * self.plan.width * sum(costs),
+            row_step=self.tile.rows,
+            private_bytes=self.private_bytes,
+            private_bytes_per_row=self.private_bytes_per_row,
+            columns=repeats * span,
+            column_step=self.tile.block_columns
+            if any(x.may_be_sparse for x in self.products)
+            else self.tile.columns,
+            packs_right=self.packs_right,
+        )
+        return sweep.finish("product", shape)
+
+    def _tile(self, point: Point, start: Value, last: Value) -> None:
+        sweep, code, tile = self.sweep, self.code, self.tile
+        count = sweep.row_end - sweep.row
+        rows = point.loops[FIRST_ROW], point.loops[FIRST_ROW] + count
+        blocks = [self._new_block() for _ in self.products]
+        rights = [self._right_side(x) for x in self.products]
+        lefts: dict[Hashable, list[Part]] = {}
+        marks: dict[Hashable, sparse.Marks] = {}
+        for x in self.products:
+            if (key := _left_key(x)) not in lefts:
+                lefts[key] = self._left_side(point, x, rows)
+            if x.may_be_sparse and key not in marks:
+                words = self.reserve(per_row=round_up(sparse.mark_bytes(x.depth), CACHE_LINE))
+                depth, spare = sweep.size(x.depth), self._new_block()
+                [(left, _)] = lefts[key]
+                assert isinstance(left, Block)
+                marks[key] = sparse.mark(left, count, depth, words, spare)
+
+        with code.loop(start, last, tile.block_columns) as first:
+            columns = first, code.minimum(first + tile.block_columns, last)
+            width = columns[1] - first
+            finishing = self.epilogue.blocks(point.at(self.row, rows[0]).at(self.column, first))
+            direct = (
+                finishing.get(self.products[0].stage.tensor) if self.epilogue.is_needless else None
+            )
+            for x, right, block in zip(self.products, rights, blocks, strict=True):
+                panels, upcoming = right(point, columns), self._next_source(point, x, columns[1])
+                wanted = Wanted.of(code, finishing.values() if x is self.products[-1] else ())
+                done = code.constant(0, BOOL)
+                if x.may_be_sparse:
+                    done = marks[_left_key(x)].try_product(x, panels, width, block, wanted)
+                result = direct or (block, tile.block_columns)
+                for left, height in lefts[_left_key(x)]:
+                    sizes = height, panels, width, sweep.size(x.depth), upcoming
+                    form = x.tile, isinstance(left, Windows), x.tile.widths(self.plan.width)
+                    with code.when(~done):
+                        code.call(
+                            block_product(self.target, *form), *left, *result, *wanted, *sizes
+                        )
+                    wanted = Wanted.of(code, ())
+            if not direct:
+                self.epilogue.emit(point, blocks, rows, columns)
+
+    def _new_block(self) -> Value:
+        return self.reserve(per_row=self.tile.block_columns * self.tile.dtype.itemsize)
+
+    def _next_source(self, point: Point, x: Product, column: Value) -> Value:
+        """Where the block that is packed next starts, if it is one stretch of memory."""
+        if (right := x.right_by_columns()) is None:
+            return self.code.constant(0, POINTER)
+        start = point.at(self.column, column).bind(dict.fromkeys(x.over, 0), x.binding)
+        offset = start.index(self.storage.offset(right.tensor, right.index))
+        return self.code.offset(self.sweep.base(right.tensor), offset, right.dtype)
+
+    def _left_side(self, point: Point, x: Product, rows: tuple[Value, Value]) -> list[Part]:
+        if in_place := x.left_in_place(self.tile_row):
+            tensor, start, pitch = in_place
+            step = point.index(pitch)
+            offset = point.index(start) + rows[0] * step * x.tile.group
+            first = self.code.offset(self.sweep.base(tensor), offset, x.tile.operands)
+            return [(Block(first, step), rows[1] - rows[0])]
+        scratch = self.reserve(per_row=round_up(x.left_pitch * x.tile.dtype.itemsize, CACHE_LINE))
+        if load := windows.windowed_load(x, self.tile_row):
+            tables = self.reserve(*(round_up(n, CACHE_LINE) for n in windows.table_bytes(x)))
+            return windows.list_windows(x, load, point, rows, tables, scratch)
+        pack_left(x, point, scratch, rows)
+        return [(Block(scratch, self.sweep.size(x.left_pitch)), rows[1] - rows[0])]
+
+    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
+        """A function that gives the panels for a block of columns."""
+        constant = x.packed_constant
+        self.packs_right |= constant is None
+        block_bytes = (x.depth + 1) * x.tile.block_columns * x.tile.dtype.itemsize
+        scratch = self.sweep.private if constant else self.reserve(fixed=block_bytes)
+
+        def panels(point: Point, columns: tuple[Value, Value]) -> Value:
+            if constant is None:
+                pack_right(x, point, scratch, columns)
+                return scratch
+            column_bytes = self.sweep.size(x.depth * (x.tile.line_bytes // x.tile.columns))
+            start = point.bind(x.binding).index(constant[1]) + columns[0] * column_bytes
+            return self.code.offset(self.sweep.operand(constant[0]), start)
+
+        return panels
+
+
+def _left_key(x: Product) -> Hashable:
+    """Equal for products that can share one packed left side."""
+    left = x.body.left
+    if not isinstance(left, Load):
+        return left, x.stage
+    return left.tensor, left.index, x.over, frozenset(x.binding.items()), x.may_be_sparse

@@ -1,0 +1,1 @@
+"""The schedule for maps, reductions, scans, sorts and scatters."""

@@ -1,0 +1,1 @@
+"""What runs native kernels: the thread pool, the executor and the operating system."""

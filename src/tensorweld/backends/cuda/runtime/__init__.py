@@ -1,0 +1,1 @@
+"""What runs kernels on a GPU: the driver, memory and launches."""

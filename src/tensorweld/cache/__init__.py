@@ -1,0 +1,1 @@
+"""Machine code and plans on disk."""

@@ -1,1 +1,0 @@
-"""Compiled graphs, one kind for each device."""

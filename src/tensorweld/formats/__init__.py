@@ -1,0 +1,1 @@
+"""The saved file: its container, and the graphs and plans inside."""

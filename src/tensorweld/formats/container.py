@@ -1,0 +1,199 @@
+"""The outer layer of a saved file: numbered blobs, each checksummed, and an index of them.
+
+docs/format.md describes the bytes. Blobs are read into memory rather than mapped, so that
+nothing that happens to the file later can change a model or end the process.
+"""
+
+import hashlib
+import io
+import itertools
+import json
+import os
+import struct
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tensorweld.backends.cpu.runtime import system
+from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.ir.dtype import Array
+from tensorweld.pages import pieces
+
+MAGIC = b"\x89TWELD\r\n"
+VERSION = 1
+_HEAD = struct.Struct("<8sI")
+_TAIL = struct.Struct("<Q32s")
+_SMALL_FILE_BYTES = 4 << 20
+_CHUNK_BYTES = 256 << 10
+"""Small enough to be summed while it is still in the cache."""
+_ALIGNMENT = 64
+
+
+def _pieces_of(array: Array) -> Iterator[memoryview]:
+    for _, piece in pieces(np.ascontiguousarray(array).reshape(-1).view(np.uint8)):
+        yield piece.data
+
+
+class Writer:
+    """Equal blobs are stored once. The file is complete after `finish`."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._blobs: list[tuple[int, int]] = []
+        self._written: dict[tuple[int, int], tuple[int, Array]] = {}
+        self._numbers: dict[int, tuple[int, Array]] = {}
+        self._documents: dict[str, int] = {}
+        file.write(_HEAD.pack(MAGIC, VERSION))
+
+    def add_array(self, array: Array) -> int:
+        if id(array) not in self._numbers:
+            self._numbers[id(array)] = self._add(array), array
+        return self._numbers[id(array)][0]
+
+    def _add(self, array: Array) -> int:
+        checksum = 0
+        for piece in _pieces_of(array):
+            checksum = zlib.crc32(piece, checksum)
+        summary = array.nbytes, checksum
+        if (twin := self._written.get(summary)) and _same_bytes(twin[1], array):
+            return twin[0]
+        self._written[summary] = len(self._blobs), array
+        self._blobs.append(summary)
+        self._file.writelines(_pieces_of(array))
+        return len(self._blobs) - 1
+
+    def add_bytes(self, data: bytes) -> int:
+        return self._add(np.frombuffer(data, np.uint8))
+
+    def add_document(self, name: str, document: Any) -> None:
+        self._documents[name] = self.add_bytes(_as_json(document))
+
+    def finish(self) -> None:
+        index = _as_json({"documents": self._documents, "blobs": self._blobs})
+        digest = hashlib.sha256(_HEAD.pack(MAGIC, VERSION) + index).digest()
+        self._file.write(index + _TAIL.pack(len(index), digest))
+
+
+def _same_bytes(first: Array, second: Array) -> bool:
+    pairs = zip(_pieces_of(first), _pieces_of(second), strict=True)
+    return all(np.array_equal(a, b) for a, b in pairs)
+
+
+def _as_json(document: Any) -> bytes:
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def is_container(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+class Reader:
+    """A large file stays open, so its blobs can be read later, even if it has been replaced."""
+
+    def __init__(self, source: Path | bytes) -> None:
+        self.name = repr(str(source)) if isinstance(source, Path) else "The data"
+        self._contents: bytes | int = source if isinstance(source, bytes) else self._open(source)
+        size = len(c) if isinstance(c := self._contents, bytes) else os.fstat(c).st_size
+        index = self._index(size)
+        self._documents: dict[str, int] = dict(index["documents"])
+        self._blobs: list[tuple[int, int]] = [(int(n), int(crc)) for n, crc in index["blobs"]]
+        lengths = [length for length, _ in self._blobs]
+        self._starts = list(itertools.accumulate(lengths, initial=_HEAD.size))
+        if min(lengths, default=0) < 0 or self._starts[-1] != self._index_start:
+            raise self._damaged("its index does not match its length")
+        self._loaded: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        self._unchecked = set(range(len(lengths)))
+
+    def _open(self, path: Path) -> bytes | int:
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size <= _SMALL_FILE_BYTES:
+                    return file.read(_SMALL_FILE_BYTES)
+                descriptor = os.dup(file.fileno())
+        except OSError as error:
+            raise ModelError(f"{self.name} cannot be read: {error.strerror}.") from None
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _damaged(self, how: str) -> ModelError:
+        return ModelError(f"{self.name} is truncated or altered: {how}. Copy or save it again.")
+
+    def _read_into(self, buffer: memoryview, start: int) -> None:
+        if isinstance(self._contents, bytes):
+            source = io.BytesIO(self._contents)
+            source.seek(start)
+            count = source.readinto(buffer)
+        else:
+            count = os.preadv(self._contents, [buffer], start)
+        if count != len(buffer):
+            raise self._damaged("it ends too early")
+
+    def _read(self, start: int, count: int) -> bytes:
+        self._read_into(buffer := memoryview(bytearray(count)), start)
+        return bytes(buffer)
+
+    def _index(self, size: int) -> Any:
+        head = self._read(0, min(size, _HEAD.size))
+        if not head or not MAGIC.startswith(head[: len(MAGIC)]):
+            raise ModelError(
+                f"{self.name} is not a file that Model.save wrote. An ONNX file goes to tw.compile."
+            )
+        if size < _HEAD.size + _TAIL.size:
+            raise self._damaged("it ends too early")
+        if (version := _HEAD.unpack(head)[1]) > VERSION:
+            raise UnsupportedError(
+                f"{self.name} is in version {version} of the saved format, which is newer than "
+                f"this tensorweld's version {VERSION}. Upgrade tensorweld."
+            )
+        length, digest = _TAIL.unpack(self._read(size - _TAIL.size, _TAIL.size))
+        self._index_start = size - _TAIL.size - length
+        if self._index_start < _HEAD.size:
+            raise self._damaged("its index is missing")
+        index = self._read(self._index_start, length)
+        if hashlib.sha256(head + index).digest() != digest:
+            raise self._damaged("the checksum of its index is wrong")
+        return json.loads(index)
+
+    def _check(self, number: int, chunks: Iterable[memoryview]) -> None:
+        position, checksum = self._starts[number], 0
+        for chunk in chunks:
+            self._read_into(chunk, position)
+            position, checksum = position + len(chunk), zlib.crc32(chunk, checksum)
+        if checksum != self._blobs[number][1]:
+            raise self._damaged("a checksum is wrong")
+        self._unchecked.discard(number)
+
+    def blob(self, number: int) -> Array:
+        """Aligned, read-only bytes. They are shared for as long as anybody holds them."""
+        if not 0 <= number < len(self._blobs):
+            raise ModelError(f"there is no blob {number}")
+        if (blob := self._loaded.get(number)) is None:
+            length = self._blobs[number][0]
+            blob = system.aligned_bytes(length, _ALIGNMENT)
+            starts = range(0, length, _CHUNK_BYTES)
+            self._check(number, (blob.data[n : n + _CHUNK_BYTES] for n in starts))
+            blob.flags.writeable = False
+            self._loaded[number] = blob
+        return blob
+
+    def check_the_rest(self) -> None:
+        """Check the blobs that have not been read, without keeping them."""
+        buffer = memoryview(bytearray(_CHUNK_BYTES))
+        for number in sorted(self._unchecked):
+            self._check(
+                number, (buffer[:n] for n in range(self._blobs[number][0], 0, -len(buffer)))
+            )
+
+    def has(self, name: str) -> bool:
+        return name in self._documents
+
+    def document(self, name: str) -> Any:
+        return json.loads(self.blob(self._documents[name]).tobytes())

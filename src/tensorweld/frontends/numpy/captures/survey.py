@@ -1,0 +1,328 @@
+"""What a function reads besides its array arguments: globals, closures and objects' attributes.
+
+A survey walks these at each call. Arrays that it finds become hidden arguments, and everything
+else goes into a key, so that a change is never missed.
+"""
+
+import builtins
+import dataclasses
+import sys
+import weakref
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from enum import Enum
+from functools import lru_cache, partial
+from itertools import chain
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorweld.frontends.numpy.captures.bytecode import facts_of
+from tensorweld.frontends.numpy.tracing.dispatch import Traced
+from tensorweld.frontends.numpy.tracing.location import INSTALLED
+
+_ATOMS = frozenset({type(None), bool, str, bytes, range, np.bool_})
+_UNCHANGING = (BuiltinMethodType, np.ufunc, type(np.sum), np.dtype, frozenset)
+_REFLECTION = frozenset({"getattr", "vars", "__dict__"})
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_SEQUENCES = (list, deque, UserList)
+COLLECTIONS = (*_MAPPINGS, *_SEQUENCES, set)
+_BUILTINS_WITH_STAND_INS = ("len", "type")
+
+
+@lru_cache(maxsize=4096)
+def is_library(module: str | None, home: str) -> bool:
+    """Whether a module is installed code, other than the package `home` of the jitted function."""
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package in ("tensorweld", "numpy") or (not file and package in sys.stdlib_module_names):
+        return True
+    return package != home and bool(file) and str(file).startswith(INSTALLED)
+
+
+def is_library_class(kind: type, home: str) -> bool:
+    """A class that `exec` defines in a bare namespace claims to be built in, but is not there."""
+    if kind.__module__ == "builtins" and not hasattr(builtins, kind.__name__):
+        return not any({"__weakref__", "__slots__"} & vars(base).keys() for base in kind.__mro__)
+    return is_library(kind.__module__, home)
+
+
+class Identity:
+    """A key that is equal only for the same object."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+
+class Wrapper:
+    """A callable of ours, whose `__wrapped__` a copy may replace."""
+
+    __wrapped__: Callable[..., Any]
+
+
+class Holder(NamedTuple):
+    value: Any
+    parts: dict[Any, Any]
+    can_copy: bool
+    """Whether a copy with other parts behaves as the original would."""
+
+
+class Restless(NamedTuple):
+    """A number that is read at each call. Equal numbers can be one object, so it needs a box."""
+
+    number: Any
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or issubclass(type(value), np.number)
+
+
+def _frozen(keywords: dict[str, Any] | None) -> tuple[tuple[str, Any], ...]:
+    return tuple(keywords.items()) if keywords else ()
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def is_pure_python(kind: Any) -> bool:
+    return kind.__new__ is object.__new__
+
+
+def is_held_weakly(kind: type) -> bool:
+    """Whether a survey's bindings let instances die, and so can be kept for a method's `self`."""
+    return bool(kind.__weakrefoffset__) and is_pure_python(kind) and not issubclass(kind, Wrapper)
+
+
+def _items(value: Any) -> tuple[Iterable[Any], Iterable[Any]]:
+    return (value, value.values()) if isinstance(value, _MAPPINGS) else ((), value)
+
+
+def _class_items(kind: type) -> tuple[Iterable[Any], Iterable[Any]]:
+    return (), [part for base in kind.__mro__[:-1] for part in vars(base).values()]
+
+
+def _instance_items(names: Iterable[str], value: Any) -> tuple[Iterable[Any], Iterable[Any]]:
+    own = vars(value)
+    return (type(value), *own), map(own.get, names)
+
+
+class _Unchanged:
+    """Whether `read` still finds the very same keys and parts in a value."""
+
+    def __init__(self, value: Any, read: Callable[[Any], tuple[Iterable[Any], ...]]) -> None:
+        self._value = weakref.ref(value) if is_held_weakly(type(value)) else lambda: value
+        self._read = read
+        keys, parts = map(list, read(value))
+        self._ids = list(map(id, keys + parts))
+        # So that no id is reused. The other parts have a check each, which fails once they die.
+        self._kept = keys + [part for part in parts if not is_held_weakly(type(part))]
+
+    def __call__(self) -> bool:
+        value = self._value()
+        return value is not None and list(map(id, chain(*self._read(value)))) == self._ids
+
+
+class Survey:
+    def __init__(
+        self, roots: Sequence[tuple[str, Any]], home: str, names: set[str], restless: set[str]
+    ) -> None:
+        """`names` gathers the attributes that the code mentions. Only those are followed.
+
+        A number whose label is in `restless` has changed before, and is read at each call.
+        """
+        self._home, self._names, self._restless = home, names, restless
+        known = -1
+        while known != len(names):
+            known = len(names)
+            self.leaves: list[Any] = []
+            self.found: list[Any] = []
+            """Each leaf as it appears among its holder's parts."""
+            self.labels: list[str] = []
+            self.holders: dict[int, Holder] = {}
+            self.others: list[Any] = []
+            self.settings: dict[str, Any] = {}
+            """The keys of plain values, by label, to say what changed."""
+            self.numbers: dict[str, str] = {}
+            self.bindings: list[tuple[Callable[[], Any], Any]] = []
+            self.guarded = True
+            """Whether the survey still holds for as long as its `bindings` do."""
+            self.compares_identity = False
+            self._seen: dict[int, int] = {}
+            self.keys = [self._visit(value, label) for label, value in roots]
+
+    def carried(self, later: "Survey") -> list[str]:
+        """The numbers that a trace has stepped since, and that the code also has a use for."""
+        functions = [x.value for x in self.holders.values() if type(x.value) is FunctionType]
+        facts = [facts_of(function.__code__) for function in functions]
+        names = {x for fact in facts for x in fact.stepped} & {x for f in facts for x in f.used}
+        changed = [label for label, x in later.numbers.items() if self.numbers.get(label) != x]
+        endings = tuple(name if name[0] == "[" else f".{name}" for name in names)
+        return [label for label in changed if f".{label}".endswith(endings)]
+
+    def _visit(self, value: Any, label: str) -> object:
+        kind = type(value)
+        if kind in _ATOMS or issubclass(kind, Enum):
+            return self._setting(label, (kind, value))
+        if _is_number(value) or kind is slice:
+            return self._setting(label, (kind, repr(value)))
+        if issubclass(kind, Traced):
+            return self._setting(label, kind)
+        if id(value) in self._seen:
+            return self._seen[id(value)]
+        self._seen[id(value)] = len(self._seen)
+        if kind is Restless or issubclass(kind, np.ndarray):
+            self.found.append(value)
+            self.leaves.append(value.number if kind is Restless else value)
+            self.labels.append(label)
+            return kind
+        identity, parts, spelling, can_copy = self._open(value)
+        if parts is None:
+            self.others.append(value)
+            return self._setting(label, identity)
+        self.holders[id(value)] = Holder(value, parts, can_copy)
+        keys = []
+        for name, part in parts.items():
+            inner = spelling.format(label, name)
+            if _is_number(part):
+                self.numbers[inner] = repr(part)
+                if inner in self._restless:
+                    part = parts[name] = Restless(part)
+            keys.append(self._visit(part, inner))
+        return identity, tuple(parts), tuple(keys)
+
+    def _setting(self, label: str, key: object) -> object:
+        self.settings[label] = key
+        return key
+
+    def _open(self, value: Any) -> tuple[object, dict[Any, Any] | None, str, bool]:
+        """What identifies a value, its parts, how to label them, and if a copy can stand in."""
+        kind = type(value)
+        if kind is FunctionType:
+            return self._open_function(value)
+        if kind is MethodType:
+            return kind, {"__func__": value.__func__, "__self__": value.__self__}, "{}.{}", True
+        if kind is partial:
+            parts = {"func": value.func, "args": value.args, "keywords": _frozen(value.keywords)}
+            return kind, parts, "{}.{}", True
+        if kind in (staticmethod, classmethod, property):
+            return kind, {"": value.fget if kind is property else value.__func__}, "{}{}", True
+        if isinstance(value, Wrapper):
+            own = {"__wrapped__": value.__wrapped__, **self._own_attributes(value)}
+            return (kind, vars(value).get("_static")), own, "{}", True
+        if isinstance(value, tuple):
+            return kind, dict(enumerate(value)), "{}[{}]", kind is tuple or hasattr(kind, "_make")
+        if isinstance(value, ModuleType):
+            if is_library(value.__name__, self._home):
+                return value, None, "", False
+        elif isinstance(value, type):
+            if is_library_class(value, self._home):
+                return value, None, "", False
+        elif kind is BuiltinMethodType and isinstance(value.__self__, np.ndarray | list | dict):
+            return value.__name__, {"__self__": value.__self__}, "{}", False
+        elif isinstance(value, _UNCHANGING):
+            return value, None, "", False
+        if isinstance(value, (*_MAPPINGS, *_SEQUENCES)):
+            return self._open_collection(value)
+        if isinstance(value, set):
+            self.guarded = False
+            return frozenset(value), None, "", False
+        parts = dict(self._attributes(value))
+        if kind is SimpleNamespace or not is_library_class(kind, self._home):
+            return kind, parts, "{}.{}", not isinstance(value, type)
+        by_value = isinstance(value, Hashable) and not hasattr(value, "__dict__")
+        identity = (kind, value) if by_value else Identity(value)
+        return identity, parts or None, "{}.{}", kind is ModuleType
+
+    def _open_collection(self, value: Any) -> tuple[object, Any, str, bool]:
+        parts = dict(value.items() if isinstance(value, _MAPPINGS) else enumerate(value))
+        kind = type(value)
+        self.bindings.append((_Unchanged(value, _items), True))
+        if kind is not list and kind is not dict:
+            parts |= {f".{name}": part for name, part in self._attributes(value)}
+        # A copy's attributes would still lead to the original's items.
+        can_copy = isinstance(value, list | dict) and not getattr(value, "__dict__", None)
+        return kind, parts, "{}[{!r}]", can_copy
+
+    def _open_function(self, function: FunctionType) -> tuple[object, Any, str, bool]:
+        code = function.__code__
+        parts: dict[str, Any] = {}
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        readers = {name: partial(_content, cell) for name, cell in cells}
+        module = function.__globals__.get("__name__") or ""
+        library = is_library(module, self._home)
+        # A library's closure is walked because it may be a decorator around the user's function.
+        if library and (not readers or module.startswith("tensorweld.")):
+            return function, None, "", False
+        if not library:
+            facts = facts_of(code)
+            self._names |= facts.attributes
+            self.compares_identity |= facts.compares_identity
+            for name in facts.globals:
+                if name in function.__globals__:
+                    readers[name] = partial(function.__globals__.get, name)
+                elif name in _BUILTINS_WITH_STAND_INS:
+                    parts[name] = getattr(builtins, name)
+            parts["__defaults__"] = function.__defaults__
+            parts["__kwdefaults__"] = _frozen(function.__kwdefaults__)
+        for name, read in readers.items():
+            value = parts[name] = read()
+            if not (library or isinstance(value, ModuleType)):
+                self.bindings.append((read, value))
+            if isinstance(value, type) and name != "__class__" and not library:
+                self._names.add("__init__")  # It may make an instance.
+        own = {f".{name}": part for name, part in self._own_attributes(function).items()}
+        return code, parts | own, "{1}", not own and (library or not facts.rebinds)
+
+    def _own_attributes(self, function: Any) -> dict[str, Any]:
+        """What the user has stored on a function."""
+        own = {k: v for k, v in vars(function).items() if k in self._names and k[0] != "_"}
+        self.guarded &= not own
+        return own
+
+    def _attributes(self, value: Any) -> Iterator[tuple[str, Any]]:
+        everything = dataclasses.is_dataclass(value) or not self._names.isdisjoint(_REFLECTION)
+        if isinstance(value, type):
+            self.bindings.append((_Unchanged(value, _class_items), True))
+            for base in value.__mro__:
+                if not is_library_class(base, self._home):
+                    for name, part in vars(base).items():
+                        special = name.startswith("__") and callable(part)
+                        if name in self._names or (special and name != "__init__"):
+                            yield f"{base.__name__}.{name}", part
+            return
+        own = {
+            name: part
+            for name, part in getattr(value, "__dict__", {}).items()
+            if name in self._names or name == "__wrapped__" or (everything and name[:2] != "__")
+        }
+        yield from own.items()
+        if hasattr(value, "__dict__"):
+            self.bindings.append((_Unchanged(value, partial(_instance_items, tuple(own))), True))
+        else:
+            self.guarded = False
+        if not is_library_class(type(value), self._home):
+            for base in type(value).__mro__:
+                for name in vars(base).get("__slots__", ()):
+                    self.guarded = False
+                    if name[:2] != "__" and hasattr(value, name):
+                        yield name, getattr(value, name)
+            yield "__class__", type(value)

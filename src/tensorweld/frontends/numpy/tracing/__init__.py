@@ -1,0 +1,1 @@
+"""The stand-ins for arrays and numbers, and what they record."""

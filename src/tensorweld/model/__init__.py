@@ -1,0 +1,312 @@
+"""`compile` and `load`, and the `Model` that they give."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+
+from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.formats.container import is_container
+from tensorweld.frontends import dlpack
+from tensorweld.frontends.signature import Spec, checked_hints, require_names, typical_sizes
+from tensorweld.ir.checks import SizeMismatch
+from tensorweld.ir.dtype import Array
+from tensorweld.ir.graph import Graph
+from tensorweld.limits import within_memory
+from tensorweld.model import hub, saved
+from tensorweld.model.plan_cache import PlanSlot
+from tensorweld.ops.regions import FusionPolicy
+from tensorweld.options import Options
+from tensorweld.passes.runner import Pass
+from tensorweld.pipeline import Executable, compile_graph
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.program import OnnxProgram
+    from tensorweld.report import FusionReport, Verification
+
+T = TypeVar("T")
+Feeds = Mapping[str, Any]
+Hints = Mapping[str, Sequence[int]]
+Progress = Callable[[int, int], None]
+
+
+class Model:
+    """A compiled program. Any number of threads may call it at once."""
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+
+    def __init__(self, parts: saved.Parts) -> None:
+        self._parts = parts
+        self.inputs, self.outputs = parts.inputs, parts.outputs
+        self._input_names = tuple(x.name for x in self.inputs)
+        self._output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
+        self._executable = self._latest = parts.executable
+        self._program = parts.program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (saved.as_bytes(self._parts), self._parts.options.threads)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        return f"<Model {inputs} -> {outputs}>"
+
+    def run(self, feeds: Feeds) -> dict[str, Array]:
+        """The outputs by name, in the graph's order, for the inputs by name."""
+        return dict(zip(self._output_names, self._apply(_run, feeds), strict=True))
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """The output, or a tuple of them, for inputs by position or by name."""
+        feeds = dict(zip(self._input_names, arrays, strict=False))
+        if len(feeds) < len(arrays):
+            raise InputError(f"The model takes {len(feeds)} inputs, but got {len(arrays)}.")
+        if named and (twice := feeds.keys() & named):
+            raise InputError(f"The input {min(twice)!r} is given both by position and by name.")
+        results = self._apply(_run, feeds | named)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def report(self, feeds: Feeds | None = None) -> FusionReport:
+        """What was fused, and why the rest was not. With `feeds`, the figures are for those.
+
+        A model that is compiled for each call's parameters reports on its latest plan.
+        """
+        if feeds is not None:
+            return self._apply(lambda executable, arrays: executable.report(arrays), feeds)
+        if executable := self._executable or self._latest:
+            return executable.report()
+        return self._onnx_program().plan_without_call().report()
+
+    def verify(self, feeds: Feeds) -> Verification:
+        """Compare each kernel with the reference interpreter, and name the first that differs."""
+        return self._apply(lambda executable, arrays: executable.verify(arrays), feeds)
+
+    def profile(self, feeds: Feeds) -> FusionReport:
+        """The report, with each kernel's time, GFLOP/s and GB/s on these inputs."""
+        return self._apply(lambda executable, arrays: executable.profile(arrays), feeds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph, the weights and the native code to one file, for `tw.load`."""
+        saved.save(self._parts, _as_path(path))
+
+    def _onnx_program(self) -> OnnxProgram:
+        assert self._program
+        return self._program()
+
+    def _apply(self, action: Callable[[Executable, list[Array]], T], feeds: Feeds) -> T:
+        if self._executable and type(feeds) is dict and len(feeds) == len(self.inputs):
+            arrays: list[Any] = []
+            for spec in self.inputs:
+                array = feeds.get(spec.name)
+                is_plain = type(array) is np.ndarray and array.dtype == spec.dtype
+                if not is_plain and not self._stays_on_device(array, spec):
+                    break
+                arrays.append(array)
+            else:
+                try:
+                    return action(self._executable, arrays)
+                except SizeMismatch:
+                    return self._apply_specially(action, self._checked(feeds))
+        if action is _run and isinstance(feeds, Mapping):
+            for value in feeds.values():
+                if hasattr(type(value), "__tensorweld_inline__"):
+                    return cast(T, self._inlined(value, feeds))
+        checked = self._checked(feeds)
+        if self._executable and len(checked) == len(self.inputs):
+            return self._apply(action, checked)
+        return self._apply_specially(action, checked)
+
+    def _inlined(self, traced: Any, feeds: Feeds) -> Any:
+        """Called inside `tw.jit`, the model becomes part of the caller's graph."""
+        require_names(list(feeds), self.inputs, self.inputs)
+        if not self._executable:
+            raise UnsupportedError(
+                "This model is compiled for the values of each call's inputs, which a traced "
+                "function does not have. Call it outside the jitted function."
+            )
+        operands = [feeds[name] for name in self._input_names]
+        return traced.__tensorweld_inline__(self._executable.source, operands)
+
+    def _checked(self, feeds: Feeds) -> dict[str, Array]:
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"The inputs must be a dict by name, not {type(feeds).__name__}.")
+        accepted = self.inputs
+        if feeds.keys() != set(self._input_names):
+            accepted += self._program().overridable if self._program else ()
+            require_names(list(feeds), accepted, self.inputs)
+        checked = {}
+        for spec in accepted:
+            if spec.name in feeds:
+                value = feeds[spec.name]
+                stays = self._stays_on_device(value, spec)
+                checked[spec.name] = value if stays else spec.convert(value)
+                spec.require_shape(tuple(checked[spec.name].shape))
+        return checked
+
+    def _stays_on_device(self, value: Any, spec: Spec) -> bool:
+        if self._parts.options.device == "cpu" or not dlpack.is_foreign(value):
+            return False
+        if (dtype := dlpack.dtype_of(value)) != spec.dtype:
+            raise InputError(f"{spec.name!r} has dtype {dtype}, but the model takes {spec.dtype}.")
+        return True
+
+    def _apply_specially(
+        self, action: Callable[[Executable, list[Array]], T], feeds: dict[str, Array]
+    ) -> T:
+        """Serve a call that the general plan does not fit, or say why nothing could."""
+
+        def on(executable: Executable) -> T:
+            self._latest = executable
+            return action(executable, [feeds[x.name] for x in executable.graph.inputs])
+
+        if self._program is None:
+            assert self._executable
+            return action(self._executable, list(feeds.values()))
+        program, known = self._program(), {k: dlpack.readable(v) for k, v in feeds.items()}
+        plan = program.plan_for(known, self._executable)
+        try:
+            return on(plan)
+        except SizeMismatch:  # From a subgraph, whose checks are made only when it runs.
+            return on(program.plan_for(known, concrete=True))
+
+
+def _run(executable: Executable, arrays: list[Array]) -> list[Array]:
+    return executable.run(arrays)
+
+
+def compile(
+    model: Any,
+    *,
+    shapes: Hints | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    policy: FusionPolicy = FusionPolicy.FUSABLE,
+    fuse: bool = True,
+    passes: Sequence[Pass] = (),
+    verbose: bool = False,
+    exact: bool = False,
+    progress: Progress | None = None,
+) -> Model:
+    """Compile a model to fused native kernels.
+
+    `model` is an ONNX file's path, its bytes, a `ModelProto`, "hf://owner/repo/file.onnx", a
+    `tw.Graph` or a torch `ExportedProgram`. `shapes` gives typical input shapes by name, as hints.
+    `progress(done, total)` is called as kernels compile. `Options` describes the rest.
+    """
+    options = Options(threads, device, policy, fuse, passes, verbose, exact)
+    if _is_instance(model, "torch.export", "ExportedProgram"):
+        from tensorweld.frontends.torch.export import graph_of
+
+        model = graph_of(model)
+    if isinstance(model, Graph):
+        return _compile_graph(model, options, shapes, progress)
+    return compile_onnx(model, options, shapes, progress)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the module: nothing can be of its class until it is loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _compile_graph(
+    graph: Graph, options: Options, shapes: Hints | None, progress: Progress | None
+) -> Model:
+    names = [x.name or f"input_{position}" for position, x in enumerate(graph.inputs)]
+    if len(set(names)) < len(names):
+        names = [f"{name}_{position}" for position, name in enumerate(names)]
+    inputs = list(map(Spec.of, names, graph.inputs))
+    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+    symbolic = {name: x.shape for name, x in zip(names, graph.inputs, strict=True)}
+    typical = graph.typical | typical_sizes(symbolic, checked_hints(shapes, inputs))
+    hinted = Graph(
+        graph.inputs, outputs, checks=graph.checks, size_sources=graph.size_sources, typical=typical
+    )
+    specs = tuple(inputs), tuple(map(Spec.of, outputs, outputs.values()))
+    executable = compile_graph(hinted, options, progress)
+    return Model(saved.Parts(*specs, options, lambda: hinted, executable))
+
+
+@within_memory()
+def compile_onnx(
+    source: Any,
+    options: Options,
+    shapes: Hints | None = None,
+    progress: Progress | None = None,
+    lenient: bool = False,
+) -> Model:
+    fetch = None
+    if isinstance(source, str) and source.startswith(hub.SCHEME):
+        source, fetch = hub.fetch(source), partial(hub.fetch, source)
+    elif isinstance(source, str | os.PathLike):
+        source = _as_path(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        source = bytes(source)
+    elif not _is_instance(source, "onnx", "ModelProto"):
+        raise InputError(
+            f"A {type(source).__name__} cannot be compiled. Give an ONNX file's path, its bytes, "
+            "a ModelProto, an hf:// address, a tw.Graph or a torch ExportedProgram."
+        )
+    if isinstance(source, Path) and is_container(source):
+        raise ModelError(f"{str(source)!r} is a saved model, not ONNX. Open it with tw.load.")
+
+    def build() -> saved.Parts:
+        """Only this loads the onnx package."""
+        from tensorweld.frontends.onnx.loader import load_model
+        from tensorweld.frontends.onnx.program import OnnxProgram
+
+        program = OnnxProgram(load_model(source, fetch), options, shapes, lenient)
+        slot.also_depends_on(program.model.data_files)
+        graph = program.general_graph()
+        return saved.Parts(
+            program.inputs,
+            program.output_specs(graph),
+            options,
+            (lambda: graph) if graph else None,
+            compile_graph(graph, options, progress) if graph else None,
+            lambda: program,
+            checked_hints(shapes, program.inputs),
+            lenient,
+        )
+
+    slot = PlanSlot(source, options, shapes, lenient)
+    return Model(slot.restore() or slot.keep(build()))
+
+
+@within_memory()
+def load(
+    path: str | os.PathLike[str],
+    trust: bool = False,
+    *,
+    threads: int | None = None,
+    device: str | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Open a file that `Model.save` wrote.
+
+    With `trust`, the native code in the file is run, if it was made for this kind of processor
+    by this version of tensorweld. That is like running a program: trust only your own files.
+    Otherwise the graph in the file is compiled. `device` defaults to the one that was saved.
+    """
+    source, options = _as_path(path), Options(threads, device or "cpu")
+    open_file = partial(saved.SavedFile, source, threads, device)
+    if trust is True and (parts := open_file().restored()):
+        return Model(parts)
+    slot = PlanSlot(source, options, device)
+    return Model(slot.restore() or slot.keep(open_file().compiled(progress)))
+
+
+def _unpickle(data: bytes, threads: int | None) -> Model:
+    """Whoever unpickles already trusts the data."""
+    file = saved.SavedFile(data, threads)
+    return Model(file.restored() or file.compiled())
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise InputError(f"A file's path is needed, not {path!r:.80}.")
+    return Path(os.fsdecode(path))

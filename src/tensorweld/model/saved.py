@@ -1,0 +1,182 @@
+"""A whole model in a saved file, a pickle or the plan cache. docs/format.md has the format."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from tensorweld.backends.cpu.runtime.objects import Progress
+from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.formats.container import Reader, Writer
+from tensorweld.formats.files import replacing
+from tensorweld.formats.graph_format import Decoder, Encoder, reading, typed
+from tensorweld.formats.plan_format import read_plan, write_plan
+from tensorweld.frontends.signature import Shapes, Spec
+from tensorweld.ir.dtype import DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ops.regions import FusionPolicy
+from tensorweld.options import Options
+from tensorweld.passes.runner import run_passes
+from tensorweld.pipeline import Executable, compile_graph
+from tensorweld.plan.plan import LinkedLayout
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.onnx.program import OnnxProgram
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a model is made of. What a plain call does not need is given by functions."""
+
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    options: Options
+    graph: Callable[[], Graph] | None
+    """As the front end made it. A model whose structure depends on its inputs has none."""
+    executable: Executable | None
+    program: Callable[[], OnnxProgram] | None = None
+    """Makes plans for the calls that `executable` does not fit."""
+    hints: Shapes = field(default_factory=dict)
+    lenient: bool = False
+
+
+def save(parts: Parts, path: Path) -> None:
+    if not path.name:
+        raise InputError(f"{str(path)!r} is a folder. Give the path of a file.")
+    try:
+        with replacing(path.resolve(), durable=True) as file:
+            write(parts, Writer(file))
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+
+
+def as_bytes(parts: Parts) -> bytes:
+    write(parts, Writer(file := io.BytesIO()))
+    return file.getvalue()
+
+
+def write(parts: Parts, writer: Writer) -> None:
+    options = parts.options
+    description = {
+        "inputs": list(map(_describe, parts.inputs)),
+        "outputs": list(map(_describe, parts.outputs)),
+        "device": options.device,
+        "policy": options.policy.value,
+        "fuse": bool(options.fuse),
+        "exact": bool(options.exact),
+        "shapes": parts.hints,
+        "lenient": parts.lenient,
+    }
+    writer.add_document("model", description)
+    # The user's passes are Python code, so the file gets their result, and no way around them.
+    if parts.graph:
+        graph = run_passes(parts.graph(), options.passes) if options.passes else parts.graph()
+        writer.add_document("graph", Encoder(writer).graph(graph))
+    elif options.passes:
+        raise UnsupportedError(
+            "This model is compiled at each new kind of call, with passes of your own, and "
+            "those cannot be saved. Compile it without `passes`."
+        )
+    if parts.program and not options.passes:
+        from tensorweld.frontends.onnx.portable import SourceEncoder
+
+        writer.add_document("onnx", SourceEncoder(writer).model(parts.program().model))
+    if isinstance(plan := getattr(parts.executable, "plan", None), LinkedLayout):
+        write_plan(writer, plan)
+    writer.finish()
+
+
+def _describe(spec: Spec) -> list[Any]:
+    return [spec.name, None if spec.dtype is None else spec.dtype.name, spec.shape]
+
+
+def _spec(name: str, dtype: str | None, shape: Sequence[int | str] | None) -> Spec:
+    sizes = None if shape is None else tuple(s if type(s) is str else typed(s, int) for s in shape)
+    return Spec(typed(name, str), None if dtype is None else DType(dtype).numpy, sizes)
+
+
+class SavedFile:
+    def __init__(
+        self, source: Path | bytes, threads: int | None, device: str | None = None
+    ) -> None:
+        with reading(repr(str(source)) if isinstance(source, Path) else "The data"):
+            self.reader = Reader(source)
+            model = self.reader.document("model")
+            self.options = Options(
+                threads,
+                device or model["device"],
+                FusionPolicy(model["policy"]),
+                fuse=typed(model["fuse"], bool),
+                exact=typed(model["exact"], bool),
+            )
+            self._inputs = tuple(_spec(*fields) for fields in model["inputs"])
+            self._outputs = tuple(_spec(*fields) for fields in model["outputs"])
+            self._hints: Mapping[str, Any] = dict(model["shapes"])
+            self._lenient = bool(model["lenient"])
+            if not self.reader.has("graph") and not self.reader.has("onnx"):
+                raise ModelError("it has no graph")
+
+    def restored(self) -> Parts | None:
+        """The model on the file's own native code, if that suits this process."""
+        with reading(self.reader.name):
+            plan = self.options.device == "cpu" and read_plan(self.reader, self.options.threads)
+        if not plan:
+            return None
+        self.reader.check_the_rest()
+        graph = cache(self._graph)
+        return self._parts(graph, cast(Executable, _Restored(plan, graph, self.options)))
+
+    def compiled(self, progress: Progress | None = None) -> Parts:
+        graph = self._graph() if self.reader.has("graph") else None
+        self.reader.check_the_rest()
+        if graph is None:
+            return self._parts(None, None)
+        # Type rules cannot foresee every attribute that no front end would write.
+        with reading(self.reader.name):
+            return self._parts(lambda: graph, compile_graph(graph, self.options, progress))
+
+    def _parts(self, graph: Callable[[], Graph] | None, executable: Executable | None) -> Parts:
+        program = cache(self._program) if self.reader.has("onnx") else None
+        specs = self._inputs, self._outputs
+        return Parts(*specs, self.options, graph, executable, program, self._hints, self._lenient)
+
+    def _graph(self) -> Graph:
+        with reading(self.reader.name):
+            graph = Decoder(self.reader).graph(self.reader.document("graph"))
+            if [x.dtype.numpy for x in graph.inputs] != [spec.dtype for spec in self._inputs]:
+                raise ModelError("its graph does not take its inputs")
+            if graph.output_names != tuple(dict.fromkeys(spec.name for spec in self._outputs)):
+                raise ModelError("its graph does not give its outputs")
+            return graph
+
+    def _program(self) -> OnnxProgram:
+        from tensorweld.frontends.onnx.portable import SourceDecoder
+        from tensorweld.frontends.onnx.program import OnnxProgram
+
+        with reading(self.reader.name):
+            model = SourceDecoder(self.reader).model(self.reader.document("onnx"))
+            program = OnnxProgram(model, self.options, self._hints, self._lenient)
+            outputs = [[x.name for x in xs] for xs in (model.graph.outputs, self._outputs)]
+            if program.inputs != self._inputs or outputs[0] != outputs[1]:
+                raise ModelError("its ONNX graph has other inputs or outputs")
+            return program
+
+
+class _Restored:
+    """Stands in for an `Executable`. Only a report and the like make it compile a real one."""
+
+    def __init__(self, plan: LinkedLayout, graph: Callable[[], Graph], options: Options) -> None:
+        self.plan, self.run = plan, plan.run
+        self._graph = graph
+        self._whole = cache(lambda: compile_graph(graph(), options))
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole(), name)

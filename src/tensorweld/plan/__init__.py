@@ -1,0 +1,1 @@
+"""What runs a fused graph on any device: steps, lifetimes, sizes, control flow and variants."""

@@ -1,1 +1,0 @@
-"""Runs compiled programs: the plan, its memory, the thread pool, the cache and saved files."""
