@@ -37,10 +37,11 @@ def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], P
         own = dict(zip(first_tensors, tensors, strict=True))
 
         def buffer(x: Operand) -> Tensor | Size:
+            if isinstance(x, Size):
+                return x
             if isinstance(x, Panels):
                 return constants.packed(x._replace(source=own[x.source]))
-            if not isinstance(x, Tensor):
-                return x
+            assert isinstance(x, Tensor)
             x = own[x]
             if x.value is None:
                 return buffers.get(x, x)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER, Value
-from tensorweld.backends.cpu.products.constants import Panels
 from tensorweld.backends.cpu.program import SWEEP_PARAMETERS
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.dtype import DType
@@ -100,7 +99,14 @@ class Storage:
         return replace(self, scratch={**self.scratch, **more})
 
 
-Operand: TypeAlias = Tensor | Panels | Size
+class Packed(Protocol):
+    """A constant in a layout of a schedule's own."""
+
+    @property
+    def source(self) -> Tensor: ...
+
+
+Operand: TypeAlias = Tensor | Packed | Size
 
 
 class Sweep(NamedTuple):

@@ -17,7 +17,16 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from tensorweld.backends.cpu.loop_ir.values import BOOL, INT32, INT64, POINTER, Number, Type, Value
+from tensorweld.backends.cpu.loop_ir.values import (
+    BOOL,
+    INT32,
+    INT64,
+    POINTER,
+    Argument,
+    Number,
+    Type,
+    Value,
+)
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import DType
 
@@ -387,11 +396,11 @@ class Code:
 
     # Control
 
-    def call(self, callee: Function | Value | str, *operands: Number) -> None:
-        """Call one of our functions, a pointer, or a symbol of the process. Ints are 64 bits."""
+    def call(self, callee: Function | Value | str, *operands: Argument) -> None:
+        """Call one of our functions, a pointer, or a symbol of the process."""
         self._do(self._invocation(callee, None, operands))
 
-    def call_for(self, returns: Type, callee: Function | Value | str, *operands: Number) -> Value:
+    def call_for(self, returns: Type, callee: Function | Value | str, *operands: Argument) -> Value:
         return self._effect(returns, self._invocation(callee, returns, operands))
 
     def address_of(self, callee: Function) -> Value:
@@ -399,10 +408,15 @@ class Code:
         self._declarations.setdefault(callee.name, f"declare void @{callee.name}()")
         return Value(self, POINTER, f"@{callee.name}", 0)
 
+    def _arguments(self, x: Argument) -> list[Value]:
+        if isinstance(x, tuple):
+            return [value for field in x for value in self._arguments(field)]
+        return [x if isinstance(x, Value) else self.constant(x)]
+
     def _invocation(
-        self, callee: Function | Value | str, returns: Type | None, operands: Sequence[Number]
+        self, callee: Function | Value | str, returns: Type | None, operands: Argument
     ) -> str:
-        values = [x if isinstance(x, Value) else self.constant(x) for x in operands]
+        values = self._arguments(operands)
         if isinstance(callee, Value):
             return f"call {_spell(returns)} {callee.text}({_typed(*values)})"
         if isinstance(callee, Function):

@@ -91,3 +91,5 @@ class Value:
 
 
 Number: TypeAlias = Value | int | float
+Argument: TypeAlias = "Number | tuple[Argument, ...]"
+"""Of a call. An int is 64 bits, and a record is passed as its fields."""

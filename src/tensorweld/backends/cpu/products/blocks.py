@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
 from tensorweld.backends.cpu.loop_ir.code import Code
-from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER, Number, Value
-from tensorweld.backends.cpu.target import CACHE_LINE
+from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER, Number, Type, Value
+from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.dtype import DType
 
 _WORD = DType.INT64
+Pointer: TypeAlias = Annotated[Value, POINTER]
 
 
 class Block(NamedTuple):
     """Rows that are evenly spaced. The pitch is in elements."""
 
-    start: Value
+    start: Pointer
     pitch: Value
 
     def at(self, row: Number, column: Number, dtype: DType) -> Block:
@@ -42,9 +43,9 @@ class Block(NamedTuple):
 class Windows(NamedTuple):
     """Rows that start anywhere and have their terms at the same offsets, as a convolution's do."""
 
-    rows: Value
+    rows: Pointer
     """Two words for each: its address, and the row of the result that it gives."""
-    terms: Value
+    terms: Pointer
     """A word for each, in bytes."""
 
     def at(self, row: Number, column: Number, dtype: DType) -> Windows:
@@ -79,7 +80,7 @@ class Windows(NamedTuple):
 class Wanted(NamedTuple):
     """A table of the blocks that will be needed next, from a row and a column of theirs on."""
 
-    table: Value
+    table: Pointer
     words: Value
     row: Value
     column: Value
@@ -107,15 +108,27 @@ class Wanted(NamedTuple):
                     code.prefetch(corner.at(line, column, dtype).start, nearness=2)
 
 
-Part: TypeAlias = tuple[Block | Windows, Value]
+Left: TypeAlias = Block | Windows
+Part: TypeAlias = tuple[Left, Value]
 """Some rows of a left side, and their count."""
 _Record = TypeVar("_Record", bound=NamedTuple)
-FIELDS = {
-    Block: (POINTER, INT64),
-    Windows: (POINTER, POINTER),
-    Wanted: (POINTER, INT64, INT64, INT64),
-}
 
 
-def take(record: type[_Record], parameters: Iterator[Value]) -> _Record:
-    return record._make(itertools.islice(parameters, len(record._fields)))
+def receive(
+    target: Target, record: type[_Record], windows: bool = False, returns: Type | None = None
+) -> tuple[Code, _Record]:
+    """Begin a function that is called with a record. A field is an int64 unless it says more."""
+
+    def fill(kind: Any, parameter: Callable[[Type], object]) -> Any:
+        if kind in (Value, Pointer):
+            return parameter(INT64 if kind is Value else POINTER)
+        if kind == Left:
+            kind = Windows if windows else Block
+        fields = get_type_hints(kind, include_extras=True).values()
+        return kind._make(fill(field, parameter) for field in fields)
+
+    types: list[Type] = []
+    fill(record, types.append)
+    code = Code(target, types, returns)
+    given = iter(code.parameters)
+    return code, fill(record, lambda _: next(given))

@@ -12,8 +12,8 @@ from functools import cache
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
-from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER, Type, Value
-from tensorweld.backends.cpu.products.blocks import FIELDS, Block, Wanted, Windows, take
+from tensorweld.backends.cpu.loop_ir.values import POINTER, Type, Value
+from tensorweld.backends.cpu.products.blocks import Block, Left, Pointer, Wanted, receive
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size
@@ -113,26 +113,35 @@ _PAIRWISE = {
 }
 
 
+class _Strip(NamedTuple):
+    """Tiles of rows, one below another, to multiply by a panel."""
+
+    left: Left
+    result: Block
+    wanted: Wanted
+    panel: Pointer
+    panel_bytes: Value
+    ahead: Pointer
+    """Prefetched from here on, `ahead_step` bytes for every two terms."""
+    ahead_step: Value
+    tiles: Value
+    depth: Value
+    resume: Value
+    """Whether to add what the result held."""
+
+
 @cache
 def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> Function:
-    """Multiplies `count` tiles of rows by the first `vectors` of the panels' columns.
-
-    It adds what the result held if `resume`. On the way it prefetches the wanted blocks, and from
-    `ahead` on, a step for every two terms.
-    """
-    kind: type[Block | Windows] = Windows if windows else Block
-    records = *FIELDS[kind], *FIELDS[Block], *FIELDS[Wanted]
-    code = Code(target, [*records, POINTER, INT64, POINTER, INT64, INT64, INT64, INT64])
-    given = iter(code.parameters)
-    left, result, wanted = take(kind, given), take(Block, given), take(Wanted, given)
-    panel, panel_bytes, ahead, ahead_step, count, depth, resume = given
+    """Multiplies a `_Strip`, by the first `vectors` of its panels' columns."""
+    code, strip = receive(target, _Strip, windows)
+    left, result, depth = strip.left, strip.result, strip.depth
     dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
-    starts = [panel_bytes * n for n in range(-(-vectors // tile.vectors))]
-    coming = code.variable(ahead)
+    starts = [strip.panel_bytes * n for n in range(-(-vectors // tile.vectors))]
+    coming = code.variable(strip.ahead)
     sums = [[code.variable(0, vector) for _ in range(vectors)] for _ in range(tile.rows)]
 
     def step(rows: Sequence[Value], k: Value, extra: int) -> None:
-        line = code.offset(code.offset(panel, k * tile.line_bytes), extra * tile.line_bytes)
+        line = code.offset(code.offset(strip.panel, k * tile.line_bytes), extra * tile.line_bytes)
         weights = [x for start in starts for x in load_line(code, tile, code.offset(line, start))]
         offset = left.term_offset(k, extra, dtype)
         for row, totals in zip(rows, sums, strict=True):
@@ -151,13 +160,13 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
                 if extra % 2 == 0:
                     for start in starts:
                         code.prefetch(code.offset(coming.get(), start), nearness=2)
-                    coming.set(code.offset(coming.get(), ahead_step))
+                    coming.set(code.offset(coming.get(), strip.ahead_step))
                 step(rows, k, extra)
         with code.loop(whole, end) as k:
             step(rows, k, 0)
 
-    with code.loop(0, count * tile.rows, tile.rows) as top:
-        wanted.prefetch(top, tile.rows, vectors * tile.lanes, dtype)
+    with code.loop(0, strip.tiles * tile.rows, tile.rows) as top:
+        strip.wanted.prefetch(top, tile.rows, vectors * tile.lanes, dtype)
         with code.loop(0, code.maximum(depth, 1), RUN) as first:
             run(top, first, code.minimum(first + RUN, depth))
             corner = Block(code.pinned(left.results(result, top, dtype).start), result.pitch)
@@ -167,7 +176,7 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
                 for row, totals in zip(rows, sums, strict=True)
                 for n, total in enumerate(totals)
             ]
-            with code.when((resume | first).differs(0)):
+            with code.when((strip.resume | first).differs(0)):
                 for address, total in cells:
                     total.set(code.load(address, vector) + total.get())
             for address, total in cells:
@@ -175,22 +184,27 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
     return code.finish(f"tile{tile.rows}x{vectors * tile.lanes}")
 
 
+class BlockProduct(NamedTuple):
+    """Rows to multiply by a block of columns."""
+
+    left: Left
+    result: Block
+    """Whole vectors are written, so it needs room for them."""
+    wanted: Wanted
+    rows: Value
+    panels: Pointer
+    columns: Value
+    depth: Value
+    upcoming: Pointer
+    """As many bytes as the panels hold are prefetched from here, or if null, the next panel."""
+
+
 @cache
 def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[int]) -> Function:
-    """`(*left, *result, *wanted, rows, panels, columns, depth, upcoming)`.
-
-    The columns fill as many vectors of each panel as one of `widths`. Whole vectors are written,
-    so the result needs room for them. As many bytes as the panels hold are prefetched: from
-    `upcoming`, or if it is null, the next panel's. So are the `wanted` blocks, which would
-    otherwise be waited for afterwards.
-    """
-    kind: type[Block | Windows] = Windows if windows else Block
-    records = *FIELDS[kind], *FIELDS[Block], *FIELDS[Wanted]
-    code = Code(target, [*records, INT64, POINTER, INT64, INT64, POINTER])
-    given = iter(code.parameters)
-    left, result, wanted = take(kind, given), take(Block, given), take(Wanted, given)
-    rows, panels, columns, depth, upcoming = given
-    vectors = (columns + tile.lanes - 1) // tile.lanes
+    """Multiplies a `BlockProduct` whose columns fill one of `widths` vectors of each panel."""
+    code, job = receive(target, BlockProduct, windows)
+    rows, depth = job.rows, job.depth
+    vectors = (job.columns + tile.lanes - 1) // tile.lanes
     panel_count = (vectors + tile.vectors - 1) // tile.vectors
     dtype, line_bytes = tile.dtype, tile.line_bytes
     # A tile of one or two rows cannot hide the multiplier's latency. So rows are shared evenly,
@@ -215,22 +229,26 @@ def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[i
                 code.select(is_last, panel_count * depth, k + length),
             )
             ahead = code.select(
-                upcoming.equals(0),
-                code.offset(panels, following * line_bytes),
-                code.offset(upcoming, (k * panel_count + number * length) * line_bytes),
+                job.upcoming.equals(0),
+                code.offset(job.panels, following * line_bytes),
+                code.offset(job.upcoming, (k * panel_count + number * length) * line_bytes),
             )
             # First the taller tiles, if there are any, and then the rest.
             with code.loop(taller.equals(0).to(DType.INT64), 2) as part:
                 is_taller = part.equals(0)
                 done, height = code.select(is_taller, 0, taller), short + is_taller.to(DType.INT64)
                 row, resume = done * (short + 1), k.differs(0).to(DType.INT64)
-                arguments = (
-                    *left.at(row, k, dtype),
-                    *left.results(result, row, dtype).at(0, column, dtype),
-                    *wanted.only_if(is_last)._replace(row=row, column=column),
-                    *(code.offset(panels, start * line_bytes), depth * line_bytes),
-                    *(code.offset(ahead, done * (length >> 1) * ahead_step), ahead_step),
-                    *(code.select(is_taller, taller, tiles - taller), length, resume),
+                strip = _Strip(
+                    left=job.left.at(row, k, dtype),
+                    result=job.left.results(job.result, row, dtype).at(0, column, dtype),
+                    wanted=job.wanted.only_if(is_last)._replace(row=row, column=column),
+                    panel=code.offset(job.panels, start * line_bytes),
+                    panel_bytes=depth * line_bytes,
+                    ahead=code.offset(ahead, done * (length >> 1) * ahead_step),
+                    ahead_step=ahead_step,
+                    tiles=code.select(is_taller, taller, tiles - taller),
+                    depth=length,
+                    resume=resume,
                 )
                 chosen = code.constant(0, POINTER)
                 for count, width in forms:
@@ -238,5 +256,5 @@ def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[i
                     fits = height.equals(count) & filled.equals(width)
                     chosen = code.select(fits, code.address_of(function), chosen)
                 with code.when(rows > 0):
-                    code.call(chosen, *arguments)
+                    code.call(chosen, strip)
     return code.finish("block_product")

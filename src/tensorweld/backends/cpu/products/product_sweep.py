@@ -23,7 +23,7 @@ from tensorweld.backends.cpu.loop_ir.values import BOOL, POINTER, Value
 from tensorweld.backends.cpu.products import sparse, windows
 from tensorweld.backends.cpu.products.blocks import Block, Part, Wanted, Windows
 from tensorweld.backends.cpu.products.epilogue import Epilogue
-from tensorweld.backends.cpu.products.microkernel import block_product, choose_tile
+from tensorweld.backends.cpu.products.microkernel import BlockProduct, block_product, choose_tile
 from tensorweld.backends.cpu.products.packing import FIRST_ROW, pack_left, pack_right
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.backends.cpu.sweeps import ProductStages
@@ -136,7 +136,7 @@ class ProductSweep:
                 depth, spare = sweep.size(x.depth), self._new_block()
                 [(left, _)] = lefts[key]
                 assert isinstance(left, Block)
-                marks[key] = sparse.mark(left, count, depth, words, spare)
+                marks[key] = sparse.mark(sparse.Terms(left, count, depth, words), spare)
 
         with code.loop(start, last, tile.block_columns) as first:
             columns = first, code.minimum(first + tile.block_columns, last)
@@ -151,14 +151,13 @@ class ProductSweep:
                 done = code.constant(0, BOOL)
                 if x.may_be_sparse:
                     done = marks[_left_key(x)].try_product(x, panels, width, block, wanted)
-                result = direct or (block, tile.block_columns)
+                result = direct or Block(block, code.constant(tile.block_columns))
+                depth, widths = sweep.size(x.depth), x.tile.widths(self.plan.width)
                 for left, height in lefts[_left_key(x)]:
-                    sizes = height, panels, width, sweep.size(x.depth), upcoming
-                    form = x.tile, isinstance(left, Windows), x.tile.widths(self.plan.width)
+                    job = BlockProduct(left, result, wanted, height, panels, width, depth, upcoming)
+                    multiply = block_product(self.target, x.tile, isinstance(left, Windows), widths)
                     with code.when(~done):
-                        code.call(
-                            block_product(self.target, *form), *left, *result, *wanted, *sizes
-                        )
+                        code.call(multiply, job)
                     wanted = Wanted.of(code, ())
             if not direct:
                 self.epilogue.emit(point, blocks, rows, columns)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Type, Value
-from tensorweld.backends.cpu.products.blocks import FIELDS, Block, Wanted, take
+from tensorweld.backends.cpu.products.blocks import Block, Pointer, Wanted, receive
 from tensorweld.backends.cpu.products.microkernel import RUN, Tile, load_line
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
@@ -34,47 +34,60 @@ def mark_bytes(depth: Size) -> Size:
     return 8 * ceil_div(depth, _SPAN)
 
 
-class Marks(NamedTuple):
-    """A left side whose nonzero terms have been found."""
+class Terms(NamedTuple):
+    """A left side, with room for a bit for each term, as [span, row]."""
 
     left: Block
     rows: Value
     depth: Value
-    words: Value
+    marks: Pointer
+
+
+class _SparseProduct(NamedTuple):
+    """Marked terms to multiply by a whole block of columns."""
+
+    terms: Terms
+    wanted: Wanted
+    panels: Pointer
+    result: Pointer
+    spare: Pointer
+    """As large as the result, for the sums of each run after the first."""
+
+
+class Marks(NamedTuple):
+    """A left side whose nonzero terms have been found."""
+
+    terms: Terms
     nonzeros: Value
     spare: Value
-    """Room for a block of results."""
 
     def try_product(
         self, x: Product, panels: Value, width: Value, result: Value, wanted: Wanted
     ) -> Value:
         """Multiply by a block of columns if that pays and is safe, and tell whether it did."""
-        code, tile = panels.code, x.tile
+        code, tile, rows, depth = panels.code, x.tile, self.terms.rows, self.terms.depth
         # Fewer than eight accumulators cannot hide the multiplier's latency.
         share = _BREAK_EVEN * min(tile.block_columns // tile.lanes, 8) / 8
-        are_few = self.nonzeros * 100 < self.rows * self.depth * round(100 * share)
+        are_few = self.nonzeros * 100 < rows * depth * round(100 * share)
         goes = code.variable(are_few & width.equals(tile.block_columns))
         if not x.packed_constant:  # Zero times infinity is not zero.
-            goes.set(goes.get() & (self.rows >= _ROWS_TO_CHECK))
+            goes.set(goes.get() & (rows >= _ROWS_TO_CHECK))
             with code.when(goes.get()):
-                goes.set(code.call_for(BOOL, _all_finite(code.target, tile), panels, self.depth))
+                goes.set(code.call_for(BOOL, _all_finite(code.target, tile), panels, depth))
         with code.when(goes.get()):
-            sides = self.rows, self.words, panels, self.depth, result, self.spare
-            code.call(_sparse_product(code.target, tile), *self.left, *wanted, *sides)
+            job = _SparseProduct(self.terms, wanted, panels, result, self.spare)
+            code.call(_sparse_product(code.target, tile), job)
         return goes.get()
 
 
-def mark(left: Block, rows: Value, depth: Value, words: Value, spare: Value) -> Marks:
-    code = rows.code
-    nonzeros = code.call_for(INT64, _mark_nonzeros(code.target), *left, rows, depth, words)
-    return Marks(left, rows, depth, words, nonzeros, spare)
+def mark(terms: Terms, spare: Value) -> Marks:
+    return Marks(terms, spare.code.call_for(INT64, _mark_nonzeros(spare.code.target), terms), spare)
 
 
 @cache
 def _mark_nonzeros(target: Target) -> Function:
-    """`(*left, rows, depth, marks)` writes a bit for each term, as [span, row], and counts them."""
-    code = Code(target, [POINTER, INT64, INT64, INT64, POINTER], INT64)
-    left, (rows, depth, marks) = Block(*code.parameters[:2]), code.parameters[2:]
+    """Marks the nonzero `Terms`, and counts them."""
+    code, (left, rows, depth, marks) = receive(target, Terms, returns=INT64)
     count, whole = code.variable(0), depth & -_SPAN
 
     def mark_span(row: Value, k: Value, mask: Value | None) -> None:
@@ -107,15 +120,8 @@ def _all_finite(target: Target, tile: Tile) -> Function:
 
 @cache
 def _sparse_product(target: Target, tile: Tile) -> Function:
-    """`(*left, *wanted, rows, marks, panels, depth, result, spare)`, for a whole block of columns.
-
-    `spare` is as large as the result, and holds the sums of each run after the first.
-    """
-    records = *FIELDS[Block], *FIELDS[Wanted]
-    code = Code(target, [*records, INT64, POINTER, POINTER, INT64, POINTER, POINTER])
-    given = iter(code.parameters)
-    left, wanted = take(Block, given), take(Wanted, given)
-    rows, marks, panels, depth, result, spare = given
+    code, job = receive(target, _SparseProduct)
+    (left, rows, depth, marks), panels, result = job.terms, job.panels, job.result
     vector, width = Type(_F32, tile.lanes), tile.block_columns
     starts = [depth * (n * tile.line_bytes) for n in range(width // tile.columns)]
     sums = {column: code.variable(0, vector) for column in range(0, width, tile.lanes)}
@@ -139,14 +145,14 @@ def _sparse_product(target: Target, tile: Tile) -> Function:
 
     with code.loop(0, depth, _SPAN) as k:
         is_last, end = k + _SPAN >= depth, k + _SPAN
-        totals = code.select(k < RUN, result, spare)
+        totals = code.select(k < RUN, result, job.spare)
         joins = (k >= RUN) & (is_last | (end % RUN).equals(0))
         lines = [code.pinned(code.offset(panels, x + k * tile.line_bytes)) for x in starts]
         ahead = code.offset(
             panels, code.select(is_last, depth * len(starts), end) * tile.line_bytes
         )
         with code.loop(0, rows) as row:
-            wanted.only_if(is_last).prefetch(row, 1, width, _F32)
+            job.wanted.only_if(is_last).prefetch(row, 1, width, _F32)
             with code.loop(row * share, code.minimum((row + 1) * share, _SPAN)) as line:
                 for start in starts:
                     for part in range(0, tile.line_bytes, CACHE_LINE):
