@@ -10,6 +10,7 @@ import tensorweld as tw
 from tensorweld.backends.cpu.loop_ir import llvm
 from tensorweld.backends.cpu.runtime import objects
 from tensorweld.cache import store as cache
+from tensorweld.formats import fingerprints
 from tensorweld.frontends.onnx import loader
 from tests.serving.models import dense_in_numpy, output_of, proto, rows, run_script, weights
 
@@ -69,7 +70,7 @@ def test_options_have_their_own_entries_and_share_kernels(source, work):
 def test_changed_weights_are_seen_even_with_the_old_time(
     source, monkeypatch, hashed_up_to, external
 ):
-    monkeypatch.setattr(cache, "_SMALL_FILE_BYTES", hashed_up_to)
+    monkeypatch.setattr(fingerprints, "_SMALL_FILE_BYTES", hashed_up_to)
     onnx.save(proto(), source, save_as_external_data=external, location="data", size_threshold=0)
     assert_right(tw.compile(source))
     holder = source.with_name("data") if external else source
@@ -105,6 +106,7 @@ def test_a_kill_during_a_write_leaves_the_old_entry(folder):
     cache.Entry(cache.KERNELS, "key").write(b"old")
     script = """
         from tensorweld.cache import store as cache
+        del os.O_TMPFILE
         with cache.Entry(cache.KERNELS, "key").writing() as file:
             file.write(b"new" * 100_000)
             os.kill(os.getpid(), 9)

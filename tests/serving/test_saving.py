@@ -131,15 +131,6 @@ def test_a_kill_during_a_save_leaves_the_old_file(saved):
     assert saved.read_bytes() == before
 
 
-def test_a_loaded_model_outlives_its_file(saved, monkeypatch):
-    monkeypatch.setattr(container, "_SMALL_FILE_BYTES", 0)
-    model = tw.load(saved, trust=True)
-    tw.compile(proto(seed=1)).save(saved)
-    saved.unlink()
-    np.testing.assert_allclose(model(rows(4)), dense_in_numpy(rows(4)), rtol=1e-5)
-    assert model.verify({"x": rows(4)}).ok
-
-
 def test_the_results_of_users_passes_and_ops_are_saved(tmp_path):
     @tw.custom_op
     def cube(x):

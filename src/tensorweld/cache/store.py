@@ -8,20 +8,24 @@ import hashlib
 import os
 import re
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 from tensorweld.backends.cpu.runtime import system
-from tensorweld.formats.files import PARTIAL, replacing
+from tensorweld.cache import privacy
+from tensorweld.formats.files import PARTIAL, Draft
 
 KERNELS, PLANS = KINDS = "kernels", "plans"
 _DEFAULT_MEGABYTES = 8192
 _DIGEST_BYTES = 32
 _OWN_NAME = re.compile(rf"[0-9a-f]{{64}}|\.[0-9a-f]{{64}}\.[0-9a-f]+\{PARTIAL}")
 _ABANDONED_SECONDS = 3600
-_SMALL_FILE_BYTES = 1 << 20
 _TRIMS_PER_FILL = 2000
+_warned_of: set[Path] = set()
 
 
 def folder() -> Path:
@@ -42,22 +46,52 @@ class Entry:
     """One file of the cache, named after all that its contents depend on."""
 
     def __init__(self, kind: str, *key: object) -> None:
-        self._key = hashlib.sha256(repr(key).encode()).digest()
-        self.path = folder() / kind / self._key.hex()
+        self._key = repr(key).encode()
+        self._name = hashlib.sha256(self._key).digest()
+        self.path = Path(os.path.realpath(folder() / kind), self._name.hex())
+
+    def open(self) -> BinaryIO:
+        """Raises OSError if there is no such entry, or if somebody else could have written it."""
+        self._refuse(privacy.exposed_part(self.path.parent))
+        file = os.fdopen(os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+        if privacy.is_exposed(os.fstat(file.fileno())):
+            file.close()
+            self._refuse(self.path)
+        with contextlib.suppress(OSError):
+            os.utime(file.fileno())  # Marks it as used.
+        return file
+
+    def _refuse(self, exposed: Path | None) -> None:
+        if exposed is None:
+            return
+        if folder() not in _warned_of:
+            _warned_of.add(folder())
+            warnings.warn(
+                f"tensorweld does not use what is cached at {str(exposed)!r}, because other users "
+                "own it or can write to it, and could have it run their code. Make it yours alone, "
+                "or set TENSORWELD_CACHE_DIR to a private folder.",
+                stacklevel=1,
+            )
+        raise PermissionError(exposed)
 
     def read(self) -> bytes | None:
         try:
-            stored = self.path.read_bytes()
+            with self.open() as file:
+                stored = file.read()
         except OSError:
             return None
-        self.mark_used()
-        digest, contents = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        return contents if digest == self._digest(contents) else None
+        digest, masked = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        return self._masked(masked) if digest == self._digest(masked) else None
 
     def write(self, contents: bytes) -> None:
         if capacity():
             with contextlib.suppress(OSError), self.writing() as file:
-                file.write(self._digest(contents) + contents)
+                file.write(self._digest(masked := self._masked(contents)) + masked)
+
+    def _masked(self, contents: bytes) -> bytes:
+        """Code holds a model's single numbers, so it is legible only with the key, never stored."""
+        mask = hashlib.shake_256(self._key).digest(len(contents))
+        return (np.frombuffer(contents, np.uint8) ^ np.frombuffer(mask, np.uint8)).tobytes()
 
     def _digest(self, contents: bytes) -> bytes:
         return hashlib.sha256(self._key + contents).digest()
@@ -65,18 +99,17 @@ class Entry:
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
         """For contents that carry their own checksums."""
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(self.path) as file:
-            yield file
-            size = file.tell()
+        self._refuse(privacy.exposed_part(self.path.parent))
+        privacy.make_private(self.path.parent)
+        self._refuse(privacy.exposed_part(self.path.parent))  # Another may have made it first.
+        with Draft(self.path, 0o600) as draft:
+            yield draft.file
+            size = draft.file.tell()
+            draft.publish()
         # Listing the cache takes a while, so a write does it with a chance that grows with its
         # size. The key serves as the dice.
-        if int.from_bytes(self._key[:8]) / 2**64 * capacity() <= size * _TRIMS_PER_FILL:
+        if int.from_bytes(self._name[:8]) / 2**64 * capacity() <= size * _TRIMS_PER_FILL:
             trim(capacity())
-
-    def mark_used(self) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self.path)
 
 
 class Stored(NamedTuple):
@@ -104,15 +137,3 @@ def trim(most_bytes: int) -> None:
                 path.unlink()
         else:
             room -= nbytes
-
-
-def fingerprint(path: Path) -> str:
-    """Text that changes whenever the file does. A large file is not read for it."""
-    status = path.stat()
-    if status.st_size <= _SMALL_FILE_BYTES:
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-    # A second change within one tick of the file system's clock would not show, so let it pass.
-    tick = 0.02 if status.st_ctime_ns % 10**9 else 2
-    if 0 <= (age := time.time() - status.st_ctime) < tick:
-        time.sleep(tick - age)
-    return repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))

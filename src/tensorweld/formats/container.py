@@ -1,16 +1,16 @@
 """The outer layer of a saved file: numbered blobs, each checksummed, and an index of them.
 
-docs/format.md describes the bytes. Blobs are read into memory rather than mapped, so that
-nothing that happens to the file later can change a model or end the process.
+docs/format.md describes the bytes. Blobs are copied rather than mapped, so that nothing that
+happens to the file later can change a model or end the process.
 """
 
+import contextlib
 import hashlib
 import io
 import itertools
 import json
 import os
 import struct
-import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,14 +22,12 @@ from tensorweld.backends.cpu.runtime import system
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.ir.dtype import Array
 from tensorweld.pages import pieces
+from tensorweld.spill import CHUNK_BYTES, Spill
 
 MAGIC = b"\x89TWELD\r\n"
 VERSION = 1
 _HEAD = struct.Struct("<8sI")
 _TAIL = struct.Struct("<Q32s")
-_SMALL_FILE_BYTES = 4 << 20
-_CHUNK_BYTES = 256 << 10
-"""Small enough to be summed while it is still in the cache."""
 _ALIGNMENT = 64
 
 
@@ -88,20 +86,21 @@ def _as_json(document: Any) -> bytes:
 
 
 def is_container(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
+    """A pipe is not looked into, since that would take its bytes."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return False
 
 
 class Reader:
-    """A large file stays open, so its blobs can be read later, even if it has been replaced."""
+    """The file must stay open until `detach`. Checksums show if it changes meanwhile."""
 
-    def __init__(self, source: Path | bytes) -> None:
-        self.name = repr(str(source)) if isinstance(source, Path) else "The data"
-        self._contents: bytes | int = source if isinstance(source, bytes) else self._open(source)
-        size = len(c) if isinstance(c := self._contents, bytes) else os.fstat(c).st_size
+    def __init__(self, source: BinaryIO | bytes, name: str = "The data") -> None:
+        self.name = name
+        self._file = io.BytesIO(source) if isinstance(source, bytes) else source
+        size = self._file.seek(0, os.SEEK_END)
         index = self._index(size)
         self._documents: dict[str, int] = dict(index["documents"])
         self._blobs: list[tuple[int, int]] = [(int(n), int(crc)) for n, crc in index["blobs"]]
@@ -109,31 +108,14 @@ class Reader:
         self._starts = list(itertools.accumulate(lengths, initial=_HEAD.size))
         if min(lengths, default=0) < 0 or self._starts[-1] != self._index_start:
             raise self._damaged("its index does not match its length")
-        self._loaded: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
-        self._unchecked = set(range(len(lengths)))
-
-    def _open(self, path: Path) -> bytes | int:
-        try:
-            with path.open("rb") as file:
-                if os.fstat(file.fileno()).st_size <= _SMALL_FILE_BYTES:
-                    return file.read(_SMALL_FILE_BYTES)
-                descriptor = os.dup(file.fileno())
-        except OSError as error:
-            raise ModelError(f"{self.name} cannot be read: {error.strerror}.") from None
-        weakref.finalize(self, os.close, descriptor)
-        return descriptor
+        self._loaded: dict[int, Array] = {}
 
     def _damaged(self, how: str) -> ModelError:
         return ModelError(f"{self.name} is truncated or altered: {how}. Copy or save it again.")
 
     def _read_into(self, buffer: memoryview, start: int) -> None:
-        if isinstance(self._contents, bytes):
-            source = io.BytesIO(self._contents)
-            source.seek(start)
-            count = source.readinto(buffer)
-        else:
-            count = os.preadv(self._contents, [buffer], start)
-        if count != len(buffer):
+        self._file.seek(start)
+        if self._file.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
             raise self._damaged("it ends too early")
 
     def _read(self, start: int, count: int) -> bytes:
@@ -163,34 +145,60 @@ class Reader:
         return json.loads(index)
 
     def _check(self, number: int, chunks: Iterable[memoryview]) -> None:
-        position, checksum = self._starts[number], 0
+        checksum = 0
         for chunk in chunks:
-            self._read_into(chunk, position)
-            position, checksum = position + len(chunk), zlib.crc32(chunk, checksum)
+            checksum = zlib.crc32(chunk, checksum)
         if checksum != self._blobs[number][1]:
             raise self._damaged("a checksum is wrong")
-        self._unchecked.discard(number)
+
+    def _filled(self, number: int, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+        position = self._starts[number]
+        for chunk in chunks:
+            self._read_into(chunk, position)
+            position += len(chunk)
+            yield chunk
 
     def blob(self, number: int) -> Array:
-        """Aligned, read-only bytes. They are shared for as long as anybody holds them."""
+        """Aligned, read-only bytes."""
         if not 0 <= number < len(self._blobs):
             raise ModelError(f"there is no blob {number}")
         if (blob := self._loaded.get(number)) is None:
             length = self._blobs[number][0]
             blob = system.aligned_bytes(length, _ALIGNMENT)
-            starts = range(0, length, _CHUNK_BYTES)
-            self._check(number, (blob.data[n : n + _CHUNK_BYTES] for n in starts))
+            chunks = (blob.data[n : n + CHUNK_BYTES] for n in range(0, length, CHUNK_BYTES))
+            self._check(number, self._filled(number, chunks))
             blob.flags.writeable = False
             self._loaded[number] = blob
         return blob
 
-    def check_the_rest(self) -> None:
-        """Check the blobs that have not been read, without keeping them."""
-        buffer = memoryview(bytearray(_CHUNK_BYTES))
-        for number in sorted(self._unchecked):
-            self._check(
-                number, (buffer[:n] for n in range(self._blobs[number][0], 0, -len(buffer)))
-            )
+    def detach(self, documents: Iterable[str]) -> None:
+        """Check every blob, and copy what these documents need, so that the file can be closed."""
+        needed = {number for name in documents for number in self._arrays_of(name)}
+        spill, buffer = Spill(), memoryview(bytearray(CHUNK_BYTES))
+        for number, (length, _) in enumerate(self._blobs):
+            if number in self._loaded:
+                continue
+            if number in needed:
+                try:
+                    self._loaded[number] = spill.copy(self._file, self._starts[number], length)
+                except EOFError:
+                    raise self._damaged("it ends too early") from None
+                self._check(number, _pieces_of(self._loaded[number]))
+            else:
+                chunks = (buffer[:n] for n in range(length, 0, -CHUNK_BYTES))
+                self._check(number, self._filled(number, chunks))
+        self._file = io.BytesIO()
+
+    def _arrays_of(self, name: str) -> set[int]:
+        numbers: set[int] = set()
+
+        def note(value: dict[str, Any]) -> None:
+            if isinstance(array := value.get("array"), list):
+                numbers.update(array[2:])
+
+        if self.has(name):
+            json.loads(self.blob(self._documents[name]).tobytes(), object_hook=note)
+        return numbers
 
     def has(self, name: str) -> bool:
         return name in self._documents

@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.formats.container import is_container
+from tensorweld.formats.fingerprints import SourceFiles, read_steadily
 from tensorweld.frontends import dlpack
 from tensorweld.frontends.signature import Spec, checked_hints, require_names, typical_sizes
 from tensorweld.ir.checks import SizeMismatch
@@ -254,15 +255,16 @@ def compile_onnx(
     if isinstance(source, Path) and is_container(source):
         raise ModelError(f"{str(source)!r} is a saved model, not ONNX. Open it with tw.load.")
 
-    def build() -> saved.Parts:
+    def build() -> tuple[saved.Parts, SourceFiles]:
         """Only this loads the onnx package."""
         from tensorweld.frontends.onnx.loader import load_model
         from tensorweld.frontends.onnx.program import OnnxProgram
 
-        program = OnnxProgram(load_model(source, fetch), options, shapes, lenient)
-        slot.also_depends_on(program.model.data_files)
+        name = repr(str(source)) if isinstance(source, Path) else "The data"
+        model, files = read_steadily(partial(load_model, source, fetch), name)
+        program = OnnxProgram(model, options, shapes, lenient)
         graph = program.general_graph()
-        return saved.Parts(
+        parts = saved.Parts(
             program.inputs,
             program.output_specs(graph),
             options,
@@ -272,9 +274,10 @@ def compile_onnx(
             checked_hints(shapes, program.inputs),
             lenient,
         )
+        return parts, files
 
     slot = PlanSlot(source, options, shapes, lenient)
-    return Model(slot.restore() or slot.keep(build()))
+    return Model(slot.restore() or slot.keep(*build()))
 
 
 @within_memory()
@@ -293,16 +296,22 @@ def load(
     Otherwise the graph in the file is compiled. `device` defaults to the one that was saved.
     """
     source, options = _as_path(path), Options(threads, device or "cpu")
-    open_file = partial(saved.SavedFile, source, threads, device)
-    if trust is True and (parts := open_file().restored()):
-        return Model(parts)
-    slot = PlanSlot(source, options, device)
-    return Model(slot.restore() or slot.keep(open_file().compiled(progress)))
+    name, files = repr(str(source)), SourceFiles()
+    try:
+        opened = files.open(source)
+    except OSError as error:
+        raise ModelError(f"{name} cannot be read: {error.strerror}.") from None
+    with opened:
+        file = saved.SavedFile(opened, name, threads, device)
+        if trust is True and (parts := file.restored()):
+            return Model(parts)
+        slot = PlanSlot(source, options, "saved", device)
+        return Model(slot.restore() or slot.keep(file.compiled(progress), files))
 
 
 def _unpickle(data: bytes, threads: int | None) -> Model:
     """Whoever unpickles already trusts the data."""
-    file = saved.SavedFile(data, threads)
+    file = saved.SavedFile(data, "The data", threads)
     return Model(file.restored() or file.compiled())
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from tensorweld.backends.cpu.runtime.objects import Progress
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.formats.container import Reader, Writer
-from tensorweld.formats.files import replacing
+from tensorweld.formats.files import writing
 from tensorweld.formats.graph_format import Decoder, Encoder, reading, typed
 from tensorweld.formats.plan_format import read_plan, write_plan
 from tensorweld.frontends.signature import Shapes, Spec
@@ -47,11 +47,8 @@ class Parts:
 def save(parts: Parts, path: Path) -> None:
     if not path.name:
         raise InputError(f"{str(path)!r} is a folder. Give the path of a file.")
-    try:
-        with replacing(path.resolve(), durable=True) as file:
-            write(parts, Writer(file))
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
+    with writing(path) as file:
+        write(parts, Writer(file))
 
 
 def as_bytes(parts: Parts) -> bytes:
@@ -100,11 +97,13 @@ def _spec(name: str, dtype: str | None, shape: Sequence[int | str] | None) -> Sp
 
 
 class SavedFile:
+    """The file must stay open until `restored` has given parts, or `compiled` has."""
+
     def __init__(
-        self, source: Path | bytes, threads: int | None, device: str | None = None
+        self, source: BinaryIO | bytes, name: str, threads: int | None, device: str | None = None
     ) -> None:
-        with reading(repr(str(source)) if isinstance(source, Path) else "The data"):
-            self.reader = Reader(source)
+        with reading(name):
+            self.reader = Reader(source, name)
             model = self.reader.document("model")
             self.options = Options(
                 threads,
@@ -126,18 +125,22 @@ class SavedFile:
             plan = self.options.device == "cpu" and read_plan(self.reader, self.options.threads)
         if not plan:
             return None
-        self.reader.check_the_rest()
+        self._detach()
         graph = cache(self._graph)
         return self._parts(graph, cast(Executable, _Restored(plan, graph, self.options)))
 
     def compiled(self, progress: Progress | None = None) -> Parts:
+        self._detach()
         graph = self._graph() if self.reader.has("graph") else None
-        self.reader.check_the_rest()
         if graph is None:
             return self._parts(None, None)
         # Type rules cannot foresee every attribute that no front end would write.
         with reading(self.reader.name):
             return self._parts(lambda: graph, compile_graph(graph, self.options, progress))
+
+    def _detach(self) -> None:
+        with reading(self.reader.name):
+            self.reader.detach(["graph", "onnx"])
 
     def _parts(self, graph: Callable[[], Graph] | None, executable: Executable | None) -> Parts:
         program = cache(self._program) if self.reader.has("onnx") else None

@@ -3,6 +3,8 @@ import onnx
 import pytest
 
 import tensorweld as tw
+from tensorweld import spill
+from tensorweld.formats import fingerprints
 from tensorweld.frontends.onnx import spilling
 from tensorweld.frontends.onnx.loader import load_model
 from tensorweld.pages import pieces
@@ -12,7 +14,8 @@ from tests.serving.models import dense_in_numpy, proto, rows, weights
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setattr(spilling, "LARGE_FILE_BYTES", 0)
-    monkeypatch.setattr(spilling, "_LARGE_TENSOR_BYTES", 100)
+    monkeypatch.setattr(spill, "LARGE_BYTES", 100)
+    monkeypatch.setattr(fingerprints, "_SMALL_FILE_BYTES", 0)
     model = proto()
     for name, array in (("odd", np.arange(201, dtype=np.uint8)), ("wide", np.arange(33.0))):
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))

@@ -1,7 +1,7 @@
 """From a file, bytes or a ModelProto to a `SourceModel`, refusing what is not well formed."""
 
-import contextlib
 import heapq
+import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.formats.fingerprints import SourceFiles
 from tensorweld.frontends.onnx import spilling
 from tensorweld.frontends.onnx.source import (
     Attribute,
@@ -21,18 +22,21 @@ from tensorweld.frontends.onnx.source import (
     SourceModel,
     SourceNode,
 )
-from tensorweld.frontends.onnx.weights import Fetch, Mapped, WeightReader, own_dtype, type_name
+from tensorweld.frontends.onnx.weights import Fetch, WeightReader, own_dtype, type_name
 
 
-def load_model(source: Path | bytes | ModelProto, fetch: Fetch | None = None) -> SourceModel:
-    proto, spilled = (source, b"") if isinstance(source, ModelProto) else _parse(source)
+def load_model(
+    source: Path | bytes | ModelProto, fetch: Fetch | None = None, files: SourceFiles | None = None
+) -> SourceModel:
+    """The result depends on no file. `files` notes those that it was read from."""
+    weights = WeightReader(source.parent if isinstance(source, Path) else None, fetch, files)
+    proto = source if isinstance(source, ModelProto) else _parse(source, weights)
     opsets = _opsets(proto.opset_import)
     if not proto.HasField("graph") or not opsets:
         lacking = "opset" if proto.HasField("graph") else "graph"
         raise ModelError(
             f"{_describe(source)} is not an ONNX model, or is truncated: it has no {lacking}."
         )
-    weights = WeightReader(source.parent if isinstance(source, Path) else None, fetch, spilled)
     graph = _graph(proto.graph, weights)
     if graph.captures:
         raise ModelError(
@@ -51,7 +55,7 @@ def load_model(source: Path | bytes | ModelProto, fetch: Fetch | None = None) ->
         proto.model_version,
         {_text(entry.key): _text(entry.value) for entry in proto.metadata_props},
     )
-    return SourceModel(graph, opsets, functions, metadata, tuple(map(str, weights.files)))
+    return SourceModel(graph, opsets, functions, metadata)
 
 
 def load_function(proto: FunctionProto, weights: WeightReader) -> SourceFunction:
@@ -94,19 +98,14 @@ def _describe(source: Path | bytes | ModelProto) -> str:
     return repr(str(source)) if isinstance(source, Path) else "The data"
 
 
-def _parse(source: Path | bytes) -> tuple[ModelProto, Mapped]:
-    # Whatever is wrong with the file, or with the temporary folder, the plain way will tell.
-    with contextlib.suppress(OSError, ValueError, DecodeError):
-        if isinstance(source, Path) and source.stat().st_size >= spilling.LARGE_FILE_BYTES:
-            model, spilled = spilling.spill_weights(source)
-            return onnx.load_from_string(model), spilled
+def _parse(source: Path | bytes, weights: WeightReader) -> ModelProto:
     try:
-        data = source.read_bytes() if isinstance(source, Path) else source
-        return onnx.load_from_string(data), b""
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise ModelError(f"{_describe(source)} cannot be read: {reason}.") from None
-    except DecodeError:
+        with weights.files.open(source) if isinstance(source, Path) else io.BytesIO(source) as file:
+            data, weights.spilled = spilling.spill_weights(file, weights.spill)
+        return onnx.load_from_string(data)
+    except OSError as error:
+        raise ModelError(f"{_describe(source)} cannot be read: {error.strerror}.") from None
+    except (DecodeError, ValueError, EOFError):
         raise ModelError(
             f"{_describe(source)} is not an ONNX model, or is truncated: it cannot be parsed. "
             "If it was downloaded, check that the download finished."

@@ -58,7 +58,7 @@ class SourceDecoder(Decoder):
         graph, metadata = self._graph(data["graph"]), Metadata(**data["metadata"])
         if graph.captures:
             raise ModelError(f"its ONNX graph uses {min(graph.captures)!r}, which is not defined")
-        return SourceModel(graph, _opsets(data["opsets"]), functions, metadata, ())
+        return SourceModel(graph, _opsets(data["opsets"]), functions, metadata)
 
     def tagged(self, tag: str, content: Any) -> Any:
         return self._graph(content) if tag == "onnx_graph" else super().tagged(tag, content)

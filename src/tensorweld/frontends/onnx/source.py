@@ -96,5 +96,3 @@ class SourceModel:
     functions: Mapping[tuple[str, str, str], SourceFunction]
     """By domain, name and overload."""
     metadata: Metadata
-    data_files: tuple[str, ...]
-    """The files of external data that its weights are mapped from."""

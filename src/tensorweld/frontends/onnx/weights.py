@@ -1,10 +1,8 @@
-"""Arrays from ONNX's tensors. External data is mapped into memory, not read."""
+"""Arrays from ONNX's tensors. External data is copied, so its files may change later."""
 
 import math
-import mmap
 import os
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +10,14 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tensorweld.errors import ModelError, UnsupportedError
+from tensorweld.formats.fingerprints import SourceFiles
 from tensorweld.frontends.onnx.spilling import SPILLED
 from tensorweld.ir.dtype import Array, DType
+from tensorweld.spill import Spill
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
 _MOST_SPARSE_ELEMENTS = 1 << 30
 
-Mapped = mmap.mmap | bytes
 Fetch = Callable[[str], object]
 """Downloads a file of external data into the model's folder."""
 
@@ -48,11 +47,13 @@ class WeightReader:
     """Reads the tensors of one model, whose external data must lie under `folder`."""
 
     def __init__(
-        self, folder: Path | None, fetch: Fetch | None = None, spilled: Mapped = b""
+        self, folder: Path | None, fetch: Fetch | None = None, files: SourceFiles | None = None
     ) -> None:
-        self.folder, self._fetch, self._spilled = folder, fetch, spilled
-        self.files: dict[Path, Mapped] = {}
-        self._locate = cache(self._find)
+        self.folder, self._fetch = folder, fetch
+        self.files, self.spill = files or SourceFiles(), Spill()
+        self.spilled: Sequence[Array] = ()
+        self._paths: dict[str, Path] = {}
+        self._copies: dict[tuple[Path, int, int], Array] = {}
 
     def read(self, tensor: TensorProto) -> Array:
         kind = type_name(tensor.data_type)
@@ -84,7 +85,7 @@ class WeightReader:
     def _decode(self, tensor: TensorProto, shape: tuple[int, ...]) -> Array:
         dtype = own_dtype(tensor.data_type)
         if tensor.data_location == TensorProto.EXTERNAL:
-            data = self._external_bytes(tensor, dtype and math.prod(shape) * dtype.itemsize)
+            data: Any = self._external_bytes(tensor, dtype and math.prod(shape) * dtype.itemsize)
             if dtype is None:
                 tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
                 return numpy_helper.to_array(tensor)
@@ -96,19 +97,30 @@ class WeightReader:
             return np.not_equal(np.frombuffer(data, np.uint8), 0).reshape(shape)
         return np.require(np.frombuffer(data, dtype.numpy).reshape(shape), requirements="A")
 
-    def _external_bytes(self, tensor: TensorProto, needed: int | None) -> Any:
+    def _external_bytes(self, tensor: TensorProto, needed: int | None) -> Array:
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = fields.get("location", "")
-        data = self._spilled if location == SPILLED else self.files[self._locate(location)]
-        start = int(fields.get("offset", 0))
-        length = int(fields.get("length", len(data) - start if needed is None else needed))
-        if not 0 <= start <= start + length <= len(data):
+        location, start = fields.get("location", ""), int(fields.get("offset", 0))
+        if location == SPILLED:
+            return self.spilled[start]
+        if location not in self._paths:
+            self._paths[location] = self._find(location)
+        try:
+            with self.files.open(path := self._paths[location]) as file:
+                size = file.seek(0, os.SEEK_END)
+                length = int(fields.get("length", size - start if needed is None else needed))
+                if not 0 <= start <= start + length <= size:
+                    raise EOFError
+                if (place := (path, start, length)) not in self._copies:  # Tied weights share one.
+                    self._copies[place] = self.spill.copy(file, start, length)
+                return self._copies[place]
+        except EOFError:
             raise ModelError(
-                f"The external data file {location!r} is too short: it has {len(data)} bytes, but "
+                f"The external data file {location!r} is too short: it has {size} bytes, but "
                 f"the tensor {tensor.name!r} lies from {start} to {start + length}. "
                 "Copy or download it again."
-            )
-        return memoryview(data)[start : start + length]
+            ) from None
+        except OSError as error:
+            raise ModelError(f"The external data file {location!r}: {error.strerror}.") from None
 
     def _find(self, location: str) -> Path:
         if self.folder is None:
@@ -126,13 +138,6 @@ class WeightReader:
             self._fetch(location)
         if not path.is_file():
             raise ModelError(f"The external data file {location!r} is missing from {self.folder}.")
-        try:
-            with path.open("rb") as file:
-                empty = not os.fstat(file.fileno()).st_size
-                mapped = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise ModelError(f"The external data file {location!r}: {error.strerror}.") from None
-        self.files[path] = mapped
         return path
 
     def _is_inside(self, path: Path) -> bool:
