@@ -20,7 +20,7 @@ class Options:
     """The user's own passes. They run before the built-in ones."""
     verbose: bool = False
     exact: bool = False
-    """True forgoes the rewrites that docs/numerics.md lists as exceptions."""
+    """True forgoes the quicker methods that round differently, such as Winograd's."""
 
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):

@@ -29,7 +29,7 @@ Shapes = Annotated[
 Threads = Annotated[int | None, Option(min=1, help="Use at most this many threads.")]
 Device = Annotated[str, Option(metavar="cpu|cuda", help="Where the kernels run.")]
 Fuse = Annotated[bool, Option(help="--no-fuse gives a kernel for each primitive.")]
-Exact = Annotated[bool, Option("--exact", help="Forgo rewrites that change how NaN spreads.")]
+Exact = Annotated[bool, Option("--exact", help="Forgo quicker methods that round differently.")]
 
 
 def _show_version(wanted: bool) -> None:

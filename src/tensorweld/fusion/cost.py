@@ -41,6 +41,8 @@ class Machine:
     """The terms in one part of a long sum: along rows, down columns, in a product."""
     widest_tile: int | None = None
     """Where tiles live in registers, how many columns of a product one can hold."""
+    skips_rows: bool = False
+    """A product can leave out the rows that nothing reads."""
 
     def traffic_seconds(self, moved: float) -> float:
         cached = moved <= self.cache_bytes
@@ -58,6 +60,7 @@ CPU = Machine(
     row_chunk=1 << 13,
     column_chunk=32,
     product_chunk=768,
+    skips_rows=True,
 )
 
 GPU = Machine(
@@ -104,15 +107,15 @@ class CostModel(NamedTuple):
 
 
 def _operations(stage: Stage) -> int:
-    return 1 if isinstance(stage.body, Contract) else stage.cost
+    return int(not stage.needed) if isinstance(stage.body, Contract) else stage.cost
 
 
 def flops(step: Step, value_of: Callable[[Size], int]) -> int:
-    """Arithmetic operations, a function such as exp counting as one."""
+    """Arithmetic operations, a function such as exp counting as one. What may be skipped is not."""
 
     def per_point(stage: Stage) -> int:
         if isinstance(stage.body, Contract):
-            return 2
+            return 0 if stage.needed else 2
         applied = sum(isinstance(x, Apply) and x.op.cost > 0 for x in stage.expressions)
         return applied + isinstance(stage.body, Reduce)
 
@@ -124,7 +127,7 @@ def bytes_moved(step: Step, value_of: Callable[[Size], int]) -> int:
     """What a step reads and writes, each element once. A gather reads only part of its table."""
     touched = dict.fromkeys(step.inputs, 0)
     for stage in step.stages if isinstance(step, FusedStep) else []:
-        for load in stage.loads:
+        for load in [] if stage.needed else stage.loads:
             if load.tensor in touched:
                 touched[load.tensor] += value_of(stage.points) * load.dtype.itemsize
     whole = not isinstance(step, FusedStep)

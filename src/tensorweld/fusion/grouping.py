@@ -78,6 +78,7 @@ class Grouper:
             product=stage if isinstance(stage.body, Contract) else None,
             only_maps=stage.is_map,
             is_partial=stage.tensor.node is None,
+            is_lazy=stage.needed is not None,
             sealed=isinstance(stage.body, Scatter),
         )
 
@@ -131,6 +132,8 @@ class Grouper:
             return "fusion is turned off"
         if first.region != second.region:
             return "it crosses the border of a region"
+        if first.is_lazy or second.is_lazy:
+            return "a product that skips the rows that `where` does not take has a loop of its own"
         if (first.sealed or second.sealed) and not (
             are_siblings and first.is_partial and second.is_partial
         ):

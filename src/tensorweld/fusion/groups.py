@@ -31,6 +31,8 @@ class Group:
     only_maps: bool
     is_partial: bool
     """It is the first half of a long reduction."""
+    is_lazy: bool
+    """It is a product that computes only the rows that are needed."""
     sealed: bool = False
     outside_readers: set[Stage] = field(default_factory=set)
 

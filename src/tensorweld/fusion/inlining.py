@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from tensorweld.fusion.arms import lazy_arms, lower_lazily
 from tensorweld.fusion.borders import Borders
 from tensorweld.fusion.cost import GATHER_COST, CostModel
 from tensorweld.fusion.fragments import fusion_role
@@ -85,6 +86,7 @@ class _Inliner:
     def __init__(self, borders: Borders, model: CostModel, fuse: bool) -> None:
         self.borders, self.model, self.fuse = borders, model, fuse
         self.typical = model.typical
+        self.arms = lazy_arms(borders) if model.machine.skips_rows else {}
         self.chains = self.estimate_chains()
         self.demands: dict[Tensor, dict[tuple[Node, Index], _Demand]] = defaultdict(dict)
         self.inlined: dict[tuple[Tensor, Index], Expr] = {}
@@ -123,11 +125,12 @@ class _Inliner:
 
     def run(self) -> list[Stage | HostCall]:
         bodies: dict[Node, Body] = {}
+        stored = {*self.borders.pinned, *(choice.inputs[0] for choice in self.arms.values())}
         for node in reversed(self.borders.graph.nodes):
             if node.op.kind is Kind.HOST:
                 continue
             demands = self.demands.pop(node.output, {})
-            if node.output in self.borders.pinned or (demands and self.is_stage(node, demands)):
+            if node.output in stored or (demands and self.is_stage(node, demands)):
                 bodies[node] = self.start_stage(node)
             else:
                 for (root, index), demand in demands.items():
@@ -179,7 +182,7 @@ class _Inliner:
         """Is a small view, such as a value for each group's channels, worth laying out in full?"""
         if not self.fuse or not view.inputs or evaluations < _TABLE_READS * elements:
             return False
-        element = _lower(view, positions(axes_over(view.output.shape, "i")))
+        element = self.lower(view, positions(axes_over(view.output.shape, "i")))
         if not isinstance(element, Load) or not _nesting(element.index):
             return False
         itemsize = view.output.dtype.itemsize
@@ -198,7 +201,7 @@ class _Inliner:
         return False
 
     def start_stage(self, node: Node) -> Body:
-        body = _lower(node, positions(axes_over(node.output.shape, "i")))
+        body = self.lower(node, positions(axes_over(node.output.shape, "i")))
         self.members[node] = {node: None}
         self.branches[node] = _branches(node)
         elements = self.typical(node.output.size)
@@ -223,7 +226,7 @@ class _Inliner:
 
     def inline(self, node: Node, root: Node, index: Index, demand: _Demand) -> None:
         if (node.output, index) not in self.inlined:
-            element = _lower(node, index)
+            element = self.lower(node, index)
             assert isinstance(element, Expr)
             self.inlined[node.output, index] = element
         self.members[root][node] = None
@@ -244,6 +247,12 @@ class _Inliner:
             known = self.demands[load.tensor].setdefault((root, load.index), wanted)
             known.depth = max(known.depth, wanted.depth)
 
+    def lower(self, node: Node, index: Index) -> Body:
+        assert node.op.lower, f"{node.op.name} has no lowering"
+        return lower_lazily(
+            node, index, node.op.lower(index, *node.inputs, **node.attrs), self.arms
+        )
+
     def expand(self, load: Load) -> Expr | None:
         if (number := load.tensor.scalar) is not None and all(i == 0 for i in load.index):
             return Literal(number, load.dtype)
@@ -263,9 +272,3 @@ def _nesting(sizes: Iterable[Size]) -> int:
         if inner or isinstance(atom, Axis | Lookup):
             depths[atom] = max(inner, default=-1) + 1
     return max(depths.values(), default=0)
-
-
-def _lower(node: Node, index: Index) -> Body:
-    assert node.op.lower, f"{node.op.name} has no lowering"
-    body: Body = node.op.lower(index, *node.inputs, **node.attrs)
-    return body

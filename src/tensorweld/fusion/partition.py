@@ -104,10 +104,13 @@ def _assemble(grouper: Grouper, borders: Borders, fuse: bool) -> tuple[Step, ...
 def _prepares(group: Group, reader: Group, results: list[Tensor], fuse: bool) -> bool:
     if all(x.node is None for x in results):  # The partial results of a long reduction.
         return True
-    small = group.only_maps and group.points * SMALLER <= reader.points
-    if reader.product:
-        small = group.only_maps and group.points * SMALLER <= reader.elements
-    return fuse and small and group.region == reader.region
+    if group.is_lazy:  # Its result has gaps, which only its reader knows to avoid.
+        return True
+    is_light = group.only_maps or (
+        not group.product and any(x.needed for x in group.outside_readers)
+    )
+    is_small = group.points * SMALLER <= (reader.elements if reader.product else reader.points)
+    return fuse and is_light and is_small and group.region == reader.region
 
 
 def _kernels_of(

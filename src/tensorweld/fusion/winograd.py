@@ -2,6 +2,9 @@
 
 The rewrite only spells out the transforms and the products. The fuser then finds that all three
 work on one tile of the image at a time, and keeps them in one kernel.
+
+The transforms mix all pixels under a tile, so one huge pixel would spoil windows that do not hold
+it. A `where` takes such tiles from a direct product, which is computed for no others.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from tensorweld.ir.node import Kind, Node, Tensor, constant
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Shape, ceil_div
 from tensorweld.kernel.typical import Typical
-from tensorweld.ops import views
+from tensorweld.ops import maps, reductions, views
 from tensorweld.ops.conv import convolution
 from tensorweld.ops.mixing import Matrix, mix
 from tensorweld.ops.windows import Sliding, window
@@ -30,6 +33,13 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _TRANSFORM_OPERATIONS = 24
 """For each element of a transformed tile, its trips through the cache included."""
 _LEAST_GAIN = 1.15
+_WIDEST_RANGE = 16
+"""Of the sizes of a tile's pixels. Trained ResNets stay under 6."""
+_LEAST_SHARE = 1 / 32
+"""Of a filter, against its channel's mean. In trained networks only dead ones are under 1/16."""
+_GAIN = 2.0**16
+"""More than the transforms magnify a value by, so its size overflows before they do."""
+_LARGEST_FILTER = 2.0**64
 
 
 class _Transforms(NamedTuple):
@@ -67,9 +77,11 @@ def _rewrite(graph: Graph, machine: Machine) -> Graph:
     tiled: dict[Tensor, Tensor] = {}
 
     def rule(node: Node) -> Tensor | None:
-        if node.op is convolution and (tile := _best_tile(node, machine, typical)):
+        tile = node.op is convolution and _best_tile(node, machine, typical)
+        if tile and (strengths := _channel_strengths(node.inputs[1])) is not None:
             with stamping(mark="winograd"):
-                tiles = _convolve_tiles(node, tile)
+                spoiled = _spoiled_tiles(node, tile, strengths)
+                tiles = maps.where(spoiled, _direct_tiles(node, tile), _convolve_tiles(node, tile))
         elif node.op.kind is Kind.MAP and (operands := _as_tiles(node, tiled)):
             tiles = node.op(*operands, **node.attrs)
         else:
@@ -105,16 +117,65 @@ def _best_tile(node: Node, machine: Machine, typical: Typical) -> int | None:
     best = min(costs, key=costs.__getitem__)
     direct = seconds(batch * height * width, 9, False)
     pays = direct > costs[best] * _LEAST_GAIN + 10 * machine.launch_seconds
-    return best if pays and np.isfinite(weight.value).all() else None
+    return best if pays else None
+
+
+def _patches(x: Tensor, conv: Node, tile: int) -> Tensor:
+    """The pixels under each tile: [..., tile row, tile column, row in patch, column in patch]."""
+    counts = tuple(ceil_div(count, tile) for count in conv.attrs["counts"])
+    return window(x, Sliding((tile + 2,) * 2, (tile, tile), (1, 1), conv.attrs["before"], counts))
+
+
+def _spoiled_tiles(node: Node, tile: int, strengths: Array) -> Tensor:
+    """Where a pixel is not finite, would overflow, or would drown another window's terms."""
+    x, weight = node.inputs
+    assert weight.value is not None
+    gain = _GAIN * float(np.abs(weight.value).sum((1, 2, 3)).max(initial=1))
+    sizes = reductions.sum(maps.abs(x) * gain * constant(strengths[:, None, None]), 1)
+    # Cut a patch into squares of four pixels, and each window holds one of them whole.
+    patches, side = _patches(sizes, node, tile), tile // 2 + 1
+    tiles = patches.shape[:3]
+    squares = reductions.max(views.reshape(patches, (*tiles, side, 2, side, 2)), (4, 6))
+    # The last tiles overhang the result, and a square that serves only the overhang is ignored.
+    used = views.full([count // 2 + 1 for count in node.attrs["counts"]], 0, x.dtype)
+    unused = window(used, Sliding((side,) * 2, (side - 1,) * 2, (1, 1), (0, 0), tiles[1:]), np.inf)
+    largest, least = reductions.max(squares, (3, 4)), reductions.min(squares + unused, (3, 4))
+    # A difference, so that two infinities fail too.
+    return views.expand_dims(~(largest / _WIDEST_RANGE - least <= 0), (3, 4, 5))
+
+
+def _channel_strengths(weight: Tensor) -> Array | None:
+    """Each input channel's mean share of an output's weights, if every output has much the same.
+
+    Otherwise, as with an identity or a mask, no one size of a pixel holds for all outputs.
+    """
+    assert weight.value is not None
+    filters = np.abs(weight.value).sum((2, 3), np.float64)
+    if not 0 < filters.max(initial=0) < _LARGEST_FILTER:
+        return None
+    filters = filters[filters.any(1)]
+    shares = filters / filters.sum(1, keepdims=True)
+    strengths: Array = shares.mean(0).astype(np.float32)
+    return strengths if (shares >= strengths * _LEAST_SHARE).all() else None
+
+
+def _direct_tiles(node: Node, tile: int) -> Tensor:
+    """As `_convolve_tiles`. Taps recovered from its weights would be inexact, so it has its own."""
+    x, weight = node.inputs
+    assert weight.value is not None
+    windows = window(_patches(x, node, tile), Sliding.over((tile + 2,) * 2, 3))
+    windows = views.move_axis(windows, 1, -1)
+    taps = weight.value.transpose(2, 3, 1, 0).reshape(-1, len(weight.value))
+    return views.reshape(windows, (*windows.shape[:5], len(taps))) @ constant(
+        taps, name=weight.name
+    )
 
 
 def _convolve_tiles(node: Node, tile: int) -> Tensor:
     """The result as [batch, tile row, tile column, row in tile, column in tile, channel]."""
     (x, weight), transforms, span = node.inputs, _transforms(tile), tile + 2
     assert weight.value is not None
-    counts = tuple(ceil_div(count, tile) for count in node.attrs["counts"])
-    patches = window(x, Sliding((span, span), (tile, tile), (1, 1), node.attrs["before"], counts))
-    patches = views.transpose(patches, (0, 2, 3, 4, 5, 1))
+    patches = views.move_axis(_patches(x, node, tile), 1, -1)
     for axis in (3, 4):
         patches = mix(patches, matrix=transforms.data, axis=axis)
 

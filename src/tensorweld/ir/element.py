@@ -125,6 +125,8 @@ class Contract:
     left: Expr
     right: Expr
     column: int
+    needed: Expr | None = None
+    """Nothing reads the rows where this is false, so they may be left unwritten."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,6 +65,7 @@ class _StagePrinter:
                 right = f"fold({body.combine.name}, {self.expr(body.value)} for {over})"
             case Contract():
                 right = f"sum({self.expr(body.left)} * {self.expr(body.right)} for {over})"
+                right += f" if {self.expr(body.needed)}" if body.needed else ""
             case Scan():
                 along = stage.axes[body.axis]
                 right = f"scan({body.combine.name}, {self.expr(body.value)} along {along})"

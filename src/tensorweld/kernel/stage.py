@@ -65,6 +65,11 @@ class Stage:
         return isinstance(self.body, Expr)
 
     @property
+    def needed(self) -> Expr | None:
+        """Which rows are read, if it is a contraction that may skip the others."""
+        return self.body.needed if isinstance(self.body, Contract) else None
+
+    @property
     def over(self) -> tuple[Axis, ...]:
         return self.body.over if isinstance(self.body, Reduce | Contract | Scatter) else ()
 

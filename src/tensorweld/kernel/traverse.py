@@ -32,7 +32,7 @@ from tensorweld.ops import maps
 def expressions_of(body: Body) -> tuple[Expr, ...]:
     match body:
         case Contract():
-            return body.left, body.right
+            return body.left, body.right, *filter(None, [body.needed])
         case Scatter():
             return body.base, body.target, body.value
         case Reduce() | Scan() | Sort():
@@ -144,7 +144,9 @@ class Rebuilder:
     def body(self, body: Body) -> Body:
         match body:
             case Contract():
-                return replace(body, left=self.expr(body.left), right=self.expr(body.right))
+                left, right = self.expr(body.left), self.expr(body.right)
+                needed = body.needed and self.expr(body.needed)
+                return replace(body, left=left, right=right, needed=needed)
             case Scatter():
                 base, value = self.expr(body.base), self.expr(body.value)
                 return replace(body, base=base, target=self.place(body.target), value=value)

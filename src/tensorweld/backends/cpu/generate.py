@@ -70,7 +70,11 @@ def _traits_of(kernel: Kernel) -> Traits:
         narrow.update(filter(fits_bfloat16, weights))
         lefts = [load.tensor for load in loads_in(body.left)]
         has_zeros = body.left.dtype is DType.FLOAT32 and any(map(is_often_zero, lefts))
-        if has_zeros and all(x.value is None or is_finite(x.value) for x in weights):
+        if (
+            has_zeros
+            and not body.needed
+            and all(x.value is None or is_finite(x.value) for x in weights)
+        ):
             sparse.add(stage.tensor)
     return Traits(narrow, sparse)
 

@@ -6,8 +6,10 @@ on the block as soon as the microkernel has written it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
 
 from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import (
@@ -42,6 +44,7 @@ from tensorweld.ir.size import (
     product,
 )
 from tensorweld.kernel.stage import Stage
+from tensorweld.kernel.traverse import axes_in
 
 
 class ProductSweep:
@@ -101,10 +104,10 @@ class ProductSweep:
         numbers = (
             (0, 1) if repeats == 1 else (sweep.column // length, (stop + length - 1) // length)
         )
-        with code.loop(*numbers) as number:
+        with self._runs(point) as (first, count), code.loop(*numbers) as number:
             start = number * length
             columns = code.maximum(sweep.column - start, 0), code.minimum(stop - start, width)
-            self._tile(point.at(repeat, number), *columns)
+            self._tile(point.at(FIRST_ROW, first).at(repeat, number), count, *columns)
 
         costs = [x.cost for x in self.plan.stages if x.is_map] + [x.depth for x in self.products]
         shape = SweepShape(
@@ -120,9 +123,34 @@ class ProductSweep:
         )
         return sweep.finish("product", shape)
 
-    def _tile(self, point: Point, start: Value, last: Value) -> None:
+    @contextmanager
+    def _runs(self, point: Point) -> Iterator[tuple[Value, Value]]:
+        """A loop over the runs of the task's rows that are needed: the first row, and the count."""
+        code, x = self.code, self.products[0]
+        first, count = point.loops[FIRST_ROW], self.sweep.row_end - self.sweep.row
+        if (needed := x.body.needed) is None:
+            yield first, count
+            return
+        varying, end, row = axes_in(needed), first + count, code.variable(first)
+        axes = [axis for dim in self.storage.kernel.rows[x.stage] for axis in dim]
+        alike = product(extents(takewhile(lambda axis: axis not in varying, reversed(axes))))
+        step = code.maximum(self.sweep.size(alike), 1)
+
+        def pass_while(state: bool) -> Value:
+            with code.forever() as leave_if:
+                here = row.get()
+                leave_if(here >= end)
+                leave_if(point.at(self.row, here).bind(x.binding).value(needed).differs(state))
+                row.set(code.minimum((here // step + 1) * step, end))
+            return row.get()
+
+        with code.forever() as leave_if:
+            start, stop = pass_while(False), pass_while(True)
+            leave_if(start >= end)
+            yield start, stop - start
+
+    def _tile(self, point: Point, count: Value, start: Value, last: Value) -> None:
         sweep, code, tile = self.sweep, self.code, self.tile
-        count = sweep.row_end - sweep.row
         rows = point.loops[FIRST_ROW], point.loops[FIRST_ROW] + count
         blocks = [self._new_block() for _ in self.products]
         rights = [self._right_side(x) for x in self.products]
