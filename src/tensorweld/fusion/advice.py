@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorweld.errors import InputError
+from tensorweld.fusion import estimates
 from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
@@ -14,7 +15,6 @@ from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
-from tensorweld.kernel.stage import FusedStep
 from tensorweld.kernel.typical import Typical
 
 
@@ -124,6 +124,6 @@ def _gain(graph: Graph, nodes: list[Node]) -> float:
 
     def seconds(fuse: bool) -> float:
         result = partition(part, CPU, fuse)
-        return sum(result.model.seconds(x) for x in result.steps if isinstance(x, FusedStep))
+        return estimates.seconds(result.steps, result.model)
 
     return seconds(fuse=False) / seconds(fuse=True) if needed else 1.0

@@ -1,24 +1,23 @@
-"""The cost model: a machine as a few figures, and the estimates that every choice rests on.
+"""The cost model: a machine as a few figures, and the tests of what pays that every choice uses.
 
-The figures never depend on the thread count, so neither do the kernels.
+The figures never depend on the thread count, so neither do the kernels. A warm start imports this.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorweld.ir.element import Apply, Contract, Reduce
-from tensorweld.ir.node import Kind
-from tensorweld.ir.size import Size
-from tensorweld.kernel.stage import FusedStep, Stage, Step
 from tensorweld.kernel.typical import Typical
 
 STRIP = 64
 """Rows that lie side by side in memory are walked this many at a time."""
-GATHER_COST = 12
-"""Of a load whose lanes lie apart, in simple operations."""
+GATHER_COST, MASKED_COST = 12, 6
+"""Of a load whose lanes lie apart, and of one under a mask, in simple operations."""
+MOST_PACKING_COST = 8
+"""The operations that are worth repeating each time a product's right side is packed."""
+TABLE_READS = 64
+"""The reads of each element that repay laying a small view out in full."""
+SMALLER = 4
+"""A loop this many times smaller than its reader is better run ahead of it than inside it."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,24 @@ class Machine:
     skips_rows: bool = False
     """A product can leave out the rows that nothing reads."""
 
+    def caches(self, elements: float) -> bool:
+        """Whether so many elements, of a typical four bytes, stay near the processor."""
+        return int(4 * elements) <= self.cache_bytes
+
+    def chunk_down_columns(self, width: int, length: int) -> int | None:
+        """The terms in each part of a sum, here and below, or None if it is better left whole."""
+        chunk = max(self.column_chunk, self.row_chunk // width // 4)
+        # Enough strips of columns that each stay in cache do as well, and can fuse with readers.
+        in_strips = self.caches(2 * STRIP * length) and 2 * width >= STRIP * self.parallel_rows
+        return None if length < 8 * chunk or in_strips else chunk
+
+    def chunk_along_rows(self, rows: int, length: int) -> int | None:
+        return self.row_chunk if rows < self.parallel_rows and length > 2 * self.row_chunk else None
+
+    def chunk_of_product(self, rows: int, columns: int, depth: int) -> int | None:
+        chunk = max(self.product_chunk, 4 * min(rows, columns))
+        return chunk if depth >= max(4 * chunk, 16 * max(rows, columns)) else None
+
     def traffic_seconds(self, moved: float) -> float:
         cached = moved <= self.cache_bytes
         return moved / (self.cache_bytes_per_second if cached else self.memory_bytes_per_second)
@@ -62,6 +79,19 @@ CPU = Machine(
     product_chunk=768,
     skips_rows=True,
 )
+
+# How the CPU's threads share a kernel out, and what they fetch ahead.
+TILE_BYTES, CACHED_WEIGHTS = CPU.cache_bytes * 3 // 8, CPU.cache_bytes * 4
+WORK_PER_THREAD = 12_000
+"""Vector instructions that repay waking one more thread."""
+TASKS_PER_THREAD, TILES_PER_THREAD, COLUMNS_PER_THREAD = 8, 3, 256
+PRODUCT_ROWS = 60, 192
+"""The fewest rows that repay streaming a product's right side, and the most that still gain."""
+PACKING_ROWS = 192, 576
+"""The same, where each tile also has to pack the right side."""
+OWN_ROWS = 24, 40
+"""The fewest that repay a thread's streaming all weights itself: from the cache, from memory."""
+STREAMS_FOLLOWED, BYTES_AHEAD = 16, 256
 
 GPU = Machine(
     operations_per_second=2e13,
@@ -98,45 +128,3 @@ class CostModel(NamedTuple):
         keeping = (elements + evaluations) * itemsize / machine.cache_bytes_per_second
         keeping += kept_whole * machine.traffic_seconds(2 * elements * itemsize)
         return (evaluations - elements) * each <= keeping + machine.launch_seconds
-
-    def seconds(self, step: FusedStep) -> float:
-        work = sum(self.typical(stage.points) * _operations(stage) for stage in step.stages)
-        computing = work / self.machine.operations_per_second
-        moving = self.machine.traffic_seconds(bytes_moved(step, self.typical))
-        return len(step.kernels) * self.machine.launch_seconds + max(computing, moving)
-
-
-def _operations(stage: Stage) -> int:
-    return int(not stage.needed) if isinstance(stage.body, Contract) else stage.cost
-
-
-def flops(step: Step, value_of: Callable[[Size], int]) -> int:
-    """Arithmetic operations, a function such as exp counting as one. What may be skipped is not."""
-
-    def per_point(stage: Stage) -> int:
-        if isinstance(stage.body, Contract):
-            return 0 if stage.needed else 2
-        applied = sum(isinstance(x, Apply) and x.op.cost > 0 for x in stage.expressions)
-        return applied + isinstance(stage.body, Reduce)
-
-    stages = step.stages if isinstance(step, FusedStep) else []
-    return sum(value_of(stage.points) * per_point(stage) for stage in stages)
-
-
-def bytes_moved(step: Step, value_of: Callable[[Size], int]) -> int:
-    """What a step reads and writes, each element once. A gather reads only part of its table."""
-    touched = dict.fromkeys(step.inputs, 0)
-    for stage in step.stages if isinstance(step, FusedStep) else []:
-        for load in [] if stage.needed else stage.loads:
-            if load.tensor in touched:
-                touched[load.tensor] += value_of(stage.points) * load.dtype.itemsize
-    whole = not isinstance(step, FusedStep)
-    read = (value_of(x.nbytes) if whole else min(value_of(x.nbytes), n) for x, n in touched.items())
-    return sum(read) + sum(value_of(x.nbytes) for x in step.outputs)
-
-
-def bytes_saved(step: Step, value_of: Callable[[Size], int]) -> int:
-    """The writing and reading back of results that never leave the step."""
-    inside = (node for node in step.nodes if node.op.kind not in (Kind.VIEW, Kind.HOST))
-    kept = [node.output for node in inside if node.output not in step.outputs]
-    return 2 * sum(value_of(x.nbytes) for x in kept)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 
-from tensorweld.fusion.cost import STRIP, CostModel
+from tensorweld.fusion.cost import SMALLER, STRIP, CostModel
 from tensorweld.fusion.groups import Group, Match, Selection, match_rows, match_siblings
 from tensorweld.ir.element import Contract, Scatter
 from tensorweld.ir.node import Tensor
@@ -17,9 +17,6 @@ from tensorweld.ir.size import product
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import HostCall, Stage
 from tensorweld.kernel.traverse import loads_in
-
-SMALLER = 4
-"""A loop this many times smaller than its reader is better run ahead of it than inside it."""
 
 
 def _rows_at_once(group: Group, kept: Selection) -> int:
@@ -163,7 +160,7 @@ class Grouper:
             for group, kept in sides
             if group in narrowed
         )
-        if 4 * elements // rows > self.machine.cache_bytes:
+        if not self.machine.caches(elements / rows):
             return "the part that the reader needs at once would not stay in cache"
         return None
 

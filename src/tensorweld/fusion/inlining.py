@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tensorweld.fusion.arms import lazy_arms, lower_lazily
 from tensorweld.fusion.borders import Borders
-from tensorweld.fusion.cost import GATHER_COST, CostModel
+from tensorweld.fusion.cost import GATHER_COST, MOST_PACKING_COST, TABLE_READS, CostModel
 from tensorweld.fusion.fragments import fusion_role
 from tensorweld.ir.element import (
     Axis,
@@ -43,8 +43,6 @@ _DEEPEST, _MOST_NODES, _MOST_BRANCHES = 48, 400, 48
 _MOST_NESTING = 2
 """Of quotients in an index. Each reshape of a transpose adds one, and triples its length."""
 _MOST_RECOMPUTED_NODES = 8
-_MOST_PACKING_COST = 8
-_TABLE_READS = 64
 _INLINABLE = (Kind.MAP, Kind.VIEW, Kind.GATHER)
 
 
@@ -162,7 +160,7 @@ class _Inliner:
             return len(demands) > _MOST_RECOMPUTED_NODES * 2
         # A product reads its left side many times, and its own result is best finished at once.
         if node.op.kind is not Kind.VIEW:
-            if _Use.LEFT in uses or (_Use.RIGHT in uses and chain.cost > _MOST_PACKING_COST):
+            if _Use.LEFT in uses or (_Use.RIGHT in uses and chain.cost > MOST_PACKING_COST):
                 return True
             if chain.follows_product and (len(demands) > 1 or uses != {_Use.MAP}):
                 return True
@@ -180,7 +178,7 @@ class _Inliner:
 
     def is_table(self, view: Node, elements: int, evaluations: float) -> bool:
         """Is a small view, such as a value for each group's channels, worth laying out in full?"""
-        if not self.fuse or not view.inputs or evaluations < _TABLE_READS * elements:
+        if not self.fuse or not view.inputs or evaluations < TABLE_READS * elements:
             return False
         element = self.lower(view, positions(axes_over(view.output.shape, "i")))
         if not isinstance(element, Load) or not _nesting(element.index):

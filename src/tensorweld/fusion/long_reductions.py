@@ -7,7 +7,7 @@ cut depends on sizes alone, so the sum has the same bits at any thread count.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.cost import STRIP, CostModel
+from tensorweld.fusion.cost import CostModel
 from tensorweld.ir.element import (
     Axis,
     Contract,
@@ -42,18 +42,11 @@ def cut_reduction(stage: Stage, layouts: Layouts, model: CostModel) -> tuple[Sta
     # Only a reduction that streams through memory gains by it, and has room for the parts.
     streams = 4 * max(typical(x.size) for x in stage.reads) >= typical(stage.points)
     if width and streams and not any(layouts.stride(offset, axis) == 1 for axis in body.over):
-        chunk = max(machine.column_chunk, machine.row_chunk // width // 4)
-        # Enough strips of columns that each stay in cache do as well, and can fuse with readers.
-        in_strips = (
-            8 * STRIP * length <= machine.cache_bytes and 2 * width >= STRIP * machine.parallel_rows
-        )
-        if length < 8 * chunk or in_strips:
-            return None
-    elif typical(stage.tensor.size) < machine.parallel_rows and length > 2 * machine.row_chunk:
-        chunk = machine.row_chunk
+        chunk = machine.chunk_down_columns(width, length)
     else:
+        chunk = machine.chunk_along_rows(typical(stage.tensor.size), length)
+    if not chunk:
         return None
-
     cut = _Cut(stage, layouts.in_reading_order(stage.loads, body.over), chunk, model, ragged=True)
     return cut.stages(replace(body, over=cut.over, value=cut.rebuilder.expr(body.value)), body)
 
@@ -63,9 +56,8 @@ def _cut_contraction(stage: Stage, body: Contract, model: CostModel) -> tuple[St
     typical = model.typical
     columns = max(typical(stage.tensor.shape[body.column]), 1)
     rows = typical(product(a.extent for a in stage.independent_axes if a not in stage.batch_axes))
-    chunk = max(model.machine.product_chunk, 4 * min(rows, columns))
-    is_deep = typical(stage.depth) >= max(4 * chunk, 16 * max(rows, columns))
-    if not is_deep or all(x.tensor.value is not None for x in loads_in(body.right)):
+    chunk = model.machine.chunk_of_product(rows, columns, typical(stage.depth))
+    if not chunk or all(x.tensor.value is not None for x in loads_in(body.right)):
         return None
     cut = _Cut(stage, body.over, chunk, model, ragged=False)
     left, right = (

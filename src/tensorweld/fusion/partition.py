@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorweld.fusion.borders import Borders, settle_borders
-from tensorweld.fusion.cost import CostModel, Machine
-from tensorweld.fusion.grouping import SMALLER, Grouper
+from tensorweld.fusion.cost import SMALLER, CostModel, Machine
+from tensorweld.fusion.grouping import Grouper
 from tensorweld.fusion.groups import Group, Selection
 from tensorweld.fusion.inlining import build_stages
 from tensorweld.fusion.long_reductions import cut_reduction

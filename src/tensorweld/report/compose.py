@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from tensorweld.fusion.cost import bytes_moved, bytes_saved, flops
+from tensorweld.fusion.estimates import bytes_moved, bytes_saved, flops
 from tensorweld.fusion.partition import Partition
 from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.node import Node, Tensor

@@ -7,25 +7,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.target import CACHE_LINE
+from tensorweld.fusion import cost
 from tensorweld.ir.size import Size, evaluate
 
 ALL_COLUMNS = 1 << 62
-_TILE_BYTES = 384 * 1024
-_WORK_PER_THREAD = 12_000
-"""Vector instructions that repay waking one more thread."""
 _MOST_TASK_WORK = 1 << 25
 """Ctrl-C is noticed only between tasks."""
-_TASKS_PER_THREAD = 8
-_TILES_PER_THREAD = 3
-_PRODUCT_ROWS = 60, 192
-"""The fewest rows that repay streaming a product's right side, and the most that still gain."""
-_PACKING_ROWS = 192, 576
-"""The same, where each tile also has to pack the right side."""
-_OWN_ROWS = 24, 40
-"""The fewest that repay a thread's streaming all weights itself: from the cache, from memory."""
-_CACHED_WEIGHTS = 1 << 22
-_WIDE = 256
-"""Columns for each thread."""
 
 
 class Launch(NamedTuple):
@@ -116,9 +103,9 @@ class _Cutter(NamedTuple):
         fewest, most = self.product_rows(everything)
         if self.tiles_of(self.rows_for_a_thread()) < threads or self.packs_wide_sides(threads):
             return [self.by_columns(n) for n in everything]
-        most = min(max(_TILE_BYTES // max(self.row_bytes, 1), fewest * 3 // 2), most)
+        most = min(max(cost.TILE_BYTES // max(self.row_bytes, 1), fewest * 3 // 2), most)
         # Spare tiles let a quick thread help a slow one, but each streams the weights again.
-        tasks = min(_TILES_PER_THREAD, max(self.tiles_of(fewest) // threads, 1)) * threads
+        tasks = min(cost.TILES_PER_THREAD, max(self.tiles_of(fewest) // threads, 1)) * threads
         return [self.launch(everything, self.even_rows(most, tasks, threads), threads, False)]
 
     def tiles_of(self, rows: int) -> int:
@@ -127,26 +114,29 @@ class _Cutter(NamedTuple):
     def rows_for_a_thread(self) -> int:
         """With fewer, it is better to share out columns, and pass every result between cores."""
         if any(sweep.packs_right for sweep in self.sweeps):
-            return _PACKING_ROWS[0]
+            return cost.PACKING_ROWS[0]
         weights = sum(sweep.work_per_row for sweep in self.sweeps)
-        return _OWN_ROWS[weights > _CACHED_WEIGHTS]
+        return cost.OWN_ROWS[weights > cost.CACHED_WEIGHTS]
 
     def packs_wide_sides(self, threads: int) -> bool:
         """Then threads that share out the columns each pack only their own."""
         if self.groups >= threads or self.row_bytes:
             return False
         products = [sweep for sweep in self.sweeps if sweep.column_step]
-        return all(x.packs_right and x.columns >= _WIDE * threads for x in products)
+        return all(
+            x.packs_right and x.columns >= cost.COLUMNS_PER_THREAD * threads for x in products
+        )
 
     def product_rows(self, sweeps: range) -> tuple[int, int]:
-        return _PACKING_ROWS if any(self.sweeps[n].packs_right for n in sweeps) else _PRODUCT_ROWS
+        packs = any(self.sweeps[n].packs_right for n in sweeps)
+        return cost.PACKING_ROWS if packs else cost.PRODUCT_ROWS
 
     def useful_threads(self, sweeps: range) -> int:
         return min(self.threads, self.shares(sweeps))
 
     def shares(self, sweeps: range) -> int:
         work = self.groups * self.period * sum(self.sweeps[n].work_per_row for n in sweeps) // 8
-        return max(work // _WORK_PER_THREAD, 1)
+        return max(work // cost.WORK_PER_THREAD, 1)
 
     def tasks(self, sweeps: range, most_per_thread: int) -> int:
         """Spare tasks even out the threads, but tiny ones cost more to hand over than to do."""
@@ -161,17 +151,17 @@ class _Cutter(NamedTuple):
         step = max(sweep.row_step for sweep in self.sweeps if sweep.column_step)
         rows = _ceil_div(self.period, tiles)
         # With few tiles, rounding up would leave the thread that has the last one waiting.
-        is_few = tiles <= _TILES_PER_THREAD * threads and rows >= 4 * step
+        is_few = tiles <= cost.TILES_PER_THREAD * threads and rows >= 4 * step
         return rows if is_few else _round_up(rows, step)
 
     def by_rows(self, sweeps: range, shared: bool) -> Launch:
         threads = self.useful_threads(sweeps)
-        tasks = self.tasks(sweeps, _TASKS_PER_THREAD) if threads > 1 else 1
+        tasks = self.tasks(sweeps, cost.TASKS_PER_THREAD) if threads > 1 else 1
         rows = _ceil_div(self.period, _ceil_div(tasks, self.groups))
         work_per_row = sum(self.sweeps[n].work_per_row for n in sweeps)
         rows = min(rows, max(8 * _MOST_TASK_WORK // max(work_per_row, 1), 1))
         if self.row_bytes and not shared:
-            rows = min(rows, max(_TILE_BYTES // 4 // self.row_bytes, 1))
+            rows = min(rows, max(cost.TILE_BYTES // 4 // self.row_bytes, 1))
         step = max(self.sweeps[n].row_step for n in sweeps)
         return self.launch(sweeps, _round_up(rows, step), threads, shared)
 
@@ -184,8 +174,8 @@ class _Cutter(NamedTuple):
         most = self.product_rows(alone)[1] * 3 // 2
         rows = self.even_rows(most, _ceil_div(2 * threads, steps or 1), threads)
         # Each task evaluates a computed left side for itself, so then there should be few.
-        tasks = self.tasks(alone, 2 if sweep.private_bytes_per_row > 1024 else _TASKS_PER_THREAD)
-        chunks = _ceil_div(tasks, self.groups * _ceil_div(self.period, rows))
+        each = 2 if sweep.private_bytes_per_row > 1024 else cost.TASKS_PER_THREAD
+        chunks = _ceil_div(self.tasks(alone, each), self.groups * _ceil_div(self.period, rows))
         chunk = max(_ceil_div(steps, chunks), 1) * sweep.column_step
         launch = self.launch(alone, rows, threads, shared=True)
         return launch._replace(columns=max(sweep.columns, 1), column_chunk=chunk)

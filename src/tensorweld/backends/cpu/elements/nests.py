@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu.elements.access import LONGEST_SHUFFLED_STRIDE
 from tensorweld.backends.cpu.elements.storage import Storage
-from tensorweld.fusion.cost import GATHER_COST
+from tensorweld.fusion.cost import GATHER_COST, MASKED_COST
 from tensorweld.ir.element import Axis, Expr, Guard, Load, Lookup, extents, spread_over
 from tensorweld.ir.size import (
     Atom,
@@ -26,7 +26,6 @@ from tensorweld.ir.size import (
 from tensorweld.kernel.traverse import lookups_in, sizes_in, walk
 from tensorweld.kernel.typical import Typical
 
-_MASKED_COST = 6
 _WIDEST_RIM, _SHORTEST_RIMMED = 16, 128
 
 
@@ -161,7 +160,7 @@ def vector_cost(
     addresses = [x.size for x in probes if x.role is Role.ADDRESS]
     cost = operations + sum(_access_cost(offset, axis) for offset in addresses)
     if isinstance(axis.extent, int) and 2 * extent <= lanes:  # Every access is under a mask.
-        cost += _MASKED_COST * sum(axis in atoms_of(offset) for offset in addresses)
+        cost += MASKED_COST * sum(axis in atoms_of(offset) for offset in addresses)
     return cost * -(-extent // lanes) / extent
 
 

@@ -31,14 +31,13 @@ from tensorweld.backends.cpu.rows.row_loops import (
 )
 from tensorweld.backends.cpu.rows.sorting import scratch_bytes
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
+from tensorweld.fusion.cost import BYTES_AHEAD, CPU, STREAMS_FOLLOWED
 from tensorweld.ir.element import Axis, Load, Sort, axes_over, extents, flatten, positions
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product, split_linear, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import lookups_in
 
-_UNCACHED_BYTES = 1 << 20
-_STREAMS_FOLLOWED, _BYTES_AHEAD = 16, 256
 _LIGHT, _SHORTEST_SIDE = 40, 32
 
 
@@ -108,11 +107,11 @@ class RowSweep:
         """A loop down a strip of columns walks more streams than the processor can follow."""
         fetched: set[Tensor] = set()
         for loop in self.shaped:
-            if loop.points > _STREAMS_FOLLOWED:
+            if loop.points > STREAMS_FOLLOWED:
                 for x, offset in self._far_accesses(loop.loop):
                     if x not in fetched:
                         fetched.add(x)
-                        loop.prefetches[x] = offset + _BYTES_AHEAD // x.dtype.itemsize
+                        loop.prefetches[x] = offset + BYTES_AHEAD // x.dtype.itemsize
 
     def _far_accesses(self, loop: RowLoop) -> Iterator[tuple[Tensor, Size]]:
         """Where a loop reads and writes tensors that are too large to be in the cache."""
@@ -122,7 +121,7 @@ class RowSweep:
             for load in (*stage.loads, *own):
                 x = load.tensor
                 in_memory = x in storage.kernel.inputs or x in storage.kernel.stored
-                large = storage.layouts.typical(x.nbytes) >= _UNCACHED_BYTES
+                large = storage.layouts.typical(x.nbytes) >= CPU.cache_bytes
                 offset = storage.offset(x, load.index)
                 # A scatter's loop does not run over the axes of its result.
                 is_walked = all(a in binding for a in atoms_of(offset) if isinstance(a, Axis))
