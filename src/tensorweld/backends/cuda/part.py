@@ -21,6 +21,13 @@ SHORT_FOLD = 32
 UNROLLED = 9
 
 
+class Sizes(NamedTuple):
+    batch: Size
+    rows: Size
+    columns: Size
+    """Of the widest result."""
+
+
 class Frame(NamedTuple):
     """A result's axes, as those that are fixed in a tile, lie down it, and lie across it."""
 
@@ -178,11 +185,10 @@ class Part:
         return split if width >= 4 * WARP or width % 8 == 0 else 0
 
     @cached_property
-    def sizes(self) -> tuple[Size, Size, Size]:
-        """The batch, the rows, and the columns of the widest result."""
+    def sizes(self) -> Sizes:
         batch, rows, _ = self.frames[self.results[0]]
         widths = {product(extents(frame.columns)): None for frame in self.frames.values()}
-        return product(extents(batch)), product(extents(rows)), reduce(maximum, widths)
+        return Sizes(product(extents(batch)), product(extents(rows)), reduce(maximum, widths))
 
 
 def _own_axis(body: Contract | Scan | Sort) -> int:

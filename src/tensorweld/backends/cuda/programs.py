@@ -85,7 +85,7 @@ class Program:
                 spans = self.indices.sweeping(width, block)  # type: ignore[assignment]
             with spans as span:
                 columns = self.indices.across(
-                    span, overruns=tiling.spreads_columns and width != self.part.sizes[2]
+                    span, overruns=tiling.spreads_columns and width != self.part.sizes.columns
                 )
                 place = self._place(stage, batch, rows.position, columns.position)
                 value = self.tile.element(
@@ -95,7 +95,7 @@ class Program:
 
     def _scan(self, stage: Stage, body: Scan) -> None:
         code, name, (_, rows, _) = self.code, body.combine.name, self._enter()
-        length, dtype = self.part.sizes[2], accumulated_as(stage.tensor.dtype)
+        length, dtype = self.part.sizes.columns, accumulated_as(stage.tensor.dtype)
         shape = self.tiling.rows, self.part.block_for(length, self.tiling.columns)
         with self.indices.sweeping(length, shape[1]) as span:
             position, real = self.indices.across(span)
@@ -148,7 +148,7 @@ class Program:
         """A lane owns the elements that it can reach, and takes its updates in order."""
         code, tile, tiling = self.code, self.tile, self.tiling
         _, rows, start = self._enter()
-        columns = self.indices.across(Span(start, tiling.columns, self.part.sizes[2]))
+        columns = self.indices.across(Span(start, tiling.columns, self.part.sizes.columns))
         framed = {axis for axes in self.part.frames[stage] for axis in axes}
         ordered = [axis for axis in body.over if axis not in framed]
         real = rows.real | columns.real

@@ -81,11 +81,11 @@ _FMA_TILES = (
 def choose_tiling(part: Part, peers: int, shrinks: int) -> Tiling:
     """Its launch has `peers` parts in all. Each of `shrinks` saves a product some shared memory."""
     if isinstance(part.results[0].body, Scan):
-        return _for_rows(part, [part.sizes[2]], part.results[0], most=1024)
+        return _for_rows(part, [part.sizes.columns], part.results[0], most=1024)
     if not part.dots:
         if part.is_pointwise and not (part.row_folds and part.has_inner_axes):
             return _for_points(part)
-        widths = [part.sizes[2], *(stage.depth for stage in part.row_folds)]
+        widths = [part.sizes.columns, *(stage.depth for stage in part.row_folds)]
         return _for_rows(part, widths, max(part.row_folds, key=lambda x: part.ceiling(x.points)))
     chained = part.row_folds or any(map(part.follows_fold, part.dots))
     tiling = _for_chain(part) if chained else _for_product(part, peers)
@@ -110,7 +110,7 @@ def _for_points(part: Part) -> Tiling:
 
 
 def _for_rows(part: Part, widths: Iterable[Size], stage: Stage, most: int | None = None) -> Tiling:
-    rows, width = part.ceiling(part.sizes[1]), power_of_two(max(map(part.ceiling, widths)))
+    rows, width = part.ceiling(part.sizes.rows), power_of_two(max(map(part.ceiling, widths)))
     along = stage.over or part.frames[stage].columns
     side_by_side = part.lies_down(stage, stage.independent_axes, along)
     fewest = min(power_of_two(rows), WARP) if side_by_side else 1

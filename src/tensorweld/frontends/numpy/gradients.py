@@ -11,7 +11,7 @@ from tensorweld.autodiff import gradients, watch
 from tensorweld.errors import InputError
 from tensorweld.frontends.numpy.calls.compiler import Compiler
 from tensorweld.frontends.numpy.captures.copies import Copies
-from tensorweld.frontends.numpy.captures.survey import Identity, Survey
+from tensorweld.frontends.numpy.captures.survey import Identity, Root, Survey
 from tensorweld.frontends.numpy.jit import JitFunction
 from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
@@ -58,7 +58,7 @@ def vjp(function: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any,
         return _traced_vjp(function, args)
     result = _compiled(_forward, function)(*args)
     home = (getattr(function, "__module__", None) or "").partition(".")[0]
-    survey = Survey([("", (function, args))], home, set(), set())
+    survey = Survey([Root("", (function, args))], home, set(), set())
     [root, *_] = survey.holders.values()
     snapshots = {id(array): array.copy("K") for array in survey.leaves}
     function, args = Copies(survey.holders, snapshots).of(root.value)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorweld.errors import InputError
 from tensorweld.frontends import dlpack
-from tensorweld.frontends.numpy.captures.survey import Survey
+from tensorweld.frontends.numpy.captures.survey import Root, Survey
 from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
 from tensorweld.frontends.numpy.tracing.location import invalid
@@ -94,7 +94,7 @@ class Call:
         self.variable: list[bool] = []
         """For each item, whether it is a leaf. The others are surveyed, like captured values."""
         self.structures: list[tree.Structure] = []
-        self.roots: list[tuple[str, Any]] = [(callee.name, callee.function)]
+        self.roots = [Root(callee.name, callee.function)]
         for name, value in zip(self.names, (*args, *kwargs.values()), strict=True):
             self._add(name, value)
         self.survey = self.surveyed()
@@ -113,7 +113,7 @@ class Call:
             self.structures.append(None)
             self.items.append(value)
             self.variable.append(False)
-            self.roots.append((f"the static argument {name}", value))
+            self.roots.append(Root(f"the static argument {name}", value, is_static=True))
             return
         items: list[Any] = []
         self.structures.append(tree.flatten(value, items))
@@ -123,7 +123,7 @@ class Call:
             self.variable.append(foreign or is_variable(item))
             if not self.variable[-1]:
                 _refuse_array_like(name, item)
-                self.roots.append((name, item))
+                self.roots.append(Root(name, item))
 
     def surveyed(self) -> Survey:
         callee = self.callee

@@ -48,7 +48,7 @@ class Compiler:
             self._families, self._contexts = {}, {}
         settings, kinds = self._last
         changed = [k for k, v in call.survey.settings.items() if settings.get(k, v) != v]
-        self.restless.update(k for k in changed if not k.startswith("the static"))
+        self.restless.update(changed)
         call = Call(call.callee, call.args, call.kwargs)
         tokens = [self._contexts.setdefault(key, object()) for key in call.survey.keys]
         family = self._families.setdefault(self._key(call), Family())

@@ -19,16 +19,23 @@ class _Step(NamedTuple):
     line: int | None
 
 
+class Name(NamedTuple):
+    """Of a variable or an attribute, as in `self.count`, or else a key, as in `state["count"]`."""
+
+    text: Any
+    is_key: bool = False
+
+
 class CodeFacts(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]
     """The names that it reads, from objects or otherwise."""
     rebinds: bool
     """Whether it assigns to a `global` or `nonlocal` name."""
-    stepped: frozenset[str]
-    """The names that one line reads and writes, as `self.count += 1` does. A key is `['count']`."""
-    used: frozenset[str]
-    """The names and keys that some line reads more often than it writes."""
+    stepped: frozenset[Name]
+    """The names that one line reads and writes, as `self.count += 1` does."""
+    used: frozenset[Name]
+    """The names that some line reads more often than it writes."""
     compares_identity: bool
     """Whether it could tell one array that is passed twice from two equal ones."""
 
@@ -44,7 +51,7 @@ def facts_of(code: CodeType) -> CodeFacts:
     reads, writes = _accesses(steps)
     return CodeFacts(
         tuple(dict.fromkeys([*loaded, *(name for facts in inner for name in facts.globals)])),
-        frozenset(name for name, _ in reads if name in code.co_names).union(
+        frozenset(x.text for x, _ in reads if not x.is_key and x.text in code.co_names).union(
             *(facts.attributes for facts in inner)
         ),
         any(facts.rebinds for facts in inner)
@@ -58,16 +65,16 @@ def facts_of(code: CodeType) -> CodeFacts:
     )
 
 
-def _accesses(steps: Sequence[_Step]) -> list[Counter[tuple[str, int | None]]]:
+def _accesses(steps: Sequence[_Step]) -> list[Counter[tuple[Name, int | None]]]:
     """How often each line reads each name, and how often it writes it.
 
     A string counts as a key that is read, and also as written if its line computes an item.
     """
-    reads = Counter((name, line) for op, name, line in steps if op in _READS)
-    writes = Counter((name, line) for op, name, line in steps if op in _WRITES)
+    reads = Counter((Name(name), line) for op, name, line in steps if op in _READS)
+    writes = Counter((Name(name), line) for op, name, line in steps if op in _WRITES)
     ops = {(op, line) for op, _, line in steps}
     for op, key, line in steps:
         if op == "LOAD_CONST" and type(key) is str:
-            reads[f"[{key!r}]", line] += 1
-            writes[f"[{key!r}]", line] += {("STORE_SUBSCR", line), ("BINARY_OP", line)} <= ops
+            reads[Name(key, True), line] += 1
+            writes[Name(key, True), line] += {("STORE_SUBSCR", line), ("BINARY_OP", line)} <= ops
     return [reads, writes]

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from enum import Enum
+from enum import Enum, StrEnum
 from functools import lru_cache, partial
 from itertools import chain
 from types import (
@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorweld.frontends.numpy.captures.bytecode import facts_of
+from tensorweld.frontends.numpy.captures.bytecode import Name, facts_of
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
 from tensorweld.frontends.numpy.tracing.location import INSTALLED
 
@@ -73,6 +73,29 @@ class Wrapper:
     """A callable of ours, whose `__wrapped__` a copy may replace."""
 
     __wrapped__: Callable[..., Any]
+
+
+class Root(NamedTuple):
+    label: str
+    value: Any
+    is_static: bool = False
+    """Then the numbers in it are never read at each call."""
+
+
+class _Label(StrEnum):
+    """How to spell a part, from its holder's label and its own name."""
+
+    ATTRIBUTE = "{0}.{1}"
+    ITEM = "{0}[{1!r}]"
+    HOLDER = "{0}"
+    VARIABLE = "{1}"
+
+
+class _Opened(NamedTuple):
+    identity: object
+    parts: dict[Any, Any] | None = None
+    label: _Label = _Label.ATTRIBUTE
+    can_copy: bool = True
 
 
 class Holder(NamedTuple):
@@ -143,7 +166,7 @@ class _Unchanged:
 
 class Survey:
     def __init__(
-        self, roots: Sequence[tuple[str, Any]], home: str, names: set[str], restless: set[str]
+        self, roots: Sequence[Root], home: str, names: set[str], restless: set[str]
     ) -> None:
         """`names` gathers the attributes that the code mentions. Only those are followed.
 
@@ -161,24 +184,24 @@ class Survey:
             self.others: list[Any] = []
             self.settings: dict[str, Any] = {}
             """The keys of plain values, by label, to say what changed."""
-            self.numbers: dict[str, str] = {}
+            self.numbers: dict[tuple[str, Name], str] = {}
+            """The digits of each, by its label and by the name that code would use."""
             self.bindings: list[tuple[Callable[[], Any], Any]] = []
             self.guarded = True
             """Whether the survey still holds for as long as its `bindings` do."""
             self.compares_identity = False
             self._seen: dict[int, int] = {}
-            self.keys = [self._visit(value, label) for label, value in roots]
+            self.keys = [self._visit(x.value, x.label, x.is_static) for x in roots]
 
     def carried(self, later: "Survey") -> list[str]:
         """The numbers that a trace has stepped since, and that the code also has a use for."""
         functions = [x.value for x in self.holders.values() if type(x.value) is FunctionType]
         facts = [facts_of(function.__code__) for function in functions]
         names = {x for fact in facts for x in fact.stepped} & {x for f in facts for x in f.used}
-        changed = [label for label, x in later.numbers.items() if self.numbers.get(label) != x]
-        endings = tuple(name if name[0] == "[" else f".{name}" for name in names)
-        return [label for label in changed if f".{label}".endswith(endings)]
+        changed = (key for key, digits in later.numbers.items() if self.numbers.get(key) != digits)
+        return [label for label, name in changed if name in names]
 
-    def _visit(self, value: Any, label: str) -> object:
+    def _visit(self, value: Any, label: str, is_static: bool) -> object:
         kind = type(value)
         if kind in _ATOMS or issubclass(kind, Enum):
             return self._setting(label, (kind, value))
@@ -194,65 +217,71 @@ class Survey:
             self.leaves.append(value.number if kind is Restless else value)
             self.labels.append(label)
             return kind
-        identity, parts, spelling, can_copy = self._open(value)
-        if parts is None:
+        opened = self._open(value)
+        if (parts := opened.parts) is None:
             self.others.append(value)
-            return self._setting(label, identity)
-        self.holders[id(value)] = Holder(value, parts, can_copy)
+            return self._setting(label, opened.identity)
+        self.holders[id(value)] = Holder(value, parts, opened.can_copy)
+        is_static &= kind is not FunctionType
         keys = []
         for name, part in parts.items():
-            inner = spelling.format(label, name)
+            inner = opened.label.format(label, name)
             if _is_number(part):
-                self.numbers[inner] = repr(part)
-                if inner in self._restless:
+                is_key = opened.label is _Label.ITEM  # Other names may have their owner in front.
+                spoken = Name(name if is_key else name.rpartition(".")[2], is_key)
+                self.numbers[inner, spoken] = repr(part)
+                if inner in self._restless and not is_static:
                     part = parts[name] = Restless(part)
-            keys.append(self._visit(part, inner))
-        return identity, tuple(parts), tuple(keys)
+            keys.append(self._visit(part, inner, is_static))
+        return opened.identity, tuple(parts), tuple(keys)
 
     def _setting(self, label: str, key: object) -> object:
         self.settings[label] = key
         return key
 
-    def _open(self, value: Any) -> tuple[object, dict[Any, Any] | None, str, bool]:
-        """What identifies a value, its parts, how to label them, and if a copy can stand in."""
+    def _open(self, value: Any) -> _Opened:
         kind = type(value)
         if kind is FunctionType:
             return self._open_function(value)
         if kind is MethodType:
-            return kind, {"__func__": value.__func__, "__self__": value.__self__}, "{}.{}", True
+            return _Opened(kind, {"__func__": value.__func__, "__self__": value.__self__})
         if kind is partial:
             parts = {"func": value.func, "args": value.args, "keywords": _frozen(value.keywords)}
-            return kind, parts, "{}.{}", True
+            return _Opened(kind, parts)
         if kind in (staticmethod, classmethod, property):
-            return kind, {"": value.fget if kind is property else value.__func__}, "{}{}", True
+            function = value.fget if kind is property else value.__func__
+            return _Opened(kind, {"": function}, _Label.HOLDER)
         if isinstance(value, Wrapper):
             own = {"__wrapped__": value.__wrapped__, **self._own_attributes(value)}
-            return (kind, vars(value).get("_static")), own, "{}", True
+            return _Opened((kind, vars(value).get("_static")), own, _Label.HOLDER)
         if isinstance(value, tuple):
-            return kind, dict(enumerate(value)), "{}[{}]", kind is tuple or hasattr(kind, "_make")
+            can_copy = kind is tuple or hasattr(kind, "_make")
+            return _Opened(kind, dict(enumerate(value)), _Label.ITEM, can_copy)
         if isinstance(value, ModuleType):
             if is_library(value.__name__, self._home):
-                return value, None, "", False
+                return _Opened(value)
         elif isinstance(value, type):
             if is_library_class(value, self._home):
-                return value, None, "", False
+                return _Opened(value)
         elif kind is BuiltinMethodType and isinstance(value.__self__, np.ndarray | list | dict):
-            return value.__name__, {"__self__": value.__self__}, "{}", False
+            return _Opened(
+                value.__name__, {"__self__": value.__self__}, _Label.HOLDER, can_copy=False
+            )
         elif isinstance(value, _UNCHANGING):
-            return value, None, "", False
+            return _Opened(value)
         if isinstance(value, (*_MAPPINGS, *_SEQUENCES)):
             return self._open_collection(value)
         if isinstance(value, set):
             self.guarded = False
-            return frozenset(value), None, "", False
+            return _Opened(frozenset(value))
         parts = dict(self._attributes(value))
         if kind is SimpleNamespace or not is_library_class(kind, self._home):
-            return kind, parts, "{}.{}", not isinstance(value, type)
+            return _Opened(kind, parts, can_copy=not isinstance(value, type))
         by_value = isinstance(value, Hashable) and not hasattr(value, "__dict__")
         identity = (kind, value) if by_value else Identity(value)
-        return identity, parts or None, "{}.{}", kind is ModuleType
+        return _Opened(identity, parts or None, can_copy=kind is ModuleType)
 
-    def _open_collection(self, value: Any) -> tuple[object, Any, str, bool]:
+    def _open_collection(self, value: Any) -> _Opened:
         parts = dict(value.items() if isinstance(value, _MAPPINGS) else enumerate(value))
         kind = type(value)
         self.bindings.append((_Unchanged(value, _items), True))
@@ -260,9 +289,9 @@ class Survey:
             parts |= {f".{name}": part for name, part in self._attributes(value)}
         # A copy's attributes would still lead to the original's items.
         can_copy = isinstance(value, list | dict) and not getattr(value, "__dict__", None)
-        return kind, parts, "{}[{!r}]", can_copy
+        return _Opened(kind, parts, _Label.ITEM, can_copy)
 
-    def _open_function(self, function: FunctionType) -> tuple[object, Any, str, bool]:
+    def _open_function(self, function: FunctionType) -> _Opened:
         code = function.__code__
         parts: dict[str, Any] = {}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -271,7 +300,7 @@ class Survey:
         library = is_library(module, self._home)
         # A library's closure is walked because it may be a decorator around the user's function.
         if library and (not readers or module.startswith("tensorweld.")):
-            return function, None, "", False
+            return _Opened(function)
         if not library:
             facts = facts_of(code)
             self._names |= facts.attributes
@@ -290,7 +319,8 @@ class Survey:
             if isinstance(value, type) and name != "__class__" and not library:
                 self._names.add("__init__")  # It may make an instance.
         own = {f".{name}": part for name, part in self._own_attributes(function).items()}
-        return code, parts | own, "{1}", not own and (library or not facts.rebinds)
+        can_copy = not own and (library or not facts.rebinds)
+        return _Opened(code, parts | own, _Label.VARIABLE, can_copy)
 
     def _own_attributes(self, function: Any) -> dict[str, Any]:
         """What the user has stored on a function."""
