@@ -98,7 +98,7 @@ def test_users_text_stays_text_and_the_page_links_only_to_itself():
 def test_edges_that_overlap_get_different_lanes_which_are_then_reused():
     reads = [["x"], [0], [1], [0, 2], [1, 3], [4], [4, 5]]
     chain = FusionReport(tuple(kernel(r, n) for n, r in enumerate(reads)), (), 7, 0)
-    strands = {(x.first, x.last): x.lane for row in strands_by_row(chain) for x in row}
+    strands = {(x.first, x.last): x.lane for row in strands_by_row(chain.kernels) for x in row}
     assert strands == {(0, 3): 1, (1, 4): 2, (4, 6): 1, **{(n, n + 1): 0 for n in range(6)}}
 
 

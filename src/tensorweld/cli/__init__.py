@@ -3,6 +3,7 @@
 import sys
 
 from tensorweld.errors import TensorweldError
+from tensorweld.printable import printable
 
 
 def main() -> None:
@@ -11,7 +12,5 @@ def main() -> None:
     try:
         app(prog_name="tensorweld")
     except (TensorweldError, OSError, MemoryError) as error:
-        from tensorweld.ir.printer import printable
-
         lines = f"{type(error).__name__}: {error}".split("\n")
         sys.exit("\n".join(map(printable, lines)))

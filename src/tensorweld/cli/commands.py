@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from tensorweld import __version__
+from tensorweld.printable import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -122,7 +123,6 @@ def verify(
 ) -> None:
     """Check the kernels against the reference interpreter."""
     from tensorweld.cli.session import model_and_inputs
-    from tensorweld.ir.printer import printable
 
     model, feeds = model_and_inputs(
         source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
@@ -183,7 +183,6 @@ def compile(
     """Compile a model, and save it with its weights and native code."""
     from tensorweld.cli.feeds import parse_shapes
     from tensorweld.cli.session import compiled
-    from tensorweld.ir.printer import printable
 
     shapes = parse_shapes(shape or ())
     model = compiled(source, shapes, threads=None, device=device, fuse=fuse, exact=exact)

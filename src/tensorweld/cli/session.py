@@ -15,7 +15,7 @@ from tensorweld.errors import InputError
 from tensorweld.formats.container import is_container
 from tensorweld.frontends.signature import Shapes
 from tensorweld.ir.dtype import Array
-from tensorweld.ir.printer import printable
+from tensorweld.printable import printable
 
 # A compilation shorter than this shows no bar, and does not wait for rich to load.
 _QUIET_SECONDS = 0.5

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from textwrap import indent
 from typing import TypeAlias
 
 from tensorweld.ir.checks import Check, collecting_checks
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.provenance import PROVENANCE, Provenance
+from tensorweld.printable import printable
 
 Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor] | None]
 
@@ -42,9 +44,27 @@ class Graph:
         self.checks = tuple(dict.fromkeys([*checks, *own_checks]))
 
     def __str__(self) -> str:
-        from tensorweld.ir.printer import format_graph
+        names = {x: printable(x.name) or f"%input{n}" for n, x in enumerate(self.inputs)}
 
-        return format_graph(self)
+        def name(x: Tensor) -> str:
+            if x.scalar is not None:
+                return f"{x.scalar:.8g}" if x.dtype.is_float else str(x.scalar)
+            return names.get(x) or f"{printable(x.name) or 'constant'}:{x.type}"
+
+        lines = [f"graph({', '.join(f'{names[x]}: {x.type}' for x in self.inputs)}):"]
+        lines += [f"  check {check}" for check in self.checks]
+        for node in self.nodes:
+            for x in node.outputs:
+                names[x] = f"%{len(names) - len(self.inputs)}"
+            bodies = [value for value in node.attrs.values() if isinstance(value, Graph)]
+            attrs = [f"{k}={v!r}" for k, v in node.attrs.items() if not isinstance(v, Graph)]
+            results = ", ".join(f"{names[x]}: {x.type}" for x in node.outputs)
+            call = f"{node.op.name}({', '.join([*map(name, node.inputs), *attrs])})"
+            note = ", ".join(filter(None, [node.origin, node.made_by and f"by {node.made_by}"]))
+            lines.append(printable(f"  {results} = {call}" + (f"  # {note}" if note else "")))
+            lines += [indent(str(body), "    ") for body in bodies]
+        lines.append(f"  return {', '.join(map(name, self.outputs))}")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} nodes>"

@@ -20,10 +20,10 @@ from tensorweld.ir.element import (
     Sort,
 )
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.printer import printable
 from tensorweld.ir.size import Atom, Size, substitute
 from tensorweld.kernel.stage import FusedStep, Kernel, Stage
 from tensorweld.kernel.traverse import lookups_in
+from tensorweld.printable import printable
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "less_equal": "<="}
 

@@ -12,7 +12,8 @@ from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import Size, evaluate, symbols_of
 from tensorweld.kernel.printer import format_step
 from tensorweld.kernel.stage import FusedStep
-from tensorweld.report.records import Boundary, FusionReport, KernelReport, ValueRef
+from tensorweld.report.fusion_report import FusionReport
+from tensorweld.report.records import Boundary, KernelReport, ValueRef
 
 
 def compose_report(

@@ -6,11 +6,10 @@ A plan is mostly a chain with skips, for which this reads better than a general 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from tensorweld.report.records import FusionReport
+from tensorweld.report.records import KernelReport
 
 _LANE_WIDTH = 12
 # Edges that find no lane free are left to the links in the text, which keeps the page linear.
@@ -29,11 +28,11 @@ class Strand(NamedTuple):
     last: int
 
 
-def readers_of(report: FusionReport) -> list[set[int]]:
+def readers_of(kernels: Sequence[KernelReport]) -> list[set[int]]:
     """For each kernel, the later kernels that read what it writes."""
     writers: dict[str, int] = {}
-    readers: list[set[int]] = [set() for _ in report.kernels]
-    for position, kernel in enumerate(report.kernels):
+    readers: list[set[int]] = [set() for _ in kernels]
+    for position, kernel in enumerate(kernels):
         for value in kernel.inputs:
             if value.name in writers:
                 readers[writers[value.name]].add(position)
@@ -41,12 +40,12 @@ def readers_of(report: FusionReport) -> list[set[int]]:
     return readers
 
 
-def strands_by_row(report: FusionReport) -> list[list[Strand]]:
+def strands_by_row(kernels: Sequence[KernelReport]) -> list[list[Strand]]:
     """The strands that touch each row. Lane 0 joins neighbours, and others are reused once free."""
     rows: list[list[Strand]] = []
     passing: list[Strand] = []
     free = list(range(1, _MOST_LANES + 1))
-    for position, readers in enumerate(readers_of(report)):
+    for position, readers in enumerate(readers_of(kernels)):
         passing = [strand for strand in passing if strand.last >= position]
         row = list(passing)
         if position + 1 in readers:
@@ -60,9 +59,9 @@ def strands_by_row(report: FusionReport) -> list[list[Strand]]:
     return rows
 
 
-def draw_rows(report: FusionReport) -> list[str]:
+def draw_rows(kernels: Sequence[KernelReport]) -> list[str]:
     """An SVG for each kernel. They stretch to their rows, so the lines join at any height."""
-    rows = strands_by_row(report)
+    rows = strands_by_row(kernels)
     lanes = max((strand.lane for row in rows for strand in row), default=0)
     centre = lanes * _LANE_WIDTH + _DOT_MARGIN
     return [

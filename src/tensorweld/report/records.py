@@ -1,14 +1,14 @@
-"""The records of a report."""
+"""The parts of a report, and the phrases for them that its text and its page share."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from tensorweld.errors import InputError
-from tensorweld.report import page, text
+from tensorweld.printable import printable
+from tensorweld.report.headlines import leading_names
+from tensorweld.report.text import abridged, duration, places, quantity, tally
 
 _FORMS = ("loops", "llvm", "asm", "triton")
 
@@ -40,7 +40,7 @@ class KernelReport:
     _render: Callable[[str], str] = field(repr=False, compare=False)
 
     def __str__(self) -> str:
-        return text.format_kernel(self)
+        return "\n".join(map(printable, lines_of(self)))
 
     @property
     def gflops_per_second(self) -> float | None:
@@ -69,54 +69,6 @@ class Boundary:
     consumers: tuple[int, ...]
 
 
-@dataclass(frozen=True, repr=False)
-class FusionReport:
-    kernels: tuple[KernelReport, ...]
-    boundaries: tuple[Boundary, ...]
-    nodes_before: int
-    bytes_saved: int
-    """The memory traffic that a kernel for each primitive would add."""
-    sizes: Mapping[str, int] = field(default_factory=dict)
-    """The value of each symbolic size that the figures assume."""
-    notes: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return text.format_report(self)
-
-    def __repr__(self) -> str:
-        return f"<report: {text.headline(self)}>"
-
-    @property
-    def seconds(self) -> float | None:
-        """The kernels' total time, in a report that comes from profiling."""
-        times = [kernel.seconds for kernel in self.kernels if kernel.seconds is not None]
-        return sum(times) if times else None
-
-    def to_json(self) -> str:
-        document = {
-            "nodes_before": self.nodes_before,
-            "bytes_saved": self.bytes_saved,
-            "seconds": self.seconds,
-            "sizes": dict(self.sizes),
-            "notes": self.notes,
-            "kernels": [_kernel_document(kernel) for kernel in self.kernels],
-            "boundaries": self.boundaries,
-        }
-        return json.dumps(document, indent=2, default=asdict)
-
-    def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        return page.format_page(self)
-
-
-def _kernel_document(kernel: KernelReport) -> dict[str, Any]:
-    stored = {name: value for name, value in vars(kernel).items() if name != "_render"}
-    return stored | {
-        "gflops_per_second": kernel.gflops_per_second,
-        "gigabytes_per_second": kernel.gigabytes_per_second,
-    }
-
-
 @dataclass(frozen=True)
 class Verification:
     """How a run compared with the reference interpreter. True if it agreed."""
@@ -132,3 +84,38 @@ class Verification:
 
     def __str__(self) -> str:
         return self.message
+
+
+def title(kernel: KernelReport) -> str:
+    ops = list(dict.fromkeys(kernel.ops))
+    name = ", ".join(leading_names(kernel.patterns)) or abridged(ops) or "copy"
+    return f"{name} (run by Python)" if kernel.on_host else name
+
+
+def lesser_names(kernel: KernelReport) -> str:
+    leading = leading_names(kernel.patterns)
+    return ", ".join(name for name in kernel.patterns if name not in leading)
+
+
+def work(kernel: KernelReport) -> str:
+    return f"{quantity(kernel.flops, 'FLOP')}, {quantity(kernel.bytes_moved, 'B')} moved"
+
+
+def speed(kernel: KernelReport) -> str:
+    if not kernel.seconds:
+        return ""
+    rates = f"{kernel.gflops_per_second:.1f} GFLOP/s, {kernel.gigabytes_per_second:.1f} GB/s"
+    return f"{duration(kernel.seconds)}, {rates}"
+
+
+def lines_of(kernel: KernelReport) -> list[str]:
+    details = {
+        "also": lesser_names(kernel),
+        "ops": tally(kernel.ops),
+        "from": places(kernel.origins),
+        "reads": ", ".join(f"{x.name}: {x.type}" for x in kernel.inputs),
+        "writes": ", ".join(f"{x.name}: {x.type}" for x in kernel.outputs),
+        "work": work(kernel),
+        "time": speed(kernel),
+    }
+    return [title(kernel), *(f"  {key:<7}{value}" for key, value in details.items() if value)]

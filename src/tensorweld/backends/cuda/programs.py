@@ -23,7 +23,7 @@ _ATOMIC = {maps.add: "add", maps.maximum: "max", maps.minimum: "min"}
 _RANKED_AT_ONCE = 64
 
 
-class Program:
+class PartWriter:
     """Writes the code of a part, whose programs are numbered from `first` on."""
 
     def __init__(

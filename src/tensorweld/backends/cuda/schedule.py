@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from tensorweld.backends.cuda.code import Code
 from tensorweld.backends.cuda.launch import ENTRY, Function, Launch, Parameters
 from tensorweld.backends.cuda.part import Part, stages_behind
-from tensorweld.backends.cuda.programs import Program
+from tensorweld.backends.cuda.programs import PartWriter
 from tensorweld.backends.cuda.target import Ceilings, Target
 from tensorweld.backends.cuda.tile import Unfit
 from tensorweld.backends.cuda.tiling import choose_tiling
@@ -84,7 +84,7 @@ def _launch(parts: Sequence[Part], shrinks: int) -> Launch:
     tilings = [choose_tiling(part, len(parts), shrinks) for part in parts]
     for number, (part, tiling) in enumerate(zip(parts, tilings, strict=True)):
         code = Code(f"v{number}_" if number else "v")
-        start, count = count, count + Program(part, tiling, code, parameters, count).count
+        start, count = count, count + PartWriter(part, tiling, code, parameters, count).count
         if len(parts) == 1:
             lines = code.lines
             continue

@@ -37,18 +37,18 @@ aten = torch.ops.aten
 class Draft:
     """A segment that is being built. Later steps add to its exits even after it is closed."""
 
-    def __init__(self, program: "Program") -> None:
-        self.program = program
-        self.sizes = Sizes(program.providers)
+    def __init__(self, builder: "StepBuilder") -> None:
+        self.builder = builder
+        self.sizes = Sizes(builder.providers)
         self.seed = placeholder("seed", DType.INT64, ())
         self.converter = Converter(self.sizes, self._load, lambda: self.seed)
         self.entries: dict[fx.Node, Entry] = {}
         self.exits: list[Exit] = []
-        self.segment = Segment(program.settings, program.device)
+        self.segment = Segment(builder.settings, builder.device)
         self.call: fx.Node | None = None
 
     def _load(self, node: fx.Node) -> Any:
-        if node in self.program.views:
+        if node in self.builder.views:
             return self.converter.convert(node)
         example = node.meta.get("val")
         if not isinstance(example, torch.Tensor):
@@ -75,13 +75,13 @@ class Draft:
             self.exits,
             signs={name: sign for name, (_, sign) in self.sizes.symbols.items()},
             scalars=[x.dtype for x in self.sizes.scalars.values()],
-            frozen=[n for n, node in enumerate(entries) if node in self.program.frozen],
+            frozen=[n for n, node in enumerate(entries) if node in self.builder.frozen],
         )
         expressions = [expression for expression, _ in self.sizes.symbols.values()]
         return list(entries), [*expressions, *self.sizes.scalars]
 
 
-class Program:
+class StepBuilder:
     """Builds the graph of steps. What torch runs keeps its order, and so do its side effects."""
 
     def __init__(self, graph: fx.Graph, settings: Settings, frozen: Collection[fx.Node]) -> None:
@@ -205,11 +205,11 @@ def compile_program(
     module: fx.GraphModule, settings: Settings, frozen: Collection[fx.Node] = ()
 ) -> Callable[..., Any]:
     """A function that does what `module` does. Its kernels are compiled at the first call."""
-    program = Program(module.graph, settings, frozen)
+    builder = StepBuilder(module.graph, settings, frozen)
     for node in module.graph.nodes:
-        program.add(node)
-    recording.warn_about(program.left)
-    return program.finish(module).forward
+        builder.add(node)
+    recording.warn_about(builder.left)
+    return builder.finish(module).forward
 
 
 def _is_view(node: fx.Node) -> bool:

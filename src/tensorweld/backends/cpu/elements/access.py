@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TypeVar
 
 from tensorweld.backends.cpu.elements import arithmetic, pixels
 from tensorweld.backends.cpu.elements.gathers import Places, load_lanes
+from tensorweld.backends.cpu.elements.site import Site, Store, Strided
 from tensorweld.backends.cpu.loop_ir.shuffles import transposed, woven
 from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value
 from tensorweld.backends.cpu.target import CACHE_LINE
@@ -19,21 +20,12 @@ from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, atoms_of, from_terms, provably_at_most, split_linear, terms_of
 from tensorweld.ops.shapes import replace_at
 
-if TYPE_CHECKING:
-    from tensorweld.backends.cpu.elements.point import Point, Strided
-
 INT32, INT64 = DType.INT32, DType.INT64
 LONGEST_SHUFFLED_STRIDE = 4
+_AnySite = TypeVar("_AnySite", bound=Site)
 
 
-class Store(NamedTuple):
-    base: Value
-    offset: Size
-    dtype: DType
-    value: Value
-
-
-def load(point: Point, x: Tensor, index: Index) -> Value:
+def load(point: Site, x: Tensor, index: Index) -> Value:
     if (channel := _channel(point, x, index)) is not None:
         return channel
     offset = point.sweep.storage.offset(x, index)
@@ -41,7 +33,7 @@ def load(point: Point, x: Tensor, index: Index) -> Value:
     return read(point, base, offset, x.dtype, frozen, _is_small(point, x))
 
 
-def _channel(point: Point, x: Tensor, index: Index) -> Value | None:
+def _channel(point: Site, x: Tensor, index: Index) -> Value | None:
     """A gather from a pixel whose channels fit one word, if this load is one."""
     storage = point.sweep.storage
     if point.lanes == 1 or not x.rank or x in storage.scratch or x.dtype is DType.BOOL:
@@ -58,7 +50,7 @@ def _channel(point: Point, x: Tensor, index: Index) -> Value | None:
     return pixels.channel_of(words, channel, x.dtype)
 
 
-def _places(point: Point, base: Value, offset: Size, dtype: DType, small: bool) -> Places:
+def _places(point: Site, base: Value, offset: Size, dtype: DType, small: bool) -> Places:
     if strided := point.strided(offset):
         steps = point.lane_numbers(INT64) * strided.step
         return Places(base, strided.first, steps.to(INT32 if small else INT64), dtype)
@@ -71,7 +63,7 @@ def _places(point: Point, base: Value, offset: Size, dtype: DType, small: bool) 
     return Places(base, shared, point.code.splat(rest, point.lanes), dtype)
 
 
-def store(point: Point, x: Tensor, index: Index, value: Value) -> None:
+def store(point: Site, x: Tensor, index: Index, value: Value) -> None:
     offset = point.resolve(point.sweep.storage.offset(x, index))
     pending = Store(point.sweep.base(x), offset, x.dtype, value)
     if point.deferred is None:
@@ -80,7 +72,7 @@ def store(point: Point, x: Tensor, index: Index, value: Value) -> None:
 
 
 @contextmanager
-def interleaving(point: Point) -> Iterator[Point]:
+def interleaving(point: _AnySite) -> Iterator[_AnySite]:
     """Strided stores made inside, such as one for each channel, become one dense store."""
     stores: list[Store] = []
     yield replace(point, deferred=stores) if point.lanes > 1 and point.mask is None else point
@@ -99,7 +91,7 @@ def interleaving(point: Point) -> Iterator[Point]:
         point.code.store(point.code.offset(base, strided.first, dtype), woven(parts))
 
 
-def prefetch(point: Point, x: Tensor, offset: Size) -> None:
+def prefetch(point: Site, x: Tensor, offset: Size) -> None:
     """Ask for the cache lines of a vector that is read or written in order."""
     strided = point.strided(point.resolve(offset))
     if strided and strided.step.constant == 1 and point.mask is None:
@@ -108,12 +100,12 @@ def prefetch(point: Point, x: Tensor, offset: Size) -> None:
             point.code.prefetch(address)
 
 
-def _is_small(point: Point, x: Tensor) -> bool:
+def _is_small(point: Site, x: Tensor) -> bool:
     return x not in point.sweep.storage.scratch and provably_at_most(x.size, SMALL)
 
 
 def read(
-    point: Point, base: Value, offset: Size, dtype: DType, frozen: bool = False, small: bool = False
+    point: Site, base: Value, offset: Size, dtype: DType, frozen: bool = False, small: bool = False
 ) -> Value:
     """`small` says that offsets fit 32 bits."""
     code, offset, kept = point.code, point.resolve(offset), arithmetic.storage(dtype)
@@ -141,7 +133,7 @@ def read(
     return arithmetic.from_storage(value, dtype)
 
 
-def _turned(point: Point, offset: Size) -> Strided | None:
+def _turned(point: Site, offset: Size) -> Strided | None:
     """Where the square starts, if memory runs along its other side. All its lines share it."""
     assert point.square
     axis, line = point.square
@@ -151,7 +143,7 @@ def _turned(point: Point, offset: Size) -> Strided | None:
     return point.strided(offset - line)
 
 
-def write(point: Point, base: Value, offset: Size, dtype: DType, value: Value) -> None:
+def write(point: Site, base: Value, offset: Size, dtype: DType, value: Value) -> None:
     code, offset = point.code, point.resolve(offset)
     value = code.splat(arithmetic.to_storage(value, dtype), point.lanes)
     strided = point.strided(offset)
@@ -173,6 +165,6 @@ def write(point: Point, base: Value, offset: Size, dtype: DType, value: Value) -
         return code.store(address, code.shuffle(value, None, range(point.tail.short)))
 
 
-def _lane_addresses(point: Point, base: Value, offset: Strided, dtype: DType) -> list[Value]:
+def _lane_addresses(point: Site, base: Value, offset: Strided, dtype: DType) -> list[Value]:
     first = point.code.offset(base, offset.first, dtype)
     return [point.code.offset(first, offset.step * lane, dtype) for lane in range(point.lanes)]

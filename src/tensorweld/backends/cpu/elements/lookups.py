@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from tensorweld.backends.cpu.elements.site import Site
 from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value
 from tensorweld.backends.cpu.program import FAULT, FAULT_EXTENT, FAULT_INDEX
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Lookup
 from tensorweld.ir.size import provably_at_most
 
-if TYPE_CHECKING:
-    from tensorweld.backends.cpu.elements.point import Point
-
 INT32, INT64 = DType.INT32, DType.INT64
 
 
-def look_up(point: Point, atom: Lookup) -> Value:
-    code, given = point.code, point.value(atom.source)
+def look_up(point: Site, atom: Lookup, given: Value) -> Value:
+    code = point.code
     narrow = given.dtype.bits < 32 or given.dtype is INT32
     dtype = INT32 if narrow and provably_at_most(atom.extent, SMALL) else INT64
     source, given, extent = given.dtype, given.to(dtype), point.evaluate(atom.extent, dtype)
@@ -33,7 +29,7 @@ def look_up(point: Point, atom: Lookup) -> Value:
     return code.select(bad, 0, index)
 
 
-def _report(point: Point, index: Value, extent: Value) -> None:
+def _report(point: Site, index: Value, extent: Value) -> None:
     code = point.code
 
     def word(position: int) -> Value:

@@ -8,7 +8,8 @@ from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.backends.cpu.elements import arithmetic
-from tensorweld.backends.cpu.elements.point import Point, Tail
+from tensorweld.backends.cpu.elements.point import Point
+from tensorweld.backends.cpu.elements.site import Tail
 from tensorweld.backends.cpu.loop_ir.code import Code
 from tensorweld.backends.cpu.loop_ir.values import Type, Value
 from tensorweld.ir.dtype import DType

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import operator
 from functools import reduce
-from typing import TYPE_CHECKING
 
 from tensorweld.backends.cpu.elements import arithmetic
 from tensorweld.backends.cpu.elements.gathers import Places
+from tensorweld.backends.cpu.elements.site import Site
 from tensorweld.backends.cpu.loop_ir.values import Type, Value
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size, provably_at_most
 
-if TYPE_CHECKING:
-    from tensorweld.backends.cpu.elements.point import Point
 
-
-def gather_pixels(point: Point, places: Places, size: Size, channels: int, frozen: bool) -> Value:
+def gather_pixels(point: Site, places: Places, size: Size, channels: int, frozen: bool) -> Value:
     """Words whose low bytes are each lane's pixel. The pixel's other channels share the load."""
     code, (base, shared, own, dtype) = point.code, places
     if channels * dtype.itemsize == 4:

@@ -2,172 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
 
 from tensorweld.backends.cpu.elements import access, arithmetic
 from tensorweld.backends.cpu.elements.lookups import look_up
-from tensorweld.backends.cpu.elements.storage import LANE, SweepCode
-from tensorweld.backends.cpu.loop_ir.code import Code
+from tensorweld.backends.cpu.elements.site import INT32, INT64, Site, innermost_last
 from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value
-from tensorweld.ir.dtype import DType
-from tensorweld.ir.element import Apply, Axis, Expr, Guard, Literal, Load, Lookup, Position
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.element import Apply, Expr, Guard, Literal, Load, Lookup, Position
 from tensorweld.ir.size import (
-    Atom,
-    FloorDiv,
-    Min,
     Size,
-    Symbol,
-    atoms_of,
     provably_at_most,
-    split_linear,
-    substitute,
 )
 from tensorweld.kernel.traverse import axes_in
 
-INT32, INT64 = DType.INT32, DType.INT64
 
-
-class Strided(NamedTuple):
-    """An index that is `first` in lane 0 and rises by `step` a lane."""
-
-    first: Value
-    step: Value
-
-
-class Tail(NamedTuple):
-    """A vector near the end of its loop."""
-
-    is_full: Value
-    short: int | None
-    """How many lanes count if it is not full, where that is known."""
-
-
-@dataclass(frozen=True)
-class Point:
-    """Where code is being emitted: the loops around it, and which one runs in vectors."""
-
-    sweep: SweepCode
-    bindings: tuple[Mapping[Atom, Size], ...] = ()
-    """Applied in order, they turn a stage's axes into loop variables."""
-    loops: Mapping[Atom, Value] = field(default_factory=dict)
-    vector: Axis | None = None
-    lanes: int = 1
-    mask: Value | None = None
-    """The lanes that count, of which there is always one."""
-    tail: Tail | None = None
-    held: dict[Tensor, Value] = field(default_factory=dict)
-    """Results of earlier stages at this point, which are still in registers."""
-    memo: dict[Expr | tuple[Atom, DType | None], Value] = field(default_factory=dict)
-    fetched: dict[tuple[Expr, frozenset[tuple[Axis, Size]]], Value] | None = None
-    """What the copies of an unrolled body have read, by position, so that they can share it."""
-    deferred: list[access.Store] | None = None
-    """The stores of an unrolled body, which wait here in case they fill each other's gaps."""
-    square: tuple[Axis, int] | None = None
-    """The body runs once a lane for neighbours along this axis, and this is the n-th run."""
-    spared: frozenset[Guard] = frozenset()
-    """Guards that a branch around this point has shown to hold."""
-
-    @property
-    def code(self) -> Code:
-        return self.sweep.code
-
-    def bind(self, *bindings: Mapping[Atom, Size]) -> Point:
-        return replace(self, bindings=(*bindings, *self.bindings), memo={})
-
-    def unrolling(self) -> Point:
-        return replace(self, fetched={}) if self.fetched is None else self
-
-    def fix(self, axis: Atom, position: Size) -> Point:
-        bindings = (*self.bindings, {axis: position})
-        return replace(self, bindings=bindings, held=dict(self.held), memo={})
-
-    def at(self, atom: Atom, value: Value) -> Point:
-        loops = {**self.loops, atom: value}
-        return replace(self, loops=loops, held=dict(self.held), memo={}, fetched=None)
-
-    def resolve(self, size: Size) -> Size:
-        return reduce(substitute, self.bindings, size)
-
-    # Indices
-
-    def index(self, size: Size) -> Value:
-        return self.evaluate(self.resolve(size), INT64)
-
-    def evaluate(self, size: Size, dtype: DType) -> Value:
-        """A resolved size. Terms are added from the outermost loop in, so that they hoist."""
-        if isinstance(size, int):
-            return self.code.constant(size, Type(dtype))
-        terms = []
-        for monomial, coefficient in size.ordered_terms:
-            factors = sorted((self.atom(atom, dtype) for atom in monomial), key=_innermost_last)
-            terms.append(reduce(Value.__mul__, factors, self.evaluate(coefficient, dtype)))
-        return reduce(Value.__add__, sorted(terms, key=_innermost_last))
-
-    def atom(self, atom: Atom, dtype: DType) -> Value:
-        if (value := self.memo.get((atom, dtype))) is not None:
-            return value
-        if atom is LANE:
-            value = self.lane_numbers(dtype)
-        elif atom in self.loops:
-            value = self.loops[atom].to(dtype)
-            value = value + self.lane_numbers(dtype) if atom == self.vector else value
-        elif isinstance(atom, Lookup):
-            if (atom, None) not in self.memo:  # It is checked once, whatever the dtype.
-                self.memo[atom, None] = look_up(self, atom)
-            value = self.memo[atom, None].to(dtype)
-        elif all(isinstance(x, Symbol | FloorDiv | Min) for x in atoms_of(atom.size)):
-            value = self.sweep.size(atom.size).to(dtype)
-        elif isinstance(atom, FloorDiv):
-            value = self._floor_div(atom).to(dtype)
-        else:
-            assert isinstance(atom, Min), f"{atom} is not bound"
-            value = self.code.minimum(*(self.evaluate(x, INT64) for x in atom.operands)).to(dtype)
-        self.memo[atom, dtype] = value
-        return value
-
-    def lane_numbers(self, dtype: DType) -> Value:
-        if self.lanes == 1:
-            return self.code.constant(0, Type(dtype))
-        return self.code.vector(range(self.lanes), dtype)
-
-    def _floor_div(self, atom: FloorDiv) -> Value:
-        top, bottom = atom.operands
-        small = all(provably_at_most(x, SMALL) for x in (top, -top, bottom))
-        dividend, divisor = (self.evaluate(x, INT32 if small else INT64) for x in (top, bottom))
-        if isinstance(bottom, int) and bottom.bit_count() == 1:
-            return dividend >> bottom.bit_length() - 1
-        if not isinstance(bottom, int):
-            divisor = self.code.maximum(divisor, 1)
-        if not atom.nonnegative:
-            dividend = dividend - self.code.select(dividend < 0, divisor - 1, 0)
-        return dividend // divisor
-
-    def strided(self, size: Size) -> Strided | None:
-        """A resolved index, if it moves evenly across the lanes."""
-        if self.vector is None:
-            return Strided(self.evaluate(size, INT64), self.code.constant(0))
-        step, rest = split_linear(size, self.vector)
-        own, rest = split_linear(rest, LANE)
-        start, stride = self.evaluate(rest, INT64), self.evaluate(step, INT64)
-        if start.lanes > 1 or stride.lanes > 1:
-            return None
-        return Strided(start + stride * self.loops[self.vector], self.evaluate(step + own, INT64))
-
-    def _holds(self, margin: Size) -> Value:
-        margin = self.resolve(margin)
-        strided = self.strided(margin)
-        if strided is None or strided.step.constant is None or abs(strided.step.constant) > 1024:
-            return self.evaluate(margin, INT64) >= 0
-        if strided.step.constant == 0:
-            return strided.first >= 0
-        first = self.code.maximum(self.code.minimum(strided.first, SMALL), -SMALL).to(INT32)
-        return self.lane_numbers(INT32) * -int(strided.step.constant) <= first
-
-    # Expressions
+class Point(Site):
+    def look_up(self, atom: Lookup) -> Value:
+        return look_up(self, atom, self.value(atom.source))
 
     def value(self, expr: Expr) -> Value:
         """A scalar if it is the same in every lane."""
@@ -211,7 +63,7 @@ class Point:
                 tests.append(self._holds(margin))
         if not tests:
             return self.value(expr.inside)
-        holds = reduce(Value.__and__, sorted(tests, key=_innermost_last))
+        holds = reduce(Value.__and__, sorted(tests, key=innermost_last))
         arms = [(expr.inside, holds), (expr.outside, ~holds)]
         default = next((arm.value for arm, _ in arms if isinstance(arm, Literal)), 0)
         if isinstance(expr.inside, Literal):
@@ -231,6 +83,12 @@ class Point:
                     result.set(inner.value(arm))
         return result.get()
 
-
-def _innermost_last(value: Value) -> tuple[int, int]:
-    return value.lanes, value.depth
+    def _holds(self, margin: Size) -> Value:
+        margin = self.resolve(margin)
+        strided = self.strided(margin)
+        if strided is None or strided.step.constant is None or abs(strided.step.constant) > 1024:
+            return self.evaluate(margin, INT64) >= 0
+        if strided.step.constant == 0:
+            return strided.first >= 0
+        first = self.code.maximum(self.code.minimum(strided.first, SMALL), -SMALL).to(INT32)
+        return self.lane_numbers(INT32) * -int(strided.step.constant) <= first

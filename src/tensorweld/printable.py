@@ -1,0 +1,6 @@
+"""Text that is safe to show."""
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that a terminal only shows it."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
