@@ -36,10 +36,12 @@ def _last(count: int) -> range:
 
 
 def _max_and_place(taps: Tensor, places: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """The maximum of each window, and the first of `places` that holds it. NaN is the maximum."""
+    """The maximum of each window, and the first of `places` that holds it, or the last NaN's."""
     best = reductions.max(taps, _last(rank))
-    found = equal(taps, views.expand_dims(best, _last(rank))) | maps.not_equal(taps, taps)
-    return best, reductions.min(where(found, places, DType.INT64.highest), _last(rank))
+    found = where(equal(taps, views.expand_dims(best, _last(rank))), places, DType.INT64.highest)
+    # Inverted, the places of NaN come before all others, and in reverse.
+    first = reductions.min(where(maps.not_equal(taps, taps), ~places, found), _last(rank))
+    return best, where(first < 0, ~first, first)
 
 
 @block

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
@@ -50,16 +50,26 @@ def _dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(product(shape[axis] for axis in axes) for axes in inner)
 
 
-def nested_view(flat: Tensor, layout: Layout, hint: Callable[[Size], int]) -> Tensor | None:
-    """`as_strided` as a slice of a dense tensor, if each stride is a multiple of the next."""
+def nested(layout: Layout, hint: Callable[[Size], int]) -> tuple[Layout, list[Size]] | None:
+    """If each stride is a multiple of the next: a layout that is part of a dense tensor's, and the
+    sizes of that. The layout is the given one, except at sizes that make its rows overlap.
+    """
     axes = [axis for axis in layout.order if layout.shape[axis] != 1]
-    counts = [layout.shape[axis] for axis in axes] + [1]
-    strides = [layout.strides[axis] for axis in axes] + [1]
-    extents = counts[:1]
-    for outer, inner, count in zip(strides, strides[1:], counts[1:], strict=False):
-        extents.append(outer // inner)
-        if extents[-1] * inner != outer or hint(extents[-1]) < hint(count):
+    extents: list[Size] = []
+    strides, inner, count = list(layout.strides), cast(Size, 1), cast(Size, 1)
+    for axis in reversed(axes):
+        outer = layout.strides[axis]
+        extent = outer // inner
+        if extent * inner != outer or hint(extent) < hint(count):
             return None
+        extents.insert(0, maximum(extent, count))
+        strides[axis], inner, count = product(extents), outer, layout.shape[axis]
+    return layout._replace(strides=tuple(strides)), [count, *extents]
+
+
+def nested_view(flat: Tensor, layout: Layout, extents: Sequence[Size]) -> Tensor:
+    """`as_strided` as a slice of a dense tensor, from what `nested` gives."""
+    counts = [layout.shape[axis] for axis in layout.order if layout.shape[axis] != 1] + [1]
     # The slice reads none of the padding, which only makes the last row whole.
     padded = views.pad(flat, [(0, maximum(product(extents) - flat.size, 0))])
     whole = views.reshape(views.narrow(padded, 0, 0, product(extents)), extents)
@@ -86,10 +96,11 @@ class Entry:
         repeated = tuple(a for a, n in enumerate(shape) if strides[a] == 0 and n not in (0, 1))
         stored = tuple(1 if axis in repeated else size for axis, size in enumerate(shape))
         layout = Layout.of(stored, strides, sizes.hint)
-        if not layout.is_dense:
+        if not layout.is_dense and (found := nested(layout, sizes.hint)):
+            layout, extents = found
             flat = placeholder(name, dtype, [maximum(layout.span, 0)])
-            if (view := nested_view(flat, layout, sizes.hint)) is not None:
-                return Entry(flat, views.broadcast_to(view, shape), repeated, layout, True)
+            view = nested_view(flat, layout, extents)
+            return Entry(flat, views.broadcast_to(view, shape), repeated, layout, True)
         # If windows overlap, the runtime makes a dense copy.
         dense = placeholder(name, dtype, [stored[axis] for axis in layout.order])
         view = views.transpose(dense, views.inverse_order(layout.order))
@@ -110,7 +121,8 @@ class Entry:
                 return to_array(x.permute(order))
             if not x.numel():
                 return to_array(x.new_empty(span))
-            if x.stride() != strides:  # An operator's real result can differ from its traced one.
+            # Rows may overlap at these sizes, or an operator's result differ from its traced one.
+            if x.stride() != strides:
                 x = x.new_empty_strided(shape, strides).copy_(x)
             return to_array(x.as_strided((span,), (1,)))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless, to_dtype
-from tensorweld.frontends.torch.border import Layout, before_reshapes, nested_view
+from tensorweld.frontends.torch.border import Layout, before_reshapes, nested, nested_view
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ir.size import Shape, Size, maximum, minimum
@@ -191,9 +191,9 @@ def _as_strided(
         return views.full(call.shape, 0, x.dtype)
     flat = views.reshape(views.transpose(x, stored.order), [x.size])
     flat = views.narrow(flat, 0, offset or 0, x.size - (offset or 0))
-    view = nested_view(flat, Layout.of(call.shape, tuple(strides), hint), hint)
-    if view is not None:
-        return view
+    layout = Layout.of(call.shape, tuple(strides), hint)
+    if (found := nested(layout, hint)) and found[0] == layout:
+        return nested_view(flat, *found)
     places = to_dtype(0, DType.INT64)
     for size, stride in zip(call.shape, strides, strict=True):
         places = views.expand_dims(places, -1) + views.iota(size) * stride
