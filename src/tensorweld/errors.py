@@ -17,5 +17,13 @@ class InputError(TensorweldError):
     """An argument does not fit the program, or holds an index that is out of range."""
 
 
+class BadIndex(InputError, IndexError, RuntimeError):
+    """An index is out of range. NumPy raises `IndexError`, and torch that or `RuntimeError`."""
+
+
+class BadValue(InputError, RuntimeError, AssertionError):
+    """Data fails a check that the program makes: one of torch's, or an `assert` of its own."""
+
+
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 """What Python raises when code meets a file whose contents make no sense to it."""

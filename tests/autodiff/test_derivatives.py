@@ -11,7 +11,7 @@ from tensorweld import ops
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import PRIMITIVES, Kind, constant
-from tensorweld.ops import conv, indexing, maps, math, pooling, reductions, views
+from tensorweld.ops import checking, conv, indexing, maps, math, pooling, reductions, views
 from tensorweld.ops.einsum import einsum
 from tensorweld.ops.matmul import matmul
 from tensorweld.ops.mixing import mix
@@ -72,6 +72,7 @@ CASES = {
     "sort": (partial(indexing.sort, axis=1), CUBE),
     "take": (lambda x: indexing.take(x, REPEATED, 1), X),
     "take clamped": (lambda x: indexing.take(x, REPEATED, 0, clamp=True), X),
+    "check": (lambda x: checking.checked(x, x < 9, "too large"), X),
     "take along": (lambda x: indexing.take_along_axis(x, REPEATED, 1), X),
     **{
         f"scatter {how}": (scattered(how), X, normal(3, 4))

@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tensorweld.ir.graph import Graph
+from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.ops import maps
+
+_SKIP_NOTHING = ("reshape", "transpose", "broadcast", "concat", "check")
 
 
 class Borders(NamedTuple):
@@ -64,7 +66,26 @@ def settle_borders(graph: Graph) -> Borders:
     for x in graph.outputs:
         outputs[pin(x, outputs)] = None
     graph = graph.with_outputs(list(outputs))
+    may_fail = [x for x in graph.size_sources if x.op and x.op.kind is not Kind.HOST]
+    computed = _computed_in_full(graph) if may_fail else set()
+    for x in may_fail:
+        if x not in computed:
+            pinned.setdefault(x, tuple(range(x.rank)))
     return Borders(graph, region_of, pinned, sources)
+
+
+def _computed_in_full(graph: Graph) -> set[Tensor]:
+    """Tensors of which fusion will skip no element, whether it stores them or not."""
+    full, needed = set(graph.outputs), set(nodes_behind(graph.outputs))
+    for node in reversed(graph.nodes):
+        if node in needed and node.op.kind not in (Kind.MAP, Kind.VIEW, Kind.GATHER):
+            full.update(node.inputs)
+        elif not full.isdisjoint(node.outputs):
+            if node.op.kind is Kind.MAP or node.op.name in _SKIP_NOTHING:
+                full.update(node.inputs)
+            elif node.op.kind is Kind.GATHER:
+                full.update(node.inputs[1:])
+    return full
 
 
 def _behind_views(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:

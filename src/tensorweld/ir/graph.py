@@ -19,7 +19,8 @@ class Graph:
     """Named outputs as a function of inputs.
 
     The graph is whatever its outputs depend on, so dead code never outlives a rewrite.
-    `size_sources` are results of host steps whose shapes define symbols that other nodes use.
+    `size_sources` are computed even if no output needs them: results of host steps whose shapes
+    define symbols that other nodes use, and results of which any element can fail the call.
     `typical` gives the cost model a likely value for each symbol.
     """
 
@@ -37,7 +38,7 @@ class Graph:
         self.inputs = tuple(inputs)
         self.output_names = tuple(outputs)
         self.outputs = tuple(outputs.values())
-        self.size_sources = tuple(size_sources)
+        self.size_sources = tuple(dict.fromkeys(x for x in size_sources if x.node))
         self.typical = dict(typical or {})
         self.nodes = nodes_behind([*self.outputs, *self.size_sources])
         own_checks = (check for node in self.nodes for check in node.checks)

@@ -1,20 +1,24 @@
-"""Words for the places where a step can meet an index that is out of range."""
+"""Words for the places where a step can meet an index out of range, or fail a check."""
 
 from collections.abc import Callable, Iterable
 
-from tensorweld.errors import InputError
+from tensorweld.errors import BadIndex, InputError
 from tensorweld.ir.node import Node
 from tensorweld.ir.size import Size
 from tensorweld.kernel.stage import FusedStep
+from tensorweld.ops.checking import check, code_of, error_for
 
 _NEAREST = 64
 
 
 def describe_lookups(step: FusedStep) -> tuple[tuple[Size, str], ...]:
     """The size of each axis that data indexes, with the node and the inputs behind the index."""
-    described = []
+    described: list[tuple[Size, str]] = []
     for node in step.nodes:
-        if "sources" in node.attrs and not node.attrs["clamp"]:
+        if node.op is check:
+            where = f" ({node.origin})" if node.origin else ""
+            described.append((code_of(**node.attrs), node.attrs["message"] + where))
+        elif "sources" in node.attrs and not node.attrs["clamp"]:
             sizes = zip(node.inputs[0].shape, node.attrs["sources"], strict=True)
             described += [(size, _describe(node)) for size, source in sizes if source is None]
     return tuple(described)
@@ -24,9 +28,11 @@ def bad_index(
     lookups: Iterable[tuple[Size, str]], value_of: Callable[[Size], int], index: int, extent: int
 ) -> InputError:
     places = dict.fromkeys(words for size, words in lookups if value_of(size) == extent)
+    if error := error_for(extent):
+        return error(f"{', or '.join(places)}.")
     where = f" ({' or '.join(places)})" if places else ""
     allowed = f"from {-extent} to {extent - 1}" if extent else "absent, since the axis is empty"
-    return InputError(
+    return BadIndex(
         f"Index {index} is out of range for an axis of size {extent}{where}. "
         f"Indices there must be {allowed}."
     )

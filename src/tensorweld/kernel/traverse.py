@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,
     Axis,
@@ -26,7 +25,7 @@ from tensorweld.ir.element import (
 )
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, substitute
-from tensorweld.ops import maps
+from tensorweld.ops.checking import after_lookup
 
 
 def expressions_of(body: Body) -> tuple[Expr, ...]:
@@ -85,10 +84,8 @@ def axes_in(*roots: Expr) -> set[Axis]:
 
 def _evaluating(checked: Lookup, expr: Expr) -> Expr:
     """A broadcast gives one value at any index, but an index out of range must still fail."""
-    if checked in lookups_in(size for part in walk(expr) for size in sizes_in(part)):
-        return expr
-    test = Apply(maps.less, (Position(checked.size), Position(0)), DType.BOOL)
-    return Apply(maps.where, (test, expr, expr), expr.dtype)
+    is_needed = checked in lookups_in(size for part in walk(expr) for size in sizes_in(part))
+    return expr if is_needed else after_lookup(checked, expr)
 
 
 class Rebuilder:

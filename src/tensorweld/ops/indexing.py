@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tensorweld.errors import InputError, ModelError
+from tensorweld.errors import BadIndex, ModelError
 from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.dtype import ALL, Array, DType
 from tensorweld.ir.element import (
@@ -69,7 +69,7 @@ def _array_index(
         if clamp:
             return np.clip(index, 0, size - 1)
         if 0 not in grid and (bad := index[(index < -size) | (index >= size)]).size:
-            raise InputError(f"Index {bad[0]} is out of range for an axis of size {size}.")
+            raise BadIndex(f"Index {bad[0]} is out of range for an axis of size {size}.")
         return index
 
     given, along = iter(indices), np.indices(grid, sparse=True)

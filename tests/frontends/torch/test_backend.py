@@ -275,3 +275,32 @@ def test_a_report_covers_forward_and_backward():
 def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match="no option 'frieze'"):
         compiled(lambda x: x + 1, frieze=True)(torch.ones(3))
+
+
+@no_fallback
+@pytest.mark.parametrize(
+    "function", [lambda x: x + 1, lambda x: 2.5 / x > 1, torch.func.grad(lambda x: x**2 / 2)]
+)
+def test_numbers_under_function_transforms(function):
+    assert_matches_eager(torch.vmap(function), torch.randn(7))
+
+
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_windows_that_had_gaps_may_overlap_in_a_later_call(channels):
+    def function(x):
+        return x * 2, x.sum(-1)
+
+    signal, ours = torch.randn(*channels, 99), compiled(function, dynamic=True)
+    for size, hop in [(5, 9), (7, 3), (4, 4), (6, 11)]:
+        frames = signal.unfold(-1, size, hop)
+        assert_same(ours(frames), function(frames))
+
+
+def test_a_pool_points_at_the_last_nan_of_a_window():
+    def function(x):
+        pools = nn.functional.max_pool2d, nn.functional.adaptive_max_pool2d
+        return [pool(x, 3, return_indices=True) for pool in pools]
+
+    x = torch.randn(1, 2, 7, 10).round()
+    x[0, 0, :4, 1:5] = torch.nan
+    assert_matches_eager(function, x, backward=True)

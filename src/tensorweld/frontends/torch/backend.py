@@ -12,7 +12,7 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorweld.errors import InputError
-from tensorweld.frontends.torch.decompositions import decompositions
+from tensorweld.frontends.torch.decompositions import decompositions, restore_checks
 from tensorweld.frontends.torch.program import compile_program
 from tensorweld.frontends.torch.settings import Settings
 
@@ -52,6 +52,7 @@ def backend(
         inference_compiler=compile_inference,
         decompositions=decompositions(),
     )
+    restore_checks(module)
     return compiler(module, examples)
 
 

@@ -14,6 +14,7 @@ from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.torch.aten import rule_for
 from tensorweld.frontends.torch.aten.registry import Call
 from tensorweld.frontends.torch.devices import require_supported, snapshot
+from tensorweld.frontends.torch.refusals import require_accepted
 from tensorweld.frontends.torch.sizes import SYMBOLIC, Sizes
 from tensorweld.ir.checks import Check, collecting_checks
 from tensorweld.ir.node import Tensor, TensorType, constant
@@ -35,6 +36,7 @@ class Converter:
         self.seed = seed
         self.values: dict[fx.Node, Any] = {}
         self.checks: list[Check] = []
+        self.may_fail: list[Tensor] = []
         self.streams = itertools.count()
 
     def value(self, node: fx.Node) -> Any:
@@ -66,17 +68,19 @@ class Converter:
         rule = rule_for(node.target)
         if rule is None:
             raise UnsupportedError("there is no kernel for it")
-        example = node.meta["val"]
+        require_accepted(node)
+        example: Any = node.meta.get("val")
         several = isinstance(example, list | tuple)
         examples = example if several else [example]
         types = [self.sizes.type_of(x) if isinstance(x, torch.Tensor) else None for x in examples]
-        call = Call(node, types, self.sizes, lambda: (self.seed(), next(self.streams)))
+        call = Call(node, types, self.sizes, lambda: (self.seed(), next(self.streams)), [])
         args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), self.value)
         result = rule(call, *args, **kwargs)
         results = [
             None if x is None or wanted is None else self._conform(x, wanted)
             for x, wanted in zip(result if several else [result], types, strict=True)
         ]
+        self.may_fail += call.may_fail
         return results if several else results[0]
 
     def _conform(self, x: Tensor, wanted: TensorType) -> Tensor:

@@ -60,7 +60,8 @@ def graph_of(exported: ExportedProgram) -> Graph:
             f"The exported program computes numbers from its dynamic sizes ({missing}) in a way "
             "that is not supported. Export it with those sizes fixed, or use torch.compile."
         )
-    return Graph(inputs, outputs, checks=[*checks, *converter.checks], typical=sizes.typical)
+    checks, may_fail = [*checks, *converter.checks], converter.may_fail
+    return Graph(inputs, outputs, checks=checks, size_sources=may_fail, typical=sizes.typical)
 
 
 def _blocked(node: fx.Node) -> Any:

@@ -63,14 +63,16 @@ class Draft:
     def finish(self) -> tuple[list[fx.Node], list[Expression]]:
         """Hand the graph to the segment, and say which tensors and numbers it takes."""
         outputs = [exit.output for exit in self.exits]
-        read = {*outputs, *(x for node in nodes_behind(outputs) for x in node.inputs)}
+        checks, may_fail = self.converter.checks, self.converter.may_fail
+        read = {*outputs, *(x for node in nodes_behind([*outputs, *may_fail]) for x in node.inputs)}
         entries = {node: entry for node, entry in self.entries.items() if entry.input in read}
         # Sizes reach a graph through shapes, so each symbol gets an empty array to carry it.
         carriers = [placeholder(name, DType.UINT8, [name, 0]) for name in self.sizes.symbols]
         inputs = [entry.input for entry in entries.values()]
         inputs += [*carriers, *self.sizes.scalars.values(), *{self.seed} & read]
+        typical = self.sizes.typical
         self.segment.define(
-            Graph(inputs, outputs, checks=self.converter.checks, typical=self.sizes.typical),
+            Graph(inputs, outputs, checks=checks, size_sources=may_fail, typical=typical),
             list(entries.values()),
             self.exits,
             signs={name: sign for name, (_, sign) in self.sizes.symbols.items()},
@@ -100,6 +102,7 @@ class StepBuilder:
 
     def add(self, node: fx.Node) -> None:
         if node.op == "output":
+            self._raise_any_fault()
             self.steps.output(fx.map_arg(node.args[0], self._returned))
         elif node.op == "placeholder":
             self._run_in_torch(node)
@@ -137,6 +140,8 @@ class StepBuilder:
                 self.homes[node] = self.drafts[-1]
 
     def _run_in_torch(self, node: fx.Node, reason: str | None = None, asked: bool = False) -> None:
+        if node.is_impure():
+            self._raise_any_fault()
         made = self.made[node] = self.steps.node_copy(node, self._made)
         if reason:
             step = recording.TorchStep(operator_name(node), origin_of(node), reason)
@@ -151,6 +156,11 @@ class StepBuilder:
                 for axis, value in enumerate(values):
                     self._provide(value, method, made, axis)
             self._provide(example.storage_offset(), "storage_offset", made)
+
+    def _raise_any_fault(self) -> None:
+        """Run the segment so far if it can fail, although none of its results may be wanted."""
+        if self.drafts[-1].converter.may_fail:
+            self._close(self.drafts[-1])
 
     def _provide(self, value: int | torch.SymInt, method: str, *args: Any) -> None:
         if isinstance(value, torch.SymInt):

@@ -12,11 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tensorweld.errors import InputError
 from tensorweld.frontends.torch import devices, recording
 from tensorweld.frontends.torch.border import Entry, Exit, Reader, Writer
 from tensorweld.frontends.torch.settings import Settings
-from tensorweld.ir.checks import SizeMismatch
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant
@@ -27,10 +25,6 @@ from tensorweld.pipeline import Executable, compile_graph
 _SECONDS_WORTH_A_REST = 2.5e-4
 # Weights that have been replaced this often are not really frozen.
 _MOST_REFREEZES = 8
-
-
-class BadIndex(InputError, IndexError):
-    """An index is out of range. Code that is written for eager mode catches `IndexError`."""
 
 
 class _Border(NamedTuple):
@@ -88,12 +82,7 @@ class Segment:
         if self.seconds > self.seconds_worth_a_rest:
             devices.rest_torch_threads()
         start = time.perf_counter()
-        try:
-            results = executable.run_on_device(arrays)
-        except SizeMismatch:
-            raise
-        except InputError as error:
-            raise BadIndex(*error.args) from None
+        results = executable.run_on_device(arrays)
         self.seconds = time.perf_counter() - start
         recording.record_segment(executable, arrays)
         return [write(result) for write, result in zip(writers, results, strict=True)]
@@ -138,4 +127,6 @@ def _freeze(graph: Graph, values: Mapping[int, Array]) -> Graph:
         constant(values[n], name=x.name) if n in values else x for n, x in enumerate(graph.inputs)
     ]
     inputs = [x for x in operands if x.value is None]
-    return Graph(inputs, graph.inline(*operands), checks=graph.checks, typical=graph.typical)
+    new = graph.replay(operands)
+    outputs, sources = ([new.get(x, x) for x in xs] for xs in (graph.outputs, graph.size_sources))
+    return Graph(inputs, outputs, checks=graph.checks, size_sources=sources, typical=graph.typical)

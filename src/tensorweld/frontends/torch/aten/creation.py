@@ -63,6 +63,8 @@ def _normal(call: Call, x: Tensor, mean: float = 0, deviation: float = 1, **_: A
 
 @lowers("bernoulli.p bernoulli.Tensor")
 def _bernoulli(call: Call, x: Tensor, chance: Operand = 0.5, **_: Any) -> Tensor:
+    if isinstance(chance, Tensor):
+        chance = call.require(chance, (chance >= 0) & (chance <= 1), "Expected 0 <= p <= 1")
     return random.bernoulli(call.shape, chance, *_randomness(call))
 
 

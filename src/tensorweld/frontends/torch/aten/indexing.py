@@ -14,6 +14,7 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
 from tensorweld.ir.size import Shape, Size
 from tensorweld.ops import indexing, maps, reductions, views
+from tensorweld.ops.checking import checked
 from tensorweld.ops.indexing import Combine, Sources, along_axis
 from tensorweld.ops.maps import widen
 
@@ -30,15 +31,14 @@ _COMBINES: dict[str | None, Combine] = {
 _MASKS = (DType.BOOL, DType.UINT8)
 
 
-def _unsigned(index: Tensor, size: Size) -> Tensor:
-    """Outside of subscripts, torch refuses a negative index, so move it out of range."""
-    index = maps.cast(index, DType.INT64)
-    return maps.where(index < 0, size, index)
+def _unsigned(index: Tensor) -> Tensor:
+    """Outside of subscripts, torch refuses a negative index."""
+    return checked(index, index >= 0, "A negative index is out of range", indexes=True)
 
 
 @lowers("embedding")
 def _embedding(call: Call, table: Tensor, index: Tensor, *_: Any) -> Tensor:
-    return indexing.take(table, _unsigned(index, table.shape[0]), 0)
+    return call.in_full(indexing.take(table, _unsigned(index), 0))
 
 
 @lowers("embedding_dense_backward")
@@ -58,8 +58,7 @@ def _embedding_backward(
 
 @lowers("index_select")
 def _index_select(call: Call, x: Tensor, axis: int, index: Tensor) -> Tensor:
-    x = with_an_axis(x)
-    return indexing.take(x, _unsigned(with_an_axis(index), x.shape[axis]), axis)
+    return call.in_full(indexing.take(with_an_axis(x), _unsigned(with_an_axis(index)), axis))
 
 
 @lowers("gather")
@@ -68,7 +67,7 @@ def _gather(call: Call, x: Tensor, axis: int, index: Tensor, **_: Any) -> Tensor
         return views.full(call.shape, 0, x.dtype)
     x, index = with_an_axis(x), with_an_axis(index)
     sources = along_axis(x.rank, axis)
-    return indexing.gather(x, [_unsigned(index, x.shape[axis])], sources, index.shape)
+    return call.in_full(indexing.gather(x, [_unsigned(index)], sources, index.shape))
 
 
 @lowers("scatter scatter_reduce")
@@ -84,7 +83,7 @@ def _scatter(
     if 0 in index.shape:
         return base
     base, index, combine = with_an_axis(widen(base)), with_an_axis(index), _COMBINES[reduce]
-    places = [_unsigned(index, base.shape[axis])]
+    places = [_unsigned(index)]
 
     def scatter(target: Tensor, values: Operand, how: Combine) -> Tensor:
         updates = to_dtype(values, target.dtype)
@@ -96,7 +95,7 @@ def _scatter(
     if not include_self:
         neutral = {"add": 0, "mul": 1, "maximum": base.dtype.lowest, "minimum": base.dtype.highest}
         base = scatter(base, neutral[combine], "replace")
-    result = scatter(base, source, combine)
+    result = call.in_full(scatter(base, source, combine))
     if reduce != "mean":
         return result
     refuse_unless(base.dtype.is_float, "a mean of integers")
@@ -118,9 +117,12 @@ def _subscript(
     return indexing.subscript(x.shape, given, lead)
 
 
-@lowers("index.Tensor _unsafe_index")
+@lowers("_unsafe_index")
 def _index(call: Call, x: Tensor, subscripts: Sequence[Tensor | None]) -> Tensor:
     return indexing.gather(x, *_subscript(x, subscripts))
+
+
+lowers("index.Tensor")(lambda call, *args: call.in_full(_index(call, *args)))
 
 
 @lowers("index_put _unsafe_index_put")
@@ -140,7 +142,7 @@ def _index_put(
         return maps.where(mask, views.reshape(values, ()), x)
     indices, sources, grid = _subscript(x, subscripts)
     combine: Combine = "add" if accumulate else "replace"
-    return indexing.scatter(x, call.expand(values, grid), indices, sources, combine)
+    return call.in_full(indexing.scatter(x, call.expand(values, grid), indices, sources, combine))
 
 
 @lowers("masked_scatter")
@@ -150,5 +152,5 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     counts = reductions.cumsum(maps.cast(flags, DType.INT64), 0)
     # Position 0 is a spare element, for the places that take nothing from the source.
     supply = views.pad(views.reshape(source, [source.size]), [(1, 0)])
-    values = indexing.take(supply, maps.where(flags, counts, 0), 0)
+    values = call.in_full(indexing.take(supply, maps.where(flags, counts, 0), 0))
     return maps.where(mask, views.reshape(values, call.shape), x)

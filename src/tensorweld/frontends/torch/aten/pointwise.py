@@ -20,7 +20,7 @@ from tensorweld.ops.maps import where
 _NAMESAKES = {
     maps: "abs atan2 copysign cos erf exp expm1 log log1p maximum minimum mul neg sigmoid sin "
     "sqrt tanh",
-    functions: "acos acosh asin asinh atan atanh cosh erfc exp2 floor_divide fmax fmin hypot log10 "
+    functions: "acos acosh asin asinh atan atanh cosh erfc exp2 fmax fmin hypot log10 "
     "log2 logaddexp reciprocal rsqrt sinh tan",
     nn: "gelu leaky_relu relu silu",
 }
@@ -48,20 +48,39 @@ def _operand(call: Call, value: Operand, dtype: DType) -> Tensor:
 
 
 def pointwise(
-    names: str, dtype_of: Callable[[Call], DType] = _arithmetic_dtype
+    names: str,
+    dtype_of: Callable[[Call], DType] = _arithmetic_dtype,
+    check: Callable[..., list[Tensor]] = lambda call, *operands: list(operands),
 ) -> Callable[[R], R]:
-    """Register a function whose positional operands, numbers too, arrive in one dtype."""
+    """Register a function whose positional operands, numbers too, arrive in one dtype.
+
+    They pass through `check`, which stands for the tests that eager mode makes of their values.
+    """
 
     def register(function: R) -> R:
         @lowers(names)
         def rule(call: Call, *args: Any, **kwargs: Any) -> Tensor:
             dtype = dtype_of(call)
             operands = [None if x is None else _operand(call, x, dtype) for x in args]
-            return views.broadcast_to(function(*operands, **kwargs), call.shape)
+            return views.broadcast_to(function(*check(call, *operands), **kwargs), call.shape)
 
         return function
 
     return register
+
+
+def _no_zero_divisor(call: Call, x: Tensor, y: Tensor) -> list[Tensor]:
+    """Eager mode looks for one only on the CPU."""
+    if y.dtype.is_float or y.scalar or 0 in call.shape or call.node.meta["val"].is_cuda:
+        return [x, y]
+    return [x, call.require(y, maps.not_equal(y, 0), "ZeroDivisionError")]
+
+
+def _no_negative_power(call: Call, x: Tensor, y: Tensor) -> list[Tensor]:
+    """Eager mode allows it in a tensor, but not as a number."""
+    if not y.dtype.is_float and isinstance(call.example(1), torch.SymInt):
+        y = call.require(y, y >= 0, "Integers to negative integer powers are not allowed")
+    return [x, y]
 
 
 def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -77,8 +96,9 @@ for _name in ("isnan", "isinf", "signbit"):
     pointwise(_name, _common_dtype)(getattr(functions, _name))
 
 # Eager mode rounds a divisor to 16 bits, which moves a remainder by as much as a whole period.
-pointwise("remainder", _result_dtype)(functions.mod)
-pointwise("fmod", _result_dtype)(maps.fmod)
+pointwise("remainder", _result_dtype, _no_zero_divisor)(functions.mod)
+pointwise("fmod", _result_dtype, _no_zero_divisor)(maps.fmod)
+pointwise("floor_divide", check=_no_zero_divisor)(functions.floor_divide)
 pointwise("clamp clamp_min")(functions.clip)
 pointwise("clamp_max")(maps.minimum)
 pointwise("hardtanh")(lambda x, low=-1, high=1: functions.clip(x, low, high))
@@ -110,7 +130,7 @@ def _sign(x: Tensor) -> Tensor:
     return maps.cast(x > 0, x.dtype) - maps.cast(x < 0, x.dtype)
 
 
-@pointwise("div true_divide")
+@pointwise("div true_divide", check=_no_zero_divisor)
 def _divide(x: Tensor, y: Tensor, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
         return functions.floor_divide(x, y)
@@ -129,7 +149,7 @@ def _round(x: Tensor, decimals: int = 0) -> Tensor:
     return maps.round(x * power) / power if decimals else maps.round(x)
 
 
-@pointwise("pow")
+@pointwise("pow", check=_no_negative_power)
 def _power(x: Tensor, y: Tensor) -> Tensor:
     """The exponents that eager mode also computes by multiplying or by a root."""
     match y.scalar:
@@ -197,8 +217,15 @@ def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 
 @lowers("clone _to_copy lift_fresh_copy prims::convert_element_type")
-def _copy_of(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return x
+def _copy_of(call: Call, x: Operand, *_: Any, **__: Any) -> Tensor:
+    """Under `vmap` and its kin, a Python number arrives here to become a tensor."""
+    return to_dtype(x, call.dtype)
+
+
+@lowers("_assert_async.msg")
+def _assert(call: Call, x: Tensor, message: str) -> None:
+    holds = maps.cast(x, DType.BOOL)
+    call.require(holds, holds, message)
 
 
 @lowers("copy fill")

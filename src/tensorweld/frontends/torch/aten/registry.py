@@ -19,6 +19,7 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor, TensorType, as_tensor, constant
 from tensorweld.ir.size import Poly, Shape
 from tensorweld.ops import maps, views
+from tensorweld.ops.checking import checked
 
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
@@ -33,6 +34,8 @@ class Call:
     sizes: Sizes
     randomness: Callable[[], tuple[Tensor, int]]
     """The call's seed, and a stream of it that no other operator uses."""
+    may_fail: list[Tensor]
+    """What has to be computed in full, as in eager mode, because any element can raise."""
 
     @property
     def dtype(self) -> DType:
@@ -42,6 +45,14 @@ class Call:
     @property
     def shape(self) -> Shape:
         return next(filter(None, self.types)).shape
+
+    def in_full(self, x: Tensor) -> Tensor:
+        self.may_fail.append(x)
+        return x
+
+    def require(self, x: Tensor, holds: Tensor, message: str) -> Tensor:
+        """`x`, but the call raises `RuntimeError` unless the condition holds for each element."""
+        return self.in_full(checked(x, holds, message))
 
     def example(self, position: int) -> Any:
         """An argument as torch traced it."""
