@@ -3,8 +3,6 @@
 Nothing that is read is taken on trust: each node goes through its operation's type rule again.
 """
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Products that are an arm of a `where`, and are computed only for the rows that take it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

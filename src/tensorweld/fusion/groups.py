@@ -1,7 +1,5 @@
 """Groups of stages that share their rows, and whether two of them may become one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias

@@ -1,7 +1,5 @@
 """Conditions on sizes that could not be proved, and so are checked at the call."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """A kernel's structure as a key, so that equal layers are scheduled once."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import fields
 

@@ -1,7 +1,5 @@
 """Likely values of sizes, for choices that affect only speed."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from tensorweld.ir.graph import Graph

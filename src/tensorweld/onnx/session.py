@@ -1,7 +1,5 @@
 """`InferenceSession`: a compiled model behind ONNX Runtime's interface."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -12,16 +12,7 @@ import numpy as np
 from tensorweld.errors import ModelError
 from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import NUMBERS, Array
-from tensorweld.ir.element import (
-    Expr,
-    Index,
-    Literal,
-    Load,
-    Reduce,
-    axes_over,
-    guard,
-    positions,
-)
+from tensorweld.ir.element import Expr, Index, Literal, Load, Reduce, axes_over, guard, positions
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Poly, Shape, Size, ceil_div, maximum, minimum
 from tensorweld.ops import maps, views

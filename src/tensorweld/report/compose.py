@@ -1,7 +1,5 @@
 """Fills in a report from the fuser's steps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 

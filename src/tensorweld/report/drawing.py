@@ -3,8 +3,6 @@
 A plan is mostly a chain with skips, for which this reads better than a general layout.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The report as a whole, and its forms: text, JSON and a page."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field

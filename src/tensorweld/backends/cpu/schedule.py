@@ -1,7 +1,5 @@
 """A kernel as sweeps over a tile of rows, and the buffers that pass between them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tensorweld.backends.cpu.elements.storage import (

@@ -1,7 +1,5 @@
 """Which of a kernel's stages share a sweep, and so a native function."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.element import Contract, Guard, extents

@@ -1,7 +1,5 @@
 """The map primitives, as Triton. A 16-bit float is computed in float32 and rounded."""
 
-from __future__ import annotations
-
 import math
 
 from tensorweld.backends.cuda.code import Code, TileShape, Value, type_name

@@ -1,7 +1,5 @@
 """Indices as Triton values: 32 bits wide where they fit, and in forms that Triton can vectorise."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What the schedules hand on: Triton functions, and the operands to launch them with."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.backends.cuda.code import Value

@@ -1,7 +1,5 @@
 """The order of axes in which each product's constant right side is kept on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from tensorweld.backends.cuda.target import Target

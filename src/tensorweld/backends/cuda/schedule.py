@@ -4,8 +4,6 @@ Usually there is one. A stage that cannot be computed where it is read gets a la
 ahead of the rest, and a stage alone can always be tiled. So every kernel has a schedule.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from tensorweld.backends.cuda.code import Code

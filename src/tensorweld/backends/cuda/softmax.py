@@ -1,7 +1,5 @@
 """Recognises, from the flow of data alone, a product whose left side is a softmax."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

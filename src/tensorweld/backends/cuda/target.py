@@ -1,7 +1,5 @@
 """What the schedules need to know about a GPU, and about the sizes of a call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias

@@ -14,14 +14,7 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret, named_sizes
 from tensorweld.ir.node import Kind, Node, Op, Tensor
 from tensorweld.ir.provenance import current_origin
-from tensorweld.ir.size import (
-    Poly,
-    Shape,
-    Size,
-    evaluate,
-    provably_nonnegative,
-    symbols_of,
-)
+from tensorweld.ir.size import Poly, Shape, Size, evaluate, provably_nonnegative, symbols_of
 from tensorweld.ops import control, host, maps, views
 
 _MOST_EVALUATED_ELEMENTS = 1 << 26

@@ -1,7 +1,5 @@
 """The ways to read an element as a sum of terms, or as a product of powers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Reading and writing memory at a point of a loop nest, with the cheapest instructions that fit."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager

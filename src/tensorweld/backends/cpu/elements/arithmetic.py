@@ -1,7 +1,5 @@
 """The map primitives, as instructions. A 16-bit float is held as the float32 that equals it."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 

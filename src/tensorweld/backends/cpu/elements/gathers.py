@@ -1,7 +1,5 @@
 """Reading a vector whose lanes lie anywhere in a tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

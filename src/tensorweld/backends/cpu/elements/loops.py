@@ -1,7 +1,5 @@
 """Loops over a nest, in vectors with masked tails, folding what their bodies give."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile

@@ -1,7 +1,5 @@
 """Shaping a loop nest to the memory that it walks: splitting, merging, and what to vectorise."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Reading all the channels of a vector of pixels with one gather."""
 
-from __future__ import annotations
-
 import operator
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """Element expressions as instructions, at one point of a loop nest."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import reduce
 
@@ -10,10 +8,7 @@ from tensorweld.backends.cpu.elements.lookups import look_up
 from tensorweld.backends.cpu.elements.site import INT32, INT64, Site, innermost_last
 from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value
 from tensorweld.ir.element import Apply, Expr, Guard, Literal, Load, Lookup, Position
-from tensorweld.ir.size import (
-    Size,
-    provably_at_most,
-)
+from tensorweld.ir.size import Size, provably_at_most
 from tensorweld.kernel.traverse import axes_in
 
 

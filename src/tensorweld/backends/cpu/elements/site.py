@@ -1,7 +1,5 @@
 """A site in a loop nest, and indices as instructions there."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Evaluating the sides of a contraction into the layouts that the microkernel reads."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias

@@ -3,8 +3,6 @@
 Packing it would copy each element once for every tap, which can take as long as a narrow product.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from tensorweld.backends.cpu.elements import interior

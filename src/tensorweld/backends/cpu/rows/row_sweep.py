@@ -4,8 +4,6 @@ Vectors run either along a loop within the row, or across neighbouring rows, whi
 memory. A kernel of maps alone is the second case with nothing inside the row.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from tensorweld.backends.cpu.elements.loops import Loops, Vectors, unroll_for, vectors_for
