@@ -1,8 +1,13 @@
 """The errors that users see. Anything else that escapes is a bug in tensorweld."""
 
+from tensorweld.printable import printable_lines
+
 
 class TensorweldError(Exception):
     """Base of every error that tensorweld raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 class ModelError(TensorweldError):

@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -158,3 +160,51 @@ def test_cache_shows_and_clears_the_entries(tensorweld, tmp_path, monkeypatch):
     assert "plans    1 entries" in tensorweld("cache")[1]
     assert "plans    0 entries" in tensorweld("cache --clear")[1]
     assert not list(tmp_path.glob("cache/*/*"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile model.onnx -o model.onnx",
+        "compile model.onnx -o data",
+        "compile model.tw",
+        "run model.onnx -o ./soft",
+        "run model.onnx -o hard",
+        "run model.onnx --inputs in.npz -o in.npz",
+        "explain model.onnx --html data",
+        "explain soft --html model.onnx",
+    ],
+)
+def test_an_output_that_would_destroy_a_source_is_refused(tensorweld, line):
+    split = {"save_as_external_data": True, "location": "data", "size_threshold": 0}
+    onnx.save(onnx.load("model.onnx"), "model.onnx", **split)
+    tw.compile(onnx.load("model.onnx")).save("model.tw")
+    np.savez("in.npz", ids=[[1]], mask=[[1]])
+    Path("soft").symlink_to("model.onnx")
+    Path("hard").hardlink_to("data")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for _ in ("cold", "warm"):
+        status, _, err = tensorweld(line)
+        assert (status, "would destroy" in err) == (1, True)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("command", ["compile -o", "run -o", "explain --html"])
+def test_outputs_keep_their_mode_and_may_be_devices(tensorweld, command):
+    (output := Path("output")).touch(0o600)
+    assert tensorweld(f"{command} output model.onnx")[0] == 0
+    assert (output.stat().st_mode & 0o777, output.stat().st_size > 0) == (0o600, True)
+    output.chmod(0o400)
+    assert tensorweld(f"{command} output model.onnx")[0] == 1
+    os.mkfifo("pipe")
+    with ThreadPoolExecutor(1) as reader:
+        received = reader.submit(Path("pipe").read_bytes)
+        assert tensorweld(f"{command} pipe model.onnx")[0] == 0
+        assert received.result()[:4] == output.read_bytes()[:4]
+
+
+def test_an_output_on_standard_output_is_all_that_is_written_there(tensorweld):
+    line = [sys.executable, "-m", "tensorweld", "compile", "model.onnx", "-o", "/dev/stdout"]
+    with open("piped.tw", "wb") as file:
+        subprocess.run(line, stdout=file, check=True)
+    assert tensorweld("run piped.tw")[:2] == (0, "file: float32[1, 16, 7]\n")

@@ -3,7 +3,7 @@
 import sys
 
 from tensorweld.errors import TensorweldError
-from tensorweld.printable import printable
+from tensorweld.printable import printable_lines
 
 
 def main() -> None:
@@ -12,5 +12,4 @@ def main() -> None:
     try:
         app(prog_name="tensorweld")
     except (TensorweldError, OSError, MemoryError) as error:
-        lines = f"{type(error).__name__}: {error}".split("\n")
-        sys.exit("\n".join(map(printable, lines)))
+        sys.exit(printable_lines(f"{type(error).__name__}: {error}"))

@@ -63,15 +63,22 @@ def run(
 ) -> None:
     """Run a model once, and list its outputs."""
     from tensorweld.cli.feeds import write_arrays
-    from tensorweld.cli.session import described, model_and_inputs
-
-    model, feeds = model_and_inputs(
-        source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
+    from tensorweld.cli.session import (
+        described,
+        is_standard_output,
+        model_and_inputs,
+        sparing_sources,
     )
+
+    with sparing_sources(output, source, inputs):
+        model, feeds = model_and_inputs(
+            source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
+        )
     results = model.run(feeds)
     if output:
         write_arrays(output, results)
-    print(*described(results), sep="\n")
+    if not is_standard_output(output):
+        print(*described(results), sep="\n")
 
 
 @app.command()
@@ -91,16 +98,21 @@ def explain(
     exact: Exact = False,
 ) -> None:
     """Show what fused into which kernel, and the reason at each boundary."""
-    from tensorweld.cli.session import model_and_inputs
+    from tensorweld.cli.session import is_standard_output, model_and_inputs, sparing_sources
+    from tensorweld.formats.files import writing
 
     if as_json and asm:
         raise typer.BadParameter("Give --json or --asm, not both.")
-    model, feeds = model_and_inputs(
-        source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
-    )
+    with sparing_sources(html, source, inputs):
+        model, feeds = model_and_inputs(
+            source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
+        )
     report = model.profile(feeds) if profile else model.report(feeds)
     if html:
-        html.write_text(report.to_html(), encoding="utf-8")
+        with writing(html) as page:
+            page.write(report.to_html().encode())
+    if is_standard_output(html):
+        return
     print(report.to_json() if as_json else report)
     if asm:
         first_with: dict[str, int] = {}
@@ -128,7 +140,7 @@ def verify(
         source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
     )
     outcome = model.verify(feeds)
-    print(*map(printable, str(outcome).split("\n")), sep="\n")
+    print(outcome)
     raise typer.Exit(0 if outcome.ok else 1)
 
 
@@ -182,12 +194,14 @@ def compile(
 ) -> None:
     """Compile a model, and save it with its weights and native code."""
     from tensorweld.cli.feeds import parse_shapes
-    from tensorweld.cli.session import compiled
+    from tensorweld.cli.session import compiled, is_standard_output, sparing_sources
 
-    shapes = parse_shapes(shape or ())
-    model = compiled(source, shapes, threads=None, device=device, fuse=fuse, exact=exact)
-    model.save(output := output or Path(f"{Path(source).stem}.tw"))
-    print(f"Saved {printable(str(output))}, {output.stat().st_size / 1e6:.1f} MB")
+    shapes, output = parse_shapes(shape or ()), output or Path(f"{Path(source).stem}.tw")
+    with sparing_sources(output, source):
+        model = compiled(source, shapes, threads=None, device=device, fuse=fuse, exact=exact)
+    model.save(output)
+    if output.is_file() and not is_standard_output(output):
+        print(f"Saved {printable(str(output))}, {output.stat().st_size / 1e6:.1f} MB")
 
 
 @app.command()

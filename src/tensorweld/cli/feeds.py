@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorweld.errors import InputError
+from tensorweld.formats.files import writing
 from tensorweld.frontends.signature import Shapes, Spec
 from tensorweld.ir.dtype import Array, DType
 
@@ -40,7 +41,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """As np.savez does, but under any name: it would take an output called "file" for its own."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             # The format has no bfloat16, and float32 holds every such value.
             stored = array.astype(np.float32) if array.dtype.name == "bfloat16" else array

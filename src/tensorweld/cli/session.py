@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import tensorweld as tw
 from tensorweld.cli import feeds
 from tensorweld.errors import InputError
 from tensorweld.formats.container import is_container
+from tensorweld.formats.fingerprints import listing_sources
 from tensorweld.frontends.signature import Shapes
 from tensorweld.ir.dtype import Array
 from tensorweld.printable import printable
@@ -39,6 +41,31 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
 
     with ExitStack() as stack:
         yield update
+
+
+@contextmanager
+def sparing_sources(output: Path | None, *named: str | Path | None) -> Iterator[None]:
+    """Refuse an output that is one of these files, or one that a model is read from inside."""
+
+    def refuse(sources: Iterable[str | Path]) -> None:
+        for source in sources:
+            if output and output.is_file() and os.path.exists(source) and output.samefile(source):
+                raise InputError(
+                    f"Writing {str(output)!r} would destroy {str(source)!r}, which this command "
+                    "reads. Give another name for the output."
+                )
+
+    refuse(filter(None, named))
+    with listing_sources() as sources:
+        yield
+    refuse(sources)
+
+
+def is_standard_output(output: Path | None) -> bool:
+    """Then whatever is printed would spoil it."""
+    with suppress(OSError, ValueError):
+        return bool(output and os.path.samestat(output.stat(), os.fstat(sys.stdout.fileno())))
+    return False
 
 
 def compiled(source: str, shapes: Shapes, **options: Any) -> tw.Model:

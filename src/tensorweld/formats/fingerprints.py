@@ -6,7 +6,8 @@ import io
 import os
 import stat
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -15,6 +16,7 @@ from tensorweld.errors import ModelError, TensorweldError
 T = TypeVar("T")
 _SMALL_FILE_BYTES = 1 << 20
 _ATTEMPTS = 3
+_LISTED: ContextVar[set[Path] | None] = ContextVar("listed", default=None)
 
 
 class SourceFiles:
@@ -31,6 +33,8 @@ class SourceFiles:
         """A small file, or one that is not on disk, comes as a `BytesIO`."""
         if self._latest and self._latest[0] == path:
             return io.BytesIO(self._latest[1])
+        if (listed := _LISTED.get()) is not None:
+            listed.add(path)
         status = path.stat()
         on_disk = stat.S_ISREG(status.st_mode) and status.st_nlink > 0
         file = path.open("rb")
@@ -44,6 +48,16 @@ class SourceFiles:
         self.on_disk &= on_disk
         self._latest = path, contents
         return io.BytesIO(contents)
+
+
+@contextlib.contextmanager
+def listing_sources() -> Iterator[set[Path]]:
+    """Collects the files that models are read from, or that their cached plans are checked with."""
+    token = _LISTED.set(listed := set[Path]())
+    try:
+        yield listed
+    finally:
+        _LISTED.reset(token)
 
 
 def _settled_status(file: BinaryIO) -> str:

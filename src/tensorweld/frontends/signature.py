@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -14,8 +17,11 @@ from tensorweld.ir.dtype import Array
 from tensorweld.ir.interpreter import named_sizes
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape, Size, Symbol, as_atom
+from tensorweld.printable import printable
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+_EXACT_IN_ANY_FLOAT = 256
+"""Integers up to this are, even in bfloat16."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +45,28 @@ class Spec:
     def convert(self, value: Any) -> Array:
         """The value as an array of this dtype. Only Python's own numbers change their type."""
         try:
+            if _holds_mask(value):
+                raise InputError(
+                    f"{self.name!r} is a masked array, and the model would ignore the mask. "
+                    "Say what stands in for the masked elements, with .filled(value)."
+                )
             array = np.asarray(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"{self.name!r} cannot be read as an array: {error}") from None
         assert self.dtype is not None
-        if array.dtype.newbyteorder("=") == self.dtype:
+        is_python = type(value) in (list, tuple, int, float, bool)
+        # NumPy makes float64 of a mix of numbers, which may already have changed an integer.
+        if array.dtype.newbyteorder("=") == self.dtype and not (is_python and self.dtype == float):
             return array.astype(self.dtype, copy=False)
         if array.dtype.kind in "OSU":
             raise InputError(f"{self.name!r} must be an array of {self.dtype}, not {_kind(value)}.")
-        if type(value) in (list, tuple, int, float, bool):
-            with np.errstate(all="ignore"):
-                converted = array.astype(self.dtype)
-            if self.dtype.kind not in "biu" or np.array_equal(converted, array):
+        if is_python and array.dtype.kind not in "cmM":
+            if (converted := _unchanged_as(self.dtype, value, array)) is not None:
                 return converted
+            raise InputError(
+                f"{self.name!r} has dtype {array.dtype}, but the model takes {self.dtype}, which "
+                "cannot hold all of its numbers. If they may change, convert them yourself."
+            )
         raise InputError(
             f"{self.name!r} has dtype {array.dtype}, but the model takes {self.dtype}. "
             f"Convert it with .astype(np.{self.dtype})."
@@ -76,6 +91,30 @@ class Spec:
         )
 
 
+def _holds_mask(value: Any) -> bool:
+    if "numpy.ma" not in sys.modules:  # It is slow to load, and until then there are none.
+        return False
+    if isinstance(value, list | tuple):
+        return not set(map(type, value)) <= {int, float, bool} and any(map(_holds_mask, value))
+    return isinstance(value, np.ma.MaskedArray)
+
+
+def _unchanged_as(dtype: np.dtype[Any], numbers: Any, array: Array) -> Array | None:
+    """A float may be rounded to a finite one. Any other number must stay exactly what it is."""
+    rounds = dtype.kind not in "biu"
+    with np.errstate(all="ignore"), contextlib.suppress(ValueError, TypeError, OverflowError):
+        if rounds and not (np.abs(array.astype(float)) > _EXACT_IN_ANY_FLOAT).any():
+            return array.astype(dtype)
+        given = [x.item() if hasattr(x, "item") else x for x in np.array(numbers, object).flat]
+        converted = array.astype(dtype) if rounds else np.array(given, dtype).reshape(array.shape)
+        if all(
+            old == new or (rounds and isinstance(old, float) and (old != old or math.isfinite(new)))
+            for old, new in zip(given, converted.ravel().tolist(), strict=True)
+        ):
+            return converted
+    return None
+
+
 def _size_name(size: Size) -> int | str:
     if isinstance(size, int):
         return size
@@ -83,7 +122,7 @@ def _size_name(size: Size) -> int | str:
 
 
 def _spelled(shape: Sequence[int | str]) -> str:
-    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+    return printable(f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})")
 
 
 def _kind(value: Any) -> str:

@@ -1,7 +1,8 @@
-"""Files from the Hugging Face hub, as hf://owner/repo/path or hf://owner/repo@revision/path."""
+"""Files from the Hugging Face hub, by the hub's own hf:// addresses."""
 
 import posixpath
 from pathlib import Path
+from typing import Any
 
 from tensorweld.errors import ModelError
 
@@ -10,18 +11,22 @@ SCHEME = "hf://"
 
 def fetch(address: str, sibling: str = "") -> Path:
     """Download a file, or the one at the relative path `sibling` from it, to the hub's cache."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, parse_hf_uri
 
-    parts = address.removeprefix(SCHEME).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f"{address!r} should look like hf://owner/repo/file.onnx.")
-    owner, (repository, _, revision), file = parts[0], parts[1].partition("@"), parts[2]
+    advice = f"{address!r} should look like hf://owner/repo/file.onnx."
+    try:
+        place = parse_hf_uri(address)
+    except ValueError as error:
+        raise ModelError(f"{advice} {error}") from None
+    if not (file := place.path_in_repo) or not place.is_repo:
+        raise ModelError(advice)
     if sibling:
         file = posixpath.normpath(posixpath.join(posixpath.dirname(file), sibling))
+    kind: dict[str, Any] = {} if place.type == "model" else {"repo_type": place.type}
     try:
-        return Path(hf_hub_download(f"{owner}/{repository}", file, revision=revision or None))
+        return Path(hf_hub_download(place.id, file, revision=place.revision, **kind))
     except Exception as error:  # The hub's client raises its own kinds and its HTTP library's.
         reason = " ".join(str(error).split())
         raise ModelError(
-            f"The Hugging Face hub did not give {file!r} of {owner}/{repository}: {reason}"
+            f"The Hugging Face hub did not give {file!r} of {place.id}: {reason}"
         ) from error

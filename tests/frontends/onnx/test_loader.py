@@ -1,5 +1,7 @@
 """Files that are whole, and files that are not."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 import pytest
@@ -74,8 +76,45 @@ def test_a_model_on_the_hub_brings_its_external_data(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     np.testing.assert_array_equal(tw.compile("hf://a/b@v2/onnx/model.onnx")(WEIGHT), WEIGHT**2)
     assert asked == [("a/b", "onnx/model.onnx", "v2"), ("a/b", "onnx/weights.bin", "v2")]
+
+
+@pytest.mark.parametrize(
+    ("address", "asked"),
+    [
+        ("a/b/m.onnx", {"revision": None}),
+        ("models/a/b@refs/pr/3/m.onnx", {"revision": "refs/pr/3"}),
+        ("a/b@try%2Fit/m.onnx", {"revision": "try/it"}),
+        ("datasets/a/b/m.onnx", {"revision": None, "repo_type": "dataset"}),
+    ],
+)
+def test_addresses_mean_what_they_do_to_the_hub(tmp_path, monkeypatch, address, asked):
+    onnx.save(scaled(), path := tmp_path / "m.onnx")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download := Mock(return_value=path))
+    tw.compile(f"hf://{address}")
+    download.assert_called_once_with("a/b", "m.onnx", **asked)
+
+
+@pytest.mark.parametrize("address", ["", "a", "a/b", "a/b@/m.onnx", "buckets/a/b/m.onnx"])
+def test_an_address_must_name_a_file_of_a_repository(monkeypatch, address):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
     with pytest.raises(tw.ModelError, match="should look like"):
-        tw.compile("hf://a/b")
+        tw.compile(f"hf://{address}")
+
+
+def test_external_data_may_lie_in_the_store_that_the_hub_s_repositories_share(tmp_path):
+    path = with_external_data(tmp_path / "hub/models--a--b/snapshots/0a1b")
+    data, blob = path.with_name("weights.bin"), tmp_path / "hub/models--a--b/blobs/etag"
+    for folder in (blob.parent, tmp_path / "hub/blobs/9f"):
+        folder.mkdir(parents=True)
+    stored = data.rename(tmp_path / "hub/blobs/9f/9f3c")
+    data.symlink_to("../../blobs/etag")
+    blob.symlink_to("../../blobs/9f/9f3c")
+    np.testing.assert_array_equal(tw.compile(path)(WEIGHT), WEIGHT**2)
+    blob.unlink()
+    (tmp_path / "private").write_bytes(stored.read_bytes()[::-1])
+    blob.symlink_to(tmp_path / "private")
+    with pytest.raises(tw.ModelError, match="outside the model's folder"):
+        tw.compile(path)
 
 
 @pytest.mark.parametrize("data", [b"", b"not a model\n", scaled().SerializeToString()[:99]])

@@ -17,6 +17,7 @@ from triton.runtime import JITFunction
 from tensorweld.backends.cuda import library
 from tensorweld.backends.cuda.launch import ENTRY, Function
 from tensorweld.backends.cuda.target import WARP
+from tensorweld.backends.cuda.triton_cache import in_our_cache
 
 ALIGNMENT = 16
 """Every buffer starts at a multiple of this many bytes."""
@@ -59,7 +60,7 @@ def define(source: str, names: Mapping[str, Any]) -> Callable[..., None]:
 
 @cache
 def compile_function(function: Function, aligned: tuple[bool, ...], capability: int) -> Binary:
-    """`aligned` says which operands are multiples of `ALIGNMENT`. Triton keeps a disk cache."""
+    """`aligned` says which operands are multiples of `ALIGNMENT`."""
     hints = {(n,): [["tt.divisibility", ALIGNMENT]] for n, flag in enumerate(aligned) if flag}
     entry = JITFunction(define(function.source, library_names()))
     options = {
@@ -70,6 +71,7 @@ def compile_function(function: Function, aligned: tuple[bool, ...], capability: 
         "sanitize_overflow": False,
     }
     source = _Source(entry, dict(function.signature), attrs=hints)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
+    with in_our_cache():
+        compiled = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
     threads = compiled.metadata.num_warps * WARP
     return Binary(compiled.asm["cubin"], compiled.metadata.shared, threads, compiled.asm)

@@ -2,7 +2,7 @@
 
 import heapq
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from tensorweld.frontends.onnx.source import (
     SourceNode,
 )
 from tensorweld.frontends.onnx.weights import Fetch, WeightReader, own_dtype, type_name
+from tensorweld.limits import MOST_NODES
 
 
 def load_model(
@@ -31,13 +32,13 @@ def load_model(
     """The result depends on no file. `files` notes those that it was read from."""
     weights = WeightReader(source.parent if isinstance(source, Path) else None, fetch, files)
     proto = source if isinstance(source, ModelProto) else _parse(source, weights)
-    opsets = _opsets(proto.opset_import)
-    if not proto.HasField("graph") or not opsets:
+    if not proto.HasField("graph") or not proto.opset_import:
         lacking = "opset" if proto.HasField("graph") else "graph"
         raise ModelError(
             f"{_describe(source)} is not an ONNX model, or is truncated: it has no {lacking}."
         )
-    graph = _graph(proto.graph, weights)
+    _require_few(proto.opset_import, proto.functions, proto.metadata_props)
+    opsets, graph = _opsets(proto.opset_import), _graph(proto.graph, weights)
     if graph.captures:
         raise ModelError(
             f"The model uses {min(graph.captures)!r}, which no input, initializer or node defines."
@@ -59,6 +60,7 @@ def load_model(
 
 
 def load_function(proto: FunctionProto, weights: WeightReader) -> SourceFunction:
+    _require_few(proto.input, proto.output, proto.node, proto.attribute_proto, proto.opset_import)
     inputs, outputs = (
         [Declared(_text(name), None, None) for name in names]
         for names in (proto.input, proto.output)
@@ -112,6 +114,14 @@ def _parse(source: Path | bytes, weights: WeightReader) -> ModelProto:
         ) from None
 
 
+def _require_few(*lists: Sized) -> None:
+    """Junk can parse as millions of empty entries, which Python would take minutes over."""
+    if (count := max(map(len, lists))) > MOST_NODES:
+        raise UnsupportedError(
+            f"The model lists {count:,} nodes or other entries, over the limit of {MOST_NODES:,}."
+        )
+
+
 def _text(value: str | bytes) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
@@ -151,6 +161,9 @@ def _declared(proto: ValueInfoProto) -> Declared:
 
 
 def _node(proto: NodeProto, weights: WeightReader) -> SourceNode:
+    _require_few(proto.input, proto.output, proto.attribute)
+    if not proto.op_type:
+        raise ModelError(f"The node {_text(proto.name)!r} has no operator.")
     return SourceNode(
         _domain(proto.domain),
         _text(proto.op_type),
@@ -163,6 +176,7 @@ def _node(proto: NodeProto, weights: WeightReader) -> SourceNode:
 
 
 def _graph(proto: GraphProto, weights: WeightReader) -> SourceGraph:
+    _require_few(proto.input, proto.output, proto.node, proto.initializer)
     initializers = {_text(t.name): weights.read(t) for t in proto.initializer}
     initializers |= {_text(t.values.name): weights.read_sparse(t) for t in proto.sparse_initializer}
     inputs, outputs = ([_declared(x) for x in side] for side in (proto.input, proto.output))

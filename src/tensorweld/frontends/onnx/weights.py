@@ -144,7 +144,21 @@ class WeightReader:
         assert self.folder
         if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(self.folder)):
             return False
-        # Hugging Face's cache links each file of `snapshots/REVISION` into `blobs` beside it.
-        snapshots = [up for up in self.folder.resolve().parents if up.name == "snapshots"]
-        roots = [self.folder.resolve(), *(up.with_name("blobs") for up in snapshots)]
-        return any(Path(os.path.realpath(path)).is_relative_to(root) for root in roots)
+        folder, real = self.folder.resolve(), Path(os.path.realpath(path))
+        return real.is_relative_to(folder) or any(
+            _is_hub_blob(path, real, up.parent) for up in folder.parents if up.name == "snapshots"
+        )
+
+
+def _is_hub_blob(path: Path, real: Path, repository: Path) -> bool:
+    """Hugging Face's cache links each file of a snapshot to one of its repository's blobs.
+
+    That may in turn be a link into a store that all repositories share.
+    """
+    if real.is_relative_to(repository / "blobs"):
+        return True
+    return (
+        path.is_symlink()
+        and (path.parent / path.readlink()).parent.resolve() == repository / "blobs"
+        and real.is_relative_to(repository.parent / "blobs")
+    )
