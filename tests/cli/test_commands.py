@@ -196,6 +196,7 @@ def test_outputs_keep_their_mode_and_may_be_devices(tensorweld, command):
     assert (output.stat().st_mode & 0o777, output.stat().st_size > 0) == (0o600, True)
     output.chmod(0o400)
     assert tensorweld(f"{command} output model.onnx")[0] == 1
+    assert tensorweld(f"{command} {os.devnull} model.onnx")[0] == 0
     os.mkfifo("pipe")
     with ThreadPoolExecutor(1) as reader:
         received = reader.submit(Path("pipe").read_bytes)

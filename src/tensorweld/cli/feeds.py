@@ -4,6 +4,8 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -41,12 +43,17 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """As np.savez does, but under any name: it would take an output called "file" for its own."""
-    with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with writing(path) as file, zipfile.ZipFile(_for_zipfile(file, path), "w") as archive:
         for name, array in arrays.items():
             # The format has no bfloat16, and float32 holds every such value.
             stored = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, stored)
+
+
+def _for_zipfile(file: BinaryIO, path: Path) -> Any:
+    """A device such as /dev/null pretends to seek, and zipfile would believe it."""
+    return SimpleNamespace(write=file.write, flush=file.flush) if path.is_char_device() else file
 
 
 def made_up(inputs: Sequence[Spec], given: Shapes) -> dict[str, Array]:
