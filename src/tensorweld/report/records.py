@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorweld.errors import InputError
-from tensorweld.printable import printable
+from tensorweld.printable import printable, printable_lines
 from tensorweld.report.headlines import leading_names
 from tensorweld.report.text import abridged, duration, places, quantity, tally
 
@@ -83,7 +83,7 @@ class Verification:
         return bool(self.ok)
 
     def __str__(self) -> str:
-        return self.message
+        return printable_lines(self.message)
 
 
 def title(kernel: KernelReport) -> str:
