@@ -69,6 +69,7 @@ CASES = {
     },
     "cumsum": (partial(reductions.cumsum, axis=1), CUBE),
     "cumprod": (partial(reductions.cumprod, axis=1), CUBE),
+    "recurrence": (partial(reductions.recurrence, axis=1), X, ONE_ZERO),
     "sort": (partial(indexing.sort, axis=1), CUBE),
     "take": (lambda x: indexing.take(x, REPEATED, 1), X),
     "take clamped": (lambda x: indexing.take(x, REPEATED, 0, clamp=True), X),
@@ -96,7 +97,12 @@ CASES = {
 }
 AT_ZEROS = {
     f"{name} with {count}": (function, x)
-    for count, x in [("a zero", ONE_ZERO), ("two zeros", TWO_ZEROS)]
+    for count, x in [
+        ("a zero", ONE_ZERO),
+        ("two zeros", TWO_ZEROS),
+        ("only zeros", X * 0),
+        ("tiny factors", np.where(TWO_ZEROS, X, 1e-200)),
+    ]
     for name, function in [
         ("prod", partial(reductions.prod, axes=1)),
         ("cumprod", partial(reductions.cumprod, axis=1)),
@@ -114,7 +120,9 @@ def test_first_and_second_derivatives(name):
 @pytest.mark.parametrize("name", AT_ZEROS)
 def test_products_that_hold_zeros(name):
     function, x = AT_ZEROS[name]
-    assert_matches_differences(*assert_matches_differences(graph_of(function, x), [x]))
+    graph, arrays = graph_of(function, x), [x]
+    for _ in range(3):
+        graph, arrays = assert_matches_differences(graph, arrays)
 
 
 @pytest.mark.parametrize("policy", FusionPolicy)

@@ -5,8 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tensorweld.autodiff import gradients
 from tensorweld.ir.dtype import DType
 from tensorweld.ops import resample, sampling
+from tests.ops.composing import evaluate, normal
 from tests.ops.spatial import assert_close, ints, run, seeds
 
 
@@ -58,6 +60,23 @@ def test_sampling_on_an_affine_grid_matches_torch(align):
 
     expected = [F.grid_sample(torch.tensor(x), grid, *case, align) for case in cases]
     assert_close(run(everything, x, theta, grid.numpy()), [grid, *expected])
+
+
+@pytest.mark.parametrize("align", [False, True])
+def test_the_gradient_by_a_grid_on_whole_pixels_and_borders_is_torchs(align):
+    x = normal(1, 2, *[5 if align else 4] * 2)
+    grid = np.stack(np.meshgrid(np.arange(-14, 15) / 4, [-1, -0.75, 0.3, 0.75, 1, 1.5]), -1)[None]
+    reflection = "reflect" if align else "symmetric"
+    for theirs, ours in [("zeros", "constant"), ("border", "edge"), ("reflection", reflection)]:
+
+        def gradient(x, grid, border=ours):
+            y = sampling.grid_sample(x, grid, "linear", border, align)
+            return gradients([y], [y], [grid])
+
+        points = torch.tensor(grid, requires_grad=True)
+        y = F.grid_sample(torch.tensor(x), points, "bilinear", theirs, align)
+        y.backward(y)
+        np.testing.assert_allclose(evaluate(gradient, x, grid), points.grad, atol=1e-12)
 
 
 def test_a_saturating_cast_gives_the_nearest_value():

@@ -219,7 +219,8 @@ class _Inliner:
                 if isinstance(body, Reduce):
                     elements *= self.typical(product(extents(body.over)))
                 use = _USES.get(node.op.kind, _Use.LOOP)
-                self.want(node, node, expressions_of(body)[0], _Demand(use, elements, 0))
+                for expr in expressions_of(body):
+                    self.want(node, node, expr, _Demand(use, elements, 0))
         return body
 
     def inline(self, node: Node, root: Node, index: Index, demand: _Demand) -> None:

@@ -136,6 +136,8 @@ class Scan:
     combine: Op
     axis: int
     value: Expr
+    factor: Expr | None = None
+    """Multiplies the total so far before each element joins it. A factor of 0 drops that total."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,7 +68,8 @@ class _StagePrinter:
                 right += f" if {self.expr(body.needed)}" if body.needed else ""
             case Scan():
                 along = stage.axes[body.axis]
-                right = f"scan({body.combine.name}, {self.expr(body.value)} along {along})"
+                scaling = "" if body.factor is None else f", total * {self.expr(body.factor)}"
+                right = f"scan({body.combine.name}{scaling}, {self.expr(body.value)} along {along})"
             case Sort():
                 right = f"argsort({self.expr(body.value)} along {stage.axes[body.axis]})"
             case Scatter():

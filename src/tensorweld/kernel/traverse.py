@@ -34,6 +34,8 @@ def expressions_of(body: Body) -> tuple[Expr, ...]:
             return body.left, body.right, *filter(None, [body.needed])
         case Scatter():
             return body.base, body.target, body.value
+        case Scan(factor=factor) if factor is not None:
+            return body.value, factor
         case Reduce() | Scan() | Sort():
             return (body.value,)
     return (body,)
@@ -147,6 +149,8 @@ class Rebuilder:
             case Scatter():
                 base, value = self.expr(body.base), self.expr(body.value)
                 return replace(body, base=base, target=self.place(body.target), value=value)
+            case Scan(factor=factor) if factor is not None:
+                return replace(body, value=self.expr(body.value), factor=self.expr(factor))
             case Reduce() | Scan() | Sort():
                 return replace(body, value=self.expr(body.value))
         return self.expr(body)

@@ -25,7 +25,6 @@ from tensorweld.ir.element import (
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Shape, Size, minimum, product
 from tensorweld.ops import maps, reductions, views
-from tensorweld.ops.orders import highest_order
 from tensorweld.ops.shapes import (
     broadcast_shapes,
     common_dtype,
@@ -159,6 +158,41 @@ def _scatter_element(
     return Scatter(Load(base, index), over, target, Load(updates, positions(over)), combiner)
 
 
+def survivors(
+    out: Tensor,
+    base: Tensor,
+    updates: Tensor,
+    indices: Sequence[Tensor],
+    sources: Sources,
+    combine: Combine,
+    clamp: bool,
+) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Which elements of a scatter's base and updates are in its result, unless all are."""
+    if combine in ("add", "mul"):
+        return None, None
+    if combine != "replace":
+        written = gather(out, indices, sources, updates.shape, clamp)
+        return maps.attains(base, out), maps.attains(updates, written)
+    order, nothing = views.numbered(updates.shape), views.full(base.shape, -1, DType.INT64)
+    last = scatter(nothing, order, indices, sources, "maximum", clamp)
+    return last < 0, maps.equal(gather(last, indices, sources, updates.shape, clamp), order)
+
+
+def _product_of_others(x: Tensor, groups: Tensor) -> Tensor:
+    """For each element of a vector, the product of the others in its group, with no division."""
+
+    def product_before(x: Tensor, groups: Tensor) -> Tensor:
+        first = maps.not_equal(groups, reductions.shifted(groups, 0, -1))
+        factors = maps.where(first, 0, reductions.shifted(x, 0, 0))
+        return reductions.recurrence(maps.cast(first, x.dtype), factors, axis=0)
+
+    order = reductions.argsort(groups, 0)
+    x, groups = take(x, order, 0), take(groups, order, 0)
+    after = views.flip(product_before(views.flip(x, 0), views.flip(groups, 0)), 0)
+    others = product_before(x, groups) * after
+    return scatter(views.full(x.shape, 0, x.dtype), others, [order], (None,), "add")
+
+
 def _scatter_vjp(
     grad: Tensor,
     out: Tensor,
@@ -175,31 +209,18 @@ def _scatter_vjp(
     def into(x: Tensor, values: Tensor, how: Combine) -> Tensor:
         return scatter(x, values, indices, sources, how, clamp)
 
-    def highest(numbers: Tensor) -> Tensor:
-        return into(views.full(base.shape, -1, DType.INT64), numbers, "maximum")
-
-    order = views.numbered(updates.shape)
-    if combine == "add":
+    kept, taken = survivors(out, base, updates, indices, sources, combine, clamp)
+    if combine == "mul":
+        places = at_updates(views.numbered(base.shape))
+        others = _product_of_others(*(views.reshape(x, [x.size]) for x in (updates, places)))
+        by_updates = at_updates(grad * base) * views.reshape(others, updates.shape)
+        grads = into(grad, updates, "mul"), by_updates
+    elif kept is None or taken is None:
         grads = grad, at_updates(grad)
-    elif combine == "replace":  # Of several updates to one place, only the last counts.
-        last = highest(order)
-        grads = (
-            maps.where(last < 0, grad, 0),
-            maps.where(maps.equal(at_updates(last), order), at_updates(grad), 0),
-        )
-    elif combine == "mul":  # As for cumprod: divide each update out, or leave it out if it is 0.
-        zero = maps.equal(updates, 0)
-        others = at_updates(grad * out) / maps.where(zero, 1, updates)
-        for _ in range(highest_order()):
-            left_out = maps.equal(at_updates(highest(maps.where(zero, order, -1))), order)
-            rest = into(base, maps.where(left_out, 1, updates), "mul")
-            others, zero = maps.where(left_out, at_updates(grad * rest), others), zero & ~left_out
-        grads = into(grad, updates, "mul"), others
-    else:  # Ties share the gradient equally.
-        kept = maps.cast(maps.equal(base, out), base.dtype)
-        taken = maps.cast(maps.equal(updates, at_updates(out)), base.dtype)
-        share = grad / into(kept, taken, "add")
-        grads = share * kept, at_updates(share) * taken
+    else:
+        if combine != "replace":  # Ties share the gradient equally.
+            grad = grad / into(maps.cast(kept, base.dtype), maps.cast(taken, base.dtype), "add")
+        grads = maps.where(kept, grad, 0), maps.where(taken, at_updates(grad), 0)
     return [*grads, *[None] * len(indices)]
 
 

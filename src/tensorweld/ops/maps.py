@@ -58,13 +58,19 @@ def _no_gradient(grad: Tensor, result: Tensor, *operands: Tensor) -> list[None]:
     return [None] * len(operands)
 
 
+def attains(x: Tensor, extreme: Tensor) -> Tensor:
+    """Where `x` is what a maximum or minimum chose. NaN always is."""
+    return equal(x, extreme) | not_equal(x, x) if x.dtype.is_float else equal(x, extreme)
+
+
 def _extreme_vjp(grad: Tensor, result: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     share = where(equal(x, y), grad * 0.5, grad)
-    return where(equal(x, result), share, 0), where(equal(y, result), share, 0)
+    return where(attains(x, result), share, 0), where(attains(y, result), share, 0)
 
 
 def _pow_vjp(grad: Tensor, result: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    exponent = y - 1 if y.scalar else where(equal(y, 0), 1, y - 1)
+    # The slope of x**0 is 0 even where 1 / x is infinite.
+    exponent = y - 1 if y.scalar else where(equal(y, 0) & ~(abs(1 / x) < math.inf), 0, y - 1)
     return grad * y * x**exponent, grad * result * log(where(equal(x, 0), 1, x))
 
 

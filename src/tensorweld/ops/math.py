@@ -1,7 +1,7 @@
 """Mathematical functions composed from primitives, with NumPy's special values.
 
-Each is good to a few units in the last place. An arm of a `where` that is not taken gets a
-harmless argument, because a zero gradient times an infinite derivative is NaN.
+Each is good to a few units in the last place. An arm of a `where` that is taken at a single point
+must have the function's derivatives there, and not just its value.
 """
 
 import math
@@ -55,6 +55,22 @@ def _odd(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 def _tensors(x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
     dtype = next(operand.dtype for operand in (x, y) if isinstance(operand, Tensor))
     return as_tensor(x, dtype), as_tensor(y, dtype)
+
+
+def with_slope_of(x: Tensor, value: Tensor) -> Tensor:
+    """`value`, bit for bit, with the derivatives of `x`, which must be finite."""
+    return stop_gradient(value) - (stop_gradient(x) - x)
+
+
+def with_zeros_signed(x: Tensor, like: Tensor) -> Tensor:
+    """Unlike `copysign`, it does not turn the derivative round."""
+    return where(equal(x, 0), with_slope_of(x, copysign(0, like)), x)
+
+
+def norm_root(total: Tensor, order: float = 2) -> Tensor:
+    """The last step of a norm. Like `abs`, a norm has the derivative 0 at 0."""
+    root = maps.sqrt(total) if order == 2 else total if order == 1 else total ** (1 / order)
+    return where(equal(total, 0), 0, root) if order > 1 else root
 
 
 def isnan(x: Tensor) -> Tensor:
@@ -135,7 +151,7 @@ def mod(x: Operand, y: Operand) -> Tensor:
     if not (x.dtype.is_float or x.dtype.is_signed):
         return remainder
     remainder = where(_rounded_up(remainder, y), remainder + y, remainder)
-    return copysign(remainder, y) if x.dtype.is_float else remainder
+    return with_zeros_signed(remainder, y) if x.dtype.is_float else remainder
 
 
 @widened
@@ -145,12 +161,12 @@ def tan(x: Tensor) -> Tensor:
 
 @widened
 def asin(x: Tensor) -> Tensor:
-    return maps.atan2(x, maps.sqrt((1 - x) * (1 + x)))
+    return maps.atan2(x, maps.sqrt(maps.fma(-x, x, 1)))
 
 
 @widened
 def acos(x: Tensor) -> Tensor:
-    return maps.atan2(maps.sqrt((1 - x) * (1 + x)), x)
+    return maps.atan2(maps.sqrt(maps.fma(-x, x, 1)), x)
 
 
 def atan(x: Tensor) -> Tensor:
@@ -184,9 +200,8 @@ def _log_of_double_or(large: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
 @_odd
 def asinh(x: Tensor) -> Tensor:
     large = x > _LARGE_ARGUMENT
-    small = where(large, 0, x)
-    square = small * small
-    return _log_of_double_or(large, x, small + square / (1 + maps.sqrt(1 + square)))
+    square = x * x
+    return _log_of_double_or(large, x, x + square / (1 + maps.sqrt(1 + square)))
 
 
 @widened
@@ -234,7 +249,7 @@ def log10(x: Tensor) -> Tensor:
 def cbrt(x: Tensor) -> Tensor:
     rough = maps.exp(maps.log(x) * (1 / 3))
     newton = rough - (rough - x / (rough * rough)) * (1 / 3)
-    return where((x > 0) & (x < math.inf), newton, x)
+    return where((x > 0) & (x < math.inf), newton, maps.sqrt(x))  # It has the same slopes there.
 
 
 @widened
@@ -246,7 +261,7 @@ def hypot(x: Operand, y: Operand) -> Tensor:
     one = as_tensor(1, x.dtype)
     scale = where(larger > limit, 1 / factor, where(larger < 1 / limit, factor, one))
     a, b = x * scale, y * scale
-    return where(isinf(x) | isinf(y), math.inf, maps.sqrt(a * a + b * b) / scale)
+    return where(isinf(x) | isinf(y), math.inf, norm_root(a * a + b * b) / scale)
 
 
 @widened
@@ -263,6 +278,16 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for coefficient in coefficients[1:]:
         total = maps.fma(total, x, coefficient)
     return total
+
+
+_SINC_SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(10))]
+
+
+@widened
+def sinc(angle: Tensor) -> Tensor:
+    """sin(angle) / angle. Near 0 the quotient's derivatives cancel, so a series stands in."""
+    series = polynomial(angle * angle, _SINC_SERIES)
+    return where(maps.abs(angle) < 1, series, maps.sin(angle) / angle)
 
 
 # Chebyshev fits of (1 + 2x) exp(x²) erfc(x) in t = (x - 4) / (x + 4), from x = 1/2 to the given

@@ -8,6 +8,7 @@ from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Shape, Size, ceil_div, product, provably_at_most
 from tensorweld.ops import indexing, maps, reductions, views
 from tensorweld.ops.maps import cast, equal, where
+from tensorweld.ops.math import norm_root
 from tensorweld.ops.regions import block
 from tensorweld.ops.windows import Pads, Sliding, Steps, overlap_add, pad_pairs, window
 
@@ -157,7 +158,7 @@ def lp_pool(
     taps = window(maps.widen(x), sliding)
     powers = taps * taps if p == 2 else maps.abs(taps) if p == 1 else maps.abs(taps) ** p
     total = reductions.sum(powers, _last(sliding.rank))
-    return cast(maps.sqrt(total) if p == 2 else total if p == 1 else total ** (1 / p), x.dtype)
+    return cast(norm_root(total, p), x.dtype)
 
 
 def global_average_pool(x: Tensor) -> Tensor:

@@ -5,13 +5,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorweld.ir.dtype import ALL, NUMBERS, Array, DType
+from tensorweld.errors import ModelError
+from tensorweld.ir.dtype import ALL, FLOATS, NUMBERS, Array, DType
 from tensorweld.ir.element import Axis, Index, Load, Reduce, Scan, Sort
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, as_tensor, primitive
 from tensorweld.ir.size import Shape, product, provably_at_most
 from tensorweld.ops import maps, views
-from tensorweld.ops.maps import cast, equal, where, widen, widen_array
-from tensorweld.ops.orders import highest_order
+from tensorweld.ops.maps import cast, where, widen, widen_array
 from tensorweld.ops.shapes import common_dtype, normalize_axes, normalize_axis
 
 Axes: TypeAlias = int | Iterable[int] | None
@@ -55,20 +55,22 @@ def _reduction(
 
 def _extreme_vjp(grad: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Ties share the gradient equally."""
-    chosen = equal(x, out)
+    chosen = maps.attains(x, out)
     return where(chosen, grad / sum(cast(chosen, x.dtype), axes, keepdims=True), 0)
+
+
+def shifted(x: Tensor, axis: int, first: float) -> Tensor:
+    """Each element's predecessor along the axis, and `first` where there is none."""
+    longer = views.pad(x, [(int(other == axis), 0) for other in range(x.rank)], first)
+    return views.narrow(longer, axis, 0, x.shape[axis])
 
 
 def _prod_vjp(grad: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """The product of the other elements. Dividing `out` would fail at zeros and on underflow."""
-
-    def product_before(x: Tensor, axis: int) -> Tensor:
-        widths = [(1, -1) if other == axis else (0, 0) for other in range(x.rank)]
-        return cumprod(views.pad(x, widths, 1), axis)
-
     for axis in axes:
-        after = views.flip(product_before(views.flip(x, axis), axis), axis)
-        grad = grad * product_before(x, axis) * after
+        before = cumprod(shifted(x, axis, 1), axis)
+        after = views.flip(cumprod(shifted(views.flip(x, axis), axis, 1), axis), axis)
+        grad = grad * before * after
         x = prod(x, axis, keepdims=True)
     return grad
 
@@ -118,7 +120,7 @@ def _arg_extreme(x: Tensor, extreme: Tensor, axis: int, keepdims: bool, last: bo
     # Narrow positions fill a vector twice as well.
     dtype = DType.INT32 if provably_at_most(count, 2**31 - 1) else DType.INT64
     places = cast(views.iota(count, x.rank - 1 - axis), dtype)
-    found = equal(x, extreme) | maps.not_equal(x, x) if x.dtype.is_float else equal(x, extreme)
+    found = maps.attains(x, extreme)
     if last:
         return cast(max(where(found, places, 0), axis, keepdims), DType.INT64)
     return cast(min(where(found, places, as_tensor(count, dtype)), axis, keepdims), DType.INT64)
@@ -155,21 +157,50 @@ def _sum_from_end(x: Tensor, axis: int) -> Tensor:
     return views.flip(cumsum(views.flip(x, axis), axis), axis)
 
 
+def _carried_back(grad: Tensor, factors: Tensor, axis: int) -> Tensor:
+    """The transpose of `recurrence` by these factors."""
+    following = shifted(views.flip(factors, axis), axis, 0)
+    return views.flip(recurrence(views.flip(grad, axis), following, axis=axis), axis)
+
+
 def _cumprod_vjp(grad: Tensor, out: Tensor, x: Tensor, axis: int) -> tuple[Tensor]:
-    """Divides each element out of the products, except the zeros, which are left out instead.
-
-    Past the nth zero of a line, the first n derivatives are 0 either way.
-    """
-    zero = equal(x, 0)
-    zeros_so_far = cumsum(cast(zero, DType.INT64), axis)
-    result = _sum_from_end(grad * out, axis) / where(zero, 1, x)
-    for count in range(1, highest_order() + 1):
-        left_out = zero & equal(zeros_so_far, count)
-        others = cumprod(where(left_out, 1, x), axis)
-        result = where(left_out, _sum_from_end(grad * others, axis), result)
-    return (result,)
+    """It never divides, so derivatives of every order are right at zeros and near them."""
+    return (_carried_back(grad, x, axis) * shifted(out, axis, 1),)
 
 
+def _recurrence_type(terms: Tensor, factors: Tensor, *, axis: int) -> TensorType:
+    if terms.shape != factors.shape or axis not in range(terms.rank):
+        raise ModelError("it takes a factor for each term, and one of their axes")
+    return TensorType(common_dtype([terms, factors], FLOATS), terms.shape)
+
+
+def _recurrence_array(terms: Array, factors: Array, axis: int) -> Array:
+    result = widen_array(terms).copy()
+    totals, scales = (np.moveaxis(x, axis, 0) for x in (result, widen_array(factors)))
+    for n, scale in enumerate(scales):
+        totals[n] += np.where(scale == 0, 0, scale * (totals[n - 1] if n else 0))
+    return result
+
+
+def _recurrence_vjp(
+    grad: Tensor, out: Tensor, terms: Tensor, factors: Tensor, axis: int
+) -> tuple[Tensor, Tensor]:
+    carried = _carried_back(grad, factors, axis)
+    return carried, carried * shifted(out, axis, 0)
+
+
+# y[i] = terms[i] + factors[i] * y[i - 1], from 0. A factor of 0 starts afresh, even after NaN.
+recurrence: Op = primitive(
+    Op(
+        "recurrence",
+        Kind.ORDERED,
+        _recurrence_type,
+        _recurrence_array,
+        lambda index, x, factors, axis: Scan(maps.add, axis, Load(x, index), Load(factors, index)),
+        _recurrence_vjp,
+        cost=12,
+    )
+)
 _cumsum = _scan("cumsum", maps.add, np.add, lambda g, out, x, axis: (_sum_from_end(g, axis),))
 _cumprod = _scan("cumprod", maps.mul, np.multiply, _cumprod_vjp)
 _argsort = primitive(

@@ -12,7 +12,7 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Shape, Size, maximum
-from tensorweld.ops import indexing, maps, views
+from tensorweld.ops import indexing, maps, math, views
 from tensorweld.ops.maps import cast, where
 
 BORDERS = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -26,6 +26,8 @@ class Tap(NamedTuple):
     weight: Tensor | None = None
     inside: Tensor | None = None
     """Where this is False, the border's constant stands in for the element."""
+    idle: Tensor | None = None
+    """Where this is True the weight is 0, and an element that is not finite must not spread."""
 
 
 def transforming() -> AbstractContextManager[None]:
@@ -66,7 +68,7 @@ def clamped_index(position: Tensor, size: Size) -> Tensor:
 
 
 def brought_inside(position: Tensor, size: Size, border: str) -> Tensor:
-    """A whole float, reflected or wrapped onto its axis. The other borders leave it to a clamp."""
+    """A position, reflected or wrapped onto its axis. The other borders leave it to a clamp."""
     if border not in BORDERS:
         raise ModelError(f"the border {border!r} is not one of {', '.join(BORDERS)}")
     if border in ("constant", "edge"):
@@ -133,6 +135,8 @@ def blend(
             value = value if weight is None else cast(value, weight.dtype)
             for tap in chosen:
                 value = value if tap.inside is None else where(tap.inside, value, fill)
+                if tap.idle is not None and x.dtype.is_float:
+                    value = where(tap.idle & ~math.isfinite(value), 0, value)
             return value
         first, *others = taps[len(chosen)]
         total = combine((*chosen, first))
@@ -163,6 +167,12 @@ def sample(
     return blend(x, taps, sources, shape, fill)
 
 
+def _folded(coordinate: Tensor, size: Size, border: str) -> Tensor:
+    """The place on its axis that a coordinate stands for. On an end, its derivative is 0."""
+    inside = brought_inside(coordinate, size, border)
+    return where(inside <= 0, 0, where(inside >= size - 1, size - 1, inside))
+
+
 def grid_sample(x: Tensor, grid: Tensor, mode: str, border: str, align_corners: bool) -> Tensor:
     """`[n, c, *sizes]` at the points of `[n, *out, rank]`: from -1 to 1, the last axis first."""
     rank = x.rank - 2
@@ -174,6 +184,9 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, border: str, align_corners: 
         for axis, size in enumerate(x.shape[2:]):
             unit = views.move_axis(views.narrow(grid, -1, rank - 1 - axis, 1), -1, 1) + 1
             coordinates.append(unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2)
+        if mode == "linear" and border in ("edge", "reflect", "symmetric"):
+            pairs = zip(coordinates, x.shape[2:], strict=True)
+            coordinates, border = [_folded(c, size, border) for c, size in pairs], "edge"
         shape = (*x.shape[:2], *grid.shape[1:-1])
         return cast(sample(x, coordinates, (0, 1, *[None] * rank), shape, mode, border), x.dtype)
 

@@ -69,6 +69,13 @@ def test_scans_and_sorts_longer_than_a_block(place):
     checked(lambda x: (np.cumsum(x, 1), np.sort(x[:, :150]), np.cumprod(x[:, :9], 0)), x)
 
 
+def test_the_gradient_of_a_running_product_longer_than_a_block(place):
+    x = 1 + floats((3, 1100))[0] / 100
+    x[1, [75, 700]] = 0
+    gradient = tw.grad(lambda x: np.cumprod(x, 1).sum() + np.cumprod(x[:, :9], 0).sum())
+    checked(lambda x: gradient(x), x)
+
+
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float32", 2e-6), ("float16", 2e-3), ("bfloat16", 2e-2)]
 )

@@ -20,6 +20,7 @@ __all__ = [
     "quick_reciprocal",
     "scan_add",
     "scan_mul",
+    "scan_recurrence",
     "tl",
     "to_bfloat16",
 ]
@@ -84,6 +85,20 @@ def scan_add(x):
 @JITFunction
 def scan_mul(x):
     return tl.associative_scan(x, 1, _mul)
+
+
+@JITFunction
+def _chain(total, scale, term, factor):
+    restarts = factor == 0
+    return (
+        tl.where(restarts, term, total * factor + term),
+        tl.where(restarts | (scale == 0), 0, scale * factor),
+    )
+
+
+@JITFunction
+def scan_recurrence(terms, factors):
+    return tl.associative_scan((terms, factors), 1, _chain)[0]
 
 
 @JITFunction

@@ -101,16 +101,28 @@ class PartWriter:
             position, real = self.indices.across(span)
             place = self._place(stage, 0, rows.position, position)
             terms = code.broadcast(cast(code, self.tile.value(body.value, place), dtype), shape)
-            running = code.let(f"scan_{name}({{}})", dtype, terms)
+
+            def running(before: Value | None) -> Value:
+                """This block of the result, given the total of the blocks before it."""
+                if body.factor is None:
+                    own = code.let(f"scan_{name}({{}})", dtype, terms)
+                    return own if before is None else apply(code, name, before, own)
+                factors = cast(code, self.tile.value(body.factor, place), dtype)
+                factors, joined = code.broadcast(factors, shape), terms
+                if before is not None:
+                    joins = f"(tl.arange(0, {shape[1]})[None, :] == 0) & ({{1}} != 0)"
+                    template = f"tl.where({joins}, {{0}} + {{1}} * {{2}}, {{0}})"
+                    joined = code.let(template, dtype, terms, factors, before)
+                return code.let("scan_recurrence({}, {})", dtype, joined, factors)
 
             def step(before: Value) -> list[Value]:
-                value = apply(code, name, before, running)
+                value = running(before)
                 self._store(stage, place, value, rows.real | real)
                 last = code.let(f"tl.arange(0, {shape[1]})[None, :] == {shape[1] - 1}", BOOL)
                 return [fold_row(code, "add", self.tile.only_where([last], value, 0))]
 
             if span.start == 0:
-                self._store(stage, place, running, rows.real | real)
+                self._store(stage, place, running(None), rows.real | real)
             else:
                 code.carry(
                     [literal(code, int(body.combine is maps.mul), dtype, (shape[0], 1))], step

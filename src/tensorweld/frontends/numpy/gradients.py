@@ -21,7 +21,6 @@ from tensorweld.frontends.numpy.tracing.trace import ACTIVE, active_trace
 from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.node import Tensor
-from tensorweld.ops.orders import differentiating
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 from tensorweld.options import Options
 
@@ -164,7 +163,7 @@ def _traced_vjp(function: Function, args: Sequence[Any]) -> tuple[Any, Any]:
         watched = tree.map_leaves(_watched, tuple(args))
     inputs = [x.tensor for x in tree.leaves_of(watched) if x is not None]
     trace.watched.update(inputs)
-    with lowering_blocks(FusionPolicy.for_autodiff()), differentiating():
+    with lowering_blocks(FusionPolicy.for_autodiff()):
         result = function(*tree.map_leaves(lambda x: x, watched))
     trace.watched.difference_update(inputs)
     leaves: list[Any] = []

@@ -150,9 +150,11 @@ def _box_taps(start: Tensor, length: Tensor, places: Tensor, count: Size) -> lis
     offset = maps.maximum(offset, 0) + (start - origin)
     low = maps.floor(offset)
     weight = offset - low
+    # Even at a weight of 0, the next pixel in the box sets the derivative by the box.
+    high = maps.minimum(low + 1, maps.ceil(maps.maximum(length - 1, 0) + (start - origin)))
     return [
         Tap(sampling.clamped_index(origin + low, int(_FAR)), 1 - weight),
-        Tap(sampling.clamped_index(origin + maps.ceil(offset), int(_FAR)), weight),
+        Tap(sampling.clamped_index(origin + high, int(_FAR)), weight, idle=maps.equal(weight, 0)),
     ]
 
 

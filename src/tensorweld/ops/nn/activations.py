@@ -28,8 +28,7 @@ def leaky_relu(x: Tensor, slope: Operand = 0.01) -> Tensor:
 @widened
 def elu(x: Tensor, alpha: Operand = 1.0) -> Tensor:
     """x where it is positive, and alpha·(exp(x) - 1) elsewhere."""
-    positive = x > 0
-    return where(positive, x, maps.expm1(where(positive, 0, x)) * alpha)
+    return where(x > 0, x, maps.expm1(x) * alpha)
 
 
 @block

@@ -261,7 +261,11 @@ class ShapedLoop:
         total = point.code.variable(fold.identity, INT64._replace(dtype=dtype, lanes=point.lanes))
         with point.code.loop(0, point.index(axis.extent)) as position:
             here = point.at(axis, position).bind(self.loop.bindings[stage])
-            total.set(fold(total.get(), here.value(scan.value)))
+            before = total.get()
+            if scan.factor is not None:
+                factor = here.value(scan.factor)
+                before = point.code.select(point.code.compare("eq", factor, 0), 0, before * factor)
+            total.set(fold(before, here.value(scan.value)))
             finish_stage(here, stage, total.get())
 
     def _sort(self, point: Point, sort: Sort, scratch: Size) -> None:

@@ -88,6 +88,7 @@ def _library() -> dict[str, Any]:
     for name, ufunc in _UFUNCS.items():
         names[f"fold_{name}"] = _lifted(partial(ufunc.reduce, axis=1, keepdims=True))
         names[f"scan_{name}"] = _lifted(partial(ufunc.accumulate, axis=1))
+    names["scan_recurrence"] = _lifted(partial(PRIMITIVES["recurrence"].reference, axis=1))
     return names
 
 

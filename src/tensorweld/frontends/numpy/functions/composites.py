@@ -115,10 +115,11 @@ def log_total(a: Any, axis: Any = None, b: Any = None, keepdims: Any = False) ->
     """`scipy.special.logsumexp`, and `np.logaddexp.reduce`."""
     if b is not None:
         a, b = np.broadcast_arrays(*map(Tracer, promoted(a, b)))
-        a = np.where(b == 0, -np.inf, inexact(a))
     x = inexact(a)
-    peak = _finite_peak(x, axis)
-    powers = np.exp(x - peak) if b is None else b * np.exp(x - peak)
+    peak = _finite_peak(x if b is None else np.where(b == 0, -np.inf, x), axis)
+    powers = np.exp(x - peak)
+    if b is not None:  # A weight of 0 drops any term, and still has a derivative.
+        powers = b * np.where(b == 0, np.nan_to_num(powers), powers)
     total = np.log(powers.sum(axis, keepdims=True)) + peak
     return total if keepdims else np.squeeze(total, axis)[()]
 

@@ -134,8 +134,14 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
         raise invalid("np.convolve takes two vectors, and 'full', 'same' or 'valid'.")
     a, v = (v, a) if v.size > a.size else (a, v)
     widths = {"full": v.size - 1, "same": (v.size // 2, (v.size - 1) // 2), "valid": 0}
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(a, widths[mode]), v.size)
-    return windows @ v[::-1]
+
+    def windows(x: Any) -> Any:
+        return np.lib.stride_tricks.sliding_window_view(np.pad(x, widths[mode]), v.size)
+
+    if mode == "valid" or v.dtype.kind in "biu":
+        return windows(a) @ v[::-1]
+    # An infinite weight must not meet the padding.
+    return np.vecdot(windows(a), np.where(windows(np.ones_like(a, bool)), v[::-1], 0))
 
 
 @implements(np.correlate)

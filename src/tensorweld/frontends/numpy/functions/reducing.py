@@ -173,9 +173,13 @@ def var(
     )
 
 
+def _root(total: Any, order: float = 2) -> Any:
+    return fresh(derived.norm_root(tensor_of(total), order), total)
+
+
 @implements(np.std)
 def std(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
-    return np.sqrt(np.var(tracer_of(a), axis, dtype, **options))
+    return _root(np.var(tracer_of(a), axis, dtype, **options))
 
 
 def _skipping_nan(function: Any, reduce: Any) -> None:
@@ -205,7 +209,7 @@ _skipping_nan(np.nansum, np.sum)
 _skipping_nan(np.nanprod, np.prod)
 _skipping_nan(np.nanmean, np.mean)
 _skipping_nan(np.nanvar, _var_or_nan)
-implements(np.nanstd)(lambda *args, **options: np.sqrt(np.nanvar(*args, **options)))
+implements(np.nanstd)(lambda *args, **options: _root(np.nanvar(*args, **options)))
 _nan_extreme(np.nanmax, np.max, -math.inf)
 _nan_extreme(np.nanmin, np.min, math.inf)
 
@@ -238,12 +242,12 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = Fa
 def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: Any) -> Any:
     over = {"axis": axis, "keepdims": keepdims}
     if ord == 2:
-        return np.sqrt(np.sum(x * x, **over))
+        return _root(np.sum(x * x, **over))
     if ord in (math.inf, -math.inf):
         return np.max(abs(x), initial=0, **over) if ord > 0 else np.min(abs(x), **over)
     if ord == 0:
         return np.sum((x != 0).astype(x.dtype), **over)
-    return np.sum(abs(x) ** ord, **over) ** (1 / ord)
+    return _root(np.sum(abs(x) ** ord, **over), float(ord))
 
 
 @implements(np.linalg.vector_norm)

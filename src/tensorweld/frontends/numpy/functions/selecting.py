@@ -87,9 +87,7 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
-    angle = np.pi * tracer_of(x)
-    safe = np.where(angle == 0, 1, angle)
-    return np.where(angle == 0, 1 - angle * angle / 6, np.sin(safe) / safe)[()]
+    return fresh(derived.sinc(tensor_of(np.pi * tracer_of(x))), x)
 
 
 @implements(np.isclose)
@@ -126,10 +124,14 @@ def polyval(p: Any, x: Any) -> Any:
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     x, xp, fp = (tracer_of(values).astype(np.float64) for values in (x, xp, fp))
-    low = np.clip(np.searchsorted(xp, x, "right") - 1, 0, xp.size - 1)
-    high = np.minimum(low + 1, xp.size - 1)
-    run = np.where(high > low, xp[high] - xp[low], 1)
-    inside = np.where(x == xp[low], fp[low], (fp[high] - fp[low]) / run * (x - xp[low]) + fp[low])
+    high = np.minimum(np.maximum(np.searchsorted(xp, x, "right"), 1), xp.size - 1)
+    low = np.maximum(high - 1, 0)
+    start = np.where(x == xp[high], high, low)
+    slope = (fp[high] - fp[low]) / (xp[high] - xp[low])
+    line, from_high = (slope * (x - xp[knot]) + fp[knot] for knot in (start, high))
+    # Beside an infinity, NumPy tries the other end too.
+    is_level = (x == xp[start]) | (fp[low] == fp[high]) & (~np.isnan(x) | (low == high))
+    inside = np.where(np.isnan(line), np.where(is_level, fp[start], from_high), line)
     inside = np.where(x < xp[0], fp[0] if left is None else left, inside)
     return np.where(x > xp[-1], fp[-1] if right is None else right, inside)[()]
 

@@ -74,7 +74,7 @@ def _heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
 
 def _modf(x: Tensor) -> tuple[Tensor, Tensor]:
     whole = maps.trunc(x)
-    return maps.copysign(where(derived.isinf(x), 0, x - whole), x), whole
+    return derived.with_zeros_signed(where(derived.isinf(x), 0, x - whole), x), whole
 
 
 def _magnitude(x: Tensor) -> Tensor:
@@ -130,6 +130,7 @@ def _nextafter(x: Tensor, toward: Tensor) -> Tensor:
     smallest = maps.copysign(maps.bitcast(as_tensor(1, integer), x.dtype), toward)
     if_equal = x if x.dtype is DType.FLOAT16 else toward  # NumPy's loops differ on -0 and 0.
     moved = where(maps.equal(x, toward), if_equal, where(maps.equal(x, 0), smallest, moved))
+    moved = where(derived.isfinite(x), derived.with_slope_of(x, moved), moved)
     return where(derived.isnan(x) | derived.isnan(toward), math.nan, moved)
 
 
@@ -232,7 +233,12 @@ RULES |= {
 
 
 def _times_log(logarithm: Rule) -> Rule:
-    return lambda x, y: x * logarithm(where(maps.equal(x, 0) & ~derived.isnan(y), 1, y))
+    def rule(x: Tensor, y: Tensor) -> Tensor:
+        factor, vanishes = logarithm(y), maps.equal(x, 0) & ~derived.isnan(y)
+        term = x * where(vanishes & ~derived.isfinite(factor), 0, factor)
+        return where(vanishes, term + 0, term)  # Never -0.
+
+    return rule
 
 
 _SCIPY_RULES: dict[str, Rule] = {
