@@ -28,7 +28,7 @@ from tensorweld.passes.channel_groups import ungroup_channels
 from tensorweld.passes.conv_scales import fold_conv_scales
 from tensorweld.passes.folding import fold_constants
 from tensorweld.passes.gram import halve_gram_products
-from tensorweld.passes.half_products import narrow_products
+from tensorweld.passes.half_products import narrow_products, widen_late
 from tensorweld.passes.integer_products import integer_products
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
@@ -45,8 +45,9 @@ def built_in_passes(options: Options) -> list[Pass]:
     clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
     rewrites: list[Pass] = [integer_products, ungroup_channels, *clean_up, fold_conv_scales]
     if options.device == "cuda":
-        rewrites.insert(0, narrow_products(options.exact))
+        rewrites[:0] = [narrow_products(options.exact), widen_late(rounds=not options.exact)]
     else:
+        rewrites.insert(0, widen_late(rounds=False))
         rewrites.append(halve_gram_products)
         rewrites += [byte_products, *clean_up] if host_target().has_byte_products else []
         rewrites += [] if options.exact else [winograd(CPU), fold_constants]

@@ -95,7 +95,7 @@ def _rewrite(graph: Graph, machine: Machine) -> Graph:
 
 def _best_tile(node: Node, machine: Machine, typical: Typical) -> int | None:
     (x, weight), attrs = node.inputs, node.attrs
-    if weight.value is None or x.dtype is not DType.FLOAT32 or attrs["groups"] != 1:
+    if weight.value is None or {x.dtype, weight.dtype} != {DType.FLOAT32} or attrs["groups"] != 1:
         return None
     if (attrs["kernel"], attrs["strides"], attrs["dilations"]) != ((3, 3), (1, 1), (1, 1)):
         return None

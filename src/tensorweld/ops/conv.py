@@ -74,7 +74,8 @@ def _conv_array(x: Array, weight: Array, *, groups: int, dtype: DType | None, **
     columns = windows.swapaxes(-1, -2).reshape(batch, groups, depth, count)
     rows: Any = weight
     result = rows.reshape(groups, product(outputs) // groups, depth) @ columns
-    return result.reshape(batch, *outputs, *sliding.counts).astype(np.int64 if dtype else x.dtype)
+    result = result.reshape(batch, *outputs, *sliding.counts)
+    return result.astype(np.int64) if dtype is DType.INT32 else result
 
 
 def _conv_element(

@@ -20,6 +20,8 @@ _FEW = 4
 def product_dtype(left: Tensor, right: Tensor, result: DType | None) -> DType:
     if (left.dtype, right.dtype, result) == (DType.UINT8, DType.INT8, DType.INT32):
         return DType.INT32
+    if left.dtype is not right.dtype and left.dtype.widened is right.dtype.widened is result:
+        return result  # Weights of 16 bits need not be widened beforehand.
     operands = common_dtype((left, right), NUMBERS)
     wider = DType.INT32 if operands is DType.INT16 else operands.widened
     if result and (result is operands or result is not wider):
@@ -30,9 +32,9 @@ def product_dtype(left: Tensor, right: Tensor, result: DType | None) -> DType:
 def sum_of_products(over: tuple[Axis, ...], left: Expr, right: Expr, dtype: DType | None) -> Reduce:
     """A contraction as an ordinary sum, in `dtype` or else in the operands' widened one."""
     wide = dtype or left.dtype.widened
-    factors: tuple[Expr, ...] = (left, right)
-    if wide is not left.dtype:
-        factors = tuple(Apply(PRIMITIVES["cast"], (x,), wide) for x in factors)
+    factors = tuple(
+        x if x.dtype is wide else Apply(PRIMITIVES["cast"], (x,), wide) for x in (left, right)
+    )
     return Reduce(maps.add, 0, over, Apply(maps.mul, factors, wide))
 
 

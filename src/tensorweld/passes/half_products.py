@@ -1,36 +1,106 @@
-"""Products of 16-bit floats that were widened first, as products that only sum in float32.
+"""Products that read 16-bit floats as they are, where the graph widens them first.
 
-The values are the same, and a GPU can then use its tensor cores. This runs before constant
-folding, which would widen the weights for good.
+Weights then stay at their size, and a GPU can use its tensor cores. These passes run before
+constant folding, which would widen the weights for good.
 """
+
+from collections.abc import Callable
 
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import PRIMITIVES, Kind, Node, Tensor
 from tensorweld.ops import maps
 from tensorweld.passes.runner import Pass, graph_pass
+from tensorweld.passes.sharing import share_subexpressions
+
+HALF_MARKS = {DType.FLOAT16: "declared_float16", DType.BFLOAT16: "declared_bfloat16"}
+"""For nodes that work in float32 on what their source declares as a 16-bit type."""
 
 _CAST = PRIMITIVES["cast"]
+
+
+def _declared(node: Node) -> DType | None:
+    return next((half for half, mark in HALF_MARKS.items() if mark in node.provenance.marks), None)
 
 
 def _is_rearranged(node: Node) -> bool:
     return node.op.name in ("reshape", "transpose", "slice", "broadcast")
 
 
-def _narrow(x: Tensor) -> Tensor | None:
-    """The 16-bit tensor that has the values of `x`, if that is only a widened one."""
+def _only_moves(node: Node) -> bool:
+    copies = node.op.name in ("gather", "concat", "window") and not node.attrs.get("fill")
+    return copies or _is_rearranged(node)
+
+
+def _before_views(x: Tensor, convert: Callable[[Tensor], Tensor | None]) -> Tensor | None:
+    """Convert the tensor that `x` rearranges, and rearrange the result in the same way."""
     path = []
     while x.node and _is_rearranged(x.node):
         path.append(x.node)
         [x] = x.node.inputs
+    if (result := convert(x)) is None:
+        return None
+    for view in reversed(path):
+        result = view.op(result, **view.attrs)
+    return result
+
+
+def _unwidened(x: Tensor) -> Tensor | None:
     if not x.node or x.op is not _CAST or x.dtype is not DType.FLOAT32:
         return None
     [x] = x.node.inputs
-    if x.dtype.widened is x.dtype:
-        return None
-    for view in reversed(path):
-        x = view.op(x, **view.attrs)
-    return x
+    return None if x.dtype.widened is x.dtype else x
+
+
+def _narrow(x: Tensor) -> Tensor | None:
+    """The 16-bit tensor that has the values of `x`, if that is only a widened one."""
+    return _before_views(x, _unwidened)
+
+
+def _rounded(x: Tensor, half: DType) -> Tensor:
+    """Rounded where it is computed, so that the views need no loop of their own."""
+    result = _before_views(x, lambda source: maps.cast(source, half))
+    assert result is not None
+    return result
+
+
+def _summed_in_float32(node: Node, operands: list[Tensor]) -> Tensor:
+    return node.op(*operands, **{**node.attrs, "dtype": DType.FLOAT32})
+
+
+def widen_late(rounds: bool) -> Pass:
+    """Widen a declared 16-bit value after it is moved, or within the product that reads it.
+
+    With `rounds`, a product also rounds its other operands to their declared type.
+    """
+
+    def rewrite(node: Node) -> Tensor | None:
+        if node.op is _CAST and (maker := node.inputs[0].node):
+            half = _declared(maker)
+            return _rounded(node.inputs[0], half) if half is node.output.dtype else None
+        half, is_product = _declared(node), node.op.kind is Kind.CONTRACT
+        if not half or not (is_product or _only_moves(node)):
+            return None
+        if any(x.dtype.is_float and x.dtype is not DType.FLOAT32 for x in node.inputs):
+            return None
+        narrow = {x: y for x in node.inputs if (y := _narrow(x)) is not None and y.dtype is half}
+        operands = [narrow.get(x, x) for x in node.inputs]
+        if is_product and rounds and node.output.dtype.is_float:
+            return _summed_in_float32(node, [_rounded(x, half) for x in operands])
+        if is_product:
+            return _summed_in_float32(node, operands) if narrow else None
+        if not narrow or any(x.dtype is DType.FLOAT32 for x in operands):
+            return None
+        return maps.widen(node.op(*operands, **node.attrs))
+
+    @graph_pass
+    def late_widening(graph: Graph) -> Graph:
+        if not any(map(_declared, graph.nodes)):
+            return graph
+        # Folding would otherwise make a wide copy of a constant for each of its readers.
+        return share_subexpressions(graph.rewrite(rewrite))
+
+    return late_widening
 
 
 def _is_softmax(x: Tensor) -> bool:
@@ -66,7 +136,7 @@ def narrow_products(exact: bool) -> Pass:
                 left = maps.cast(node.inputs[0], right.dtype)
             if left is None or left.dtype is not right.dtype:
                 return None
-            return node.op(left, right, **{**node.attrs, "dtype": DType.FLOAT32})
+            return _summed_in_float32(node, [left, right])
 
         return graph.rewrite(rewrite) if products else graph
 

@@ -6,10 +6,14 @@ import pytest
 import tensorweld as tw
 from tests.frontends.onnx.peer import Draws, Fixed, Sized, assert_like_peer, one_node, run_peer
 
+GROUPED, MULTI_HEAD = "com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention"
+LOWEST = float(np.finfo(np.float32).min)
 PADDING = {
     "none": None,
     "ends": np.int32([5, 3]),
     "ends and starts": np.int32([5, 4, 0, 2]),
+    "ends and offsets": np.int32([5, 3, 0, 5, 10, 0, 5, 10]),
+    "one column": np.int32([[1], [0]]),
     "keys": np.int32([[1, 1, 0, 1, 1], [1, 1, 1, 0, 0]]),
     "pairs": np.int32([np.tri(5), np.tri(5).T]),
 }
@@ -87,6 +91,61 @@ def test_grouped_query_attention_on_a_prompt_that_is_padded():
     got, wanted = tw.compile(model)(**feeds)[0], run_peer(model, feeds)[0]
     np.testing.assert_allclose(got[0], wanted[0], atol=1e-5)
     np.testing.assert_allclose(got[1, :3], wanted[1, :3], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "attributes", [{"local_window_size": 0}, {"softcap": -1.0}, {"causal": 0}], ids=str
+)
+def test_grouped_query_attention_at_the_edges_of_its_attributes(attributes):
+    operands = grouped_operands(3, 4, [7])
+    assert_like_peer(GROUPED, operands, 3, num_heads=6, kv_num_heads=2, **attributes)
+
+
+def test_grouped_query_attention_reads_one_position_of_a_first_prompt_and_all_of_later_ones():
+    def model_and_feeds(past, positions):
+        batch, count = np.shape(positions)
+        operands = grouped_operands(count, past, [past + count] * batch)
+        operands[:3] = [Sized(x, ("batch", "count")) for x in operands[:3]]
+        operands[3:5] = [Sized(x.array, ("batch", None, "past")) for x in operands[3:5]]
+        operands[5] = Sized(operands[5], ("batch",))
+        operands += [*angles(13, 8), Sized(np.int64(positions), ("batch", "count"))]
+        return one_node(GROUPED, operands, 3, num_heads=6, kv_num_heads=2, do_rotary=1)
+
+    calls = [(0, [[2, 1, 1], [7, 0, 5]]), (4, [[9, 1, 3]]), (2, [[5], [3]])]
+    compiled = tw.compile(model_and_feeds(*calls[0])[0])
+    for model, feeds in (model_and_feeds(*call) for call in calls):
+        for got, wanted in zip(compiled(**feeds), run_peer(model, feeds), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, LOWEST])
+def test_grouped_query_attention_gives_zeros_for_a_row_that_its_bias_hides(hidden):
+    bias = Draws().normal(1, 6, 3, 7)
+    bias[:, :, 1] = bias[:, :, 2, :3] = hidden
+    operands = [*grouped_operands(3, 4, [7]), None, None, None, bias]
+    assert_like_peer(GROUPED, operands, 3, num_heads=6, kv_num_heads=2)
+
+
+@pytest.mark.parametrize("penalty", [-3.0, LOWEST, -np.inf])
+def test_causal_attention_on_rows_that_are_wholly_masked(penalty):
+    padding = np.int32([[0, 0, 1, 1, 1], [0, 0, 0, 0, 0]])
+    operands = [*Draws().normal(3, 2, 5, 12), None, padding]
+    assert_like_peer(MULTI_HEAD, operands, num_heads=3, unidirectional=1, mask_filter_value=penalty)
+
+
+def test_a_lone_causal_query_sees_every_key():
+    draw = Draws()
+    operands = [Sized(draw.normal(2, 1, 12), (None, "queries")), *draw.normal(2, 2, 5, 12)]
+    assert_like_peer(MULTI_HEAD, operands, num_heads=3, unidirectional=1)
+
+
+def test_no_causal_query_of_several_sees_a_later_key():
+    """ONNX Runtime lets the last one, so the oracle is its result without the later keys."""
+    query, (key, value) = Draws().normal(2, 3, 12), Draws().normal(2, 2, 5, 12)
+    options = {"num_heads": 3, "unidirectional": 1}
+    model, feeds = one_node(MULTI_HEAD, [query, key, value], **options)
+    [wanted] = run_peer(*one_node(MULTI_HEAD, [query, key[:, :3], value[:, :3]], **options))
+    np.testing.assert_allclose(tw.compile(model)(**feeds), wanted, atol=1e-5)
 
 
 def test_a_feature_that_is_not_implemented_is_refused_by_name():

@@ -86,3 +86,13 @@ def test_a_range_of_floats_is_counted_in_double_precision():
     assert_like_peer(
         proto, *(dict(zip(["start", "limit", "delta"], x, strict=True)) for x in bounds)
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_bounds_that_clip_leaves_out_are_the_largest_finite_numbers(dtype):
+    kind = {np.float16: "float16", np.float32: "float", np.float64: "double"}[dtype]
+    text = f"({kind}[5] x) => (a, b, c) {{ a = Clip(x)  b = Clip(x, one)  c = Clip(x, , one) }}"
+    x, largest = dtype([-np.inf, -3, np.nan, 7, np.inf]), np.finfo(dtype).max
+    bounds = [(-largest, largest), (1, largest), (-largest, 1)]
+    for got, pair in zip(tw.compile(parse(text, one=dtype(1)))(x), bounds, strict=True):
+        np.testing.assert_array_equal(got, np.clip(x, *pair), strict=True)

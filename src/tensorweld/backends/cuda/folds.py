@@ -212,6 +212,8 @@ class Folds:
         return self.code.broadcast(self.tile.only_where(real, value, 0), (span.block, columns))
 
     def _dot(self, left: Value, right: Value, total: Value) -> Value:
+        if left.dtype is not right.dtype:
+            left, right = (cast(self.code, x, F32) for x in (left, right))
         precision = self.part.target.precision if left.dtype is F32 else "ieee"
         text = f'dot({{}}, {{}}, {{}}, "{precision}")'
         return self.code.let(text, F32, left, right, total, shape=total.shape)

@@ -14,7 +14,7 @@ from tensorweld.frontends.onnx.weights import dtype_of
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.size import Size
-from tensorweld.ops import views
+from tensorweld.ops import maps, views
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.importer import Scope
@@ -27,7 +27,15 @@ class TensorList:
     items: tuple[Tensor, ...]
 
 
-Value: TypeAlias = "Tensor | TensorList | Array | None"
+@dataclass(frozen=True)
+class Unrounded:
+    """A result that the file declares as a 16-bit float. Operators read it in float32."""
+
+    wide: Tensor
+    rounded: Tensor
+
+
+Value: TypeAlias = "Tensor | Unrounded | TensorList | Array | None"
 """An array is a constant of a type that is not among our dtypes, such as int4."""
 
 _REQUIRED: Any = object()
@@ -39,8 +47,12 @@ def as_value(array: Array, name: str = "") -> Value:
     return constant(array, dtype, name) if dtype else array
 
 
+def as_declared(value: Value) -> Value:
+    return value.rounded if isinstance(value, Unrounded) else value
+
+
 def tensors(values: Sequence[Value]) -> list[Tensor]:
-    found = [x for x in values if isinstance(x, Tensor)]
+    found = [x for x in map(as_declared, values) if isinstance(x, Tensor)]
     if len(found) < len(values):
         raise UnsupportedError("a sequence or an optional where data decides what runs")
     return found
@@ -90,18 +102,36 @@ class OnnxNode:
         code = self.attr(name, 0) if default else self.attr(name)
         return default if default and not code else dtype_of(code)
 
+    def refuse_flags(self, *names: str) -> None:
+        """Attributes that turn on something that is not implemented."""
+        for name in names:
+            if self.attr(name, 0) not in (0, "NONE"):
+                raise UnsupportedError(f"the attribute {name}")
+
     def has_input(self, position: int) -> bool:
         return position < len(self.operands) and self.operands[position] is not None
 
     def input(self, position: int) -> Tensor:
+        """An input to compute with, so float32 in place of a 16-bit float."""
+        x, value = self.declared(position), self.operands[position]
+        if isinstance(value, Unrounded):
+            return value.wide
+        return x if x.dtype.widened is x.dtype else self.scope.simplified(maps.widen(x))
+
+    def declared(self, position: int) -> Tensor:
+        """An input in the type that the file gives it, for an operator that depends on that."""
         if not self.has_input(position):
             raise ModelError(f"its input {position} is missing")
-        value = self.operands[position]
+        value = as_declared(self.operands[position])
         if isinstance(value, np.ndarray):
             raise UnsupportedError(f"the element type {value.dtype}")
         if not isinstance(value, Tensor):
             raise ModelError(f"its input {position} is a sequence, not a tensor")
         return value
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """Rounded to the first input's declared type, so that it can be held at that size."""
+        return maps.widen(maps.cast(x, self.declared(0).dtype))
 
     def optional(self, position: int) -> Tensor | None:
         return self.input(position) if self.has_input(position) else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorweld.errors import MALFORMED, InputError, ModelError, UnsupportedError
 from tensorweld.frontends.onnx import schemas
-from tensorweld.frontends.onnx.context import OnnxNode, Value, as_value
+from tensorweld.frontends.onnx.context import OnnxNode, Unrounded, Value, as_declared, as_value
 from tensorweld.frontends.onnx.demands import Assumptions, Demands
 from tensorweld.frontends.onnx.registry import converters
 from tensorweld.frontends.onnx.source import (
@@ -19,10 +19,13 @@ from tensorweld.frontends.onnx.source import (
     SourceNode,
 )
 from tensorweld.ir.checks import collecting_checks
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor, placeholder
 from tensorweld.ir.provenance import stamping
 from tensorweld.limits import MOST_NESTING, MOST_NODES
+from tensorweld.ops.maps import cast
+from tensorweld.passes.half_products import HALF_MARKS
 
 
 class _NodeError(ModelError):
@@ -57,7 +60,10 @@ class Scope:
     """The node to credit, inside the body of one of ONNX's own operators."""
 
     def run(self, graph: SourceGraph, operands: Mapping[str, Value]) -> list[Value]:
-        """Import a graph that is nested in this scope."""
+        """Import a graph that is nested in this scope. Its outputs have their declared types."""
+        return [as_declared(x) for x in self._inline(graph, operands)]
+
+    def _inline(self, graph: SourceGraph, operands: Mapping[str, Value]) -> list[Value]:
         local = {name: as_value(array, name) for name, array in graph.initializers.items()}
         inner = replace(self, values=self.values.new_child(local))
         local.update(operands)
@@ -71,11 +77,17 @@ class Scope:
 
     def apply(self, graph: SourceGraph, operands: Sequence[Value]) -> list[Value]:
         """`run`, with operands by position."""
-        if len(operands) != len(graph.inputs):
-            raise ModelError(f"its subgraph must take {len(operands)} inputs")
-        return self.run(graph, {x.name: y for x, y in zip(graph.inputs, operands, strict=True)})
+        return self.run(graph, _by_name(graph, operands))
+
+    def simplified(self, x: Tensor) -> Tensor:
+        return self.demands.knowledge.simplified(x)
 
     def expand(self, node: OnnxNode) -> list[Value]:
+        wide = [
+            node.input(n) if isinstance(x, Tensor | Unrounded) else x
+            for n, x in enumerate(node.operands)
+        ]
+        node = replace(node, operands=wide)
         return self._call(schemas.body_of(node), node, self.origin or node.source.label)
 
     def _call(self, function: SourceFunction, node: OnnxNode, origin: str) -> list[Value]:
@@ -91,7 +103,7 @@ class Scope:
             origin=origin,
         )
         absent = [None] * (len(body.inputs) - len(node.operands))
-        return inner.apply(body, [*node.operands, *absent])
+        return inner._inline(body, _by_name(body, [*node.operands, *absent]))
 
     def _look_up(self, names: Iterable[str]) -> list[Value]:
         try:
@@ -120,7 +132,8 @@ class Scope:
             self.tally.missing.setdefault(f"{source.full_type}: {str(error).rstrip('.')}", origin)
             raise _Blocked from None
         except (ModelError, InputError, *MALFORMED) as error:
-            given = ", ".join(str(x.type) for x in node.operands if isinstance(x, Tensor))
+            operands = map(as_declared, node.operands)
+            given = ", ".join(str(x.type) for x in operands if isinstance(x, Tensor))
             cause = str(error).rstrip(".") or "its inputs or attributes do not fit"
             cause = cause.split(f"({given}): ", 1)[-1]  # A primitive lists the same operands.
             raise _NodeError(f"At {origin!r}, {source.full_type}({given}): {cause}.") from error
@@ -130,13 +143,34 @@ class Scope:
         if function := self.model.functions.get((source.domain, source.op_type, source.overload)):
             return self._call(function, node, self.origin)
         schemas.check_signature(node)
-        found = converters().get((source.domain, source.op_type), OnnxNode.expand)(node)
+        halves = schemas.half_results(node)
+        with stamping(mark=_half_mark(node, halves)):
+            found = converters().get((source.domain, source.op_type), OnnxNode.expand)(node)
         results: list[Value] = list(found) if isinstance(found, list | tuple) else [found]  # type: ignore[list-item]
         if any(source.outputs[len(results) :]):
             raise ModelError(f"it gives {len(results)} outputs, not {node.output_count}")
         self.demands.keep_checks(x for x in results if isinstance(x, Tensor))
-        simplified = self.demands.knowledge.simplified
-        return [simplified(x) if isinstance(x, Tensor) else x for x in results]
+        return [self._result(x, halves.get(n)) for n, x in enumerate(results)]
+
+    def _result(self, x: Value, half: DType | None) -> Value:
+        if not isinstance(x, Tensor):
+            return x
+        x = self.simplified(x)
+        return Unrounded(x, cast(x, half)) if half and x.dtype is DType.FLOAT32 else x
+
+
+def _by_name(graph: SourceGraph, operands: Sequence[Value]) -> dict[str, Value]:
+    if len(operands) != len(graph.inputs):
+        raise ModelError(f"its subgraph must take {len(operands)} inputs")
+    return {x.name: y for x, y in zip(graph.inputs, operands, strict=True)}
+
+
+def _half_mark(node: OnnxNode, halves: Mapping[int, DType]) -> str | None:
+    """The mark for the nodes of an operator whose floats are all of one 16-bit type."""
+    if 0 not in halves:
+        return None
+    dtypes = {x.dtype for x in map(as_declared, node.operands) if isinstance(x, Tensor)}
+    return HALF_MARKS[halves[0]] if sum(dtype.is_float for dtype in dtypes) == 1 else None
 
 
 def require_supported(model: SourceModel) -> None:

@@ -1,6 +1,6 @@
 """What ONNX itself says of its operators: their signatures and their function bodies."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -9,10 +9,12 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
 from tensorweld.errors import ModelError, UnsupportedError
-from tensorweld.frontends.onnx.context import OnnxNode, Value
+from tensorweld.frontends.onnx.context import OnnxNode, Value, as_declared
 from tensorweld.frontends.onnx.loader import load_attribute, load_function
+from tensorweld.frontends.onnx.microsoft import SIGNATURES
 from tensorweld.frontends.onnx.source import SourceFunction
 from tensorweld.frontends.onnx.weights import WeightReader, code_of
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 
 OLDEST_OPSET = 7
@@ -42,24 +44,65 @@ def _signature(schema: OpSchema) -> tuple[Mapping[str, int], range, range]:
 
 
 def check_signature(node: OnnxNode) -> None:
-    """Refuse attributes of the wrong type, so that converters can trust what they read."""
+    """Refuse what a converter would overlook, or could not trust when it reads it."""
     schema = schema_of(node.source.domain, node.op_type, node.opset)
-    if schema is None:
+    if schema:
+        kinds, inputs, outputs = _signature(schema)
+        if len(node.operands) not in inputs or node.output_count not in outputs:
+            raise ModelError(
+                f"it cannot have {len(node.operands)} inputs and {node.output_count} outputs "
+                f"in opset {node.opset}"
+            )
+    elif signature := SIGNATURES.get(node.op_type):
+        kinds = signature.attributes
+        for position in filter(node.has_input, range(signature.inputs, len(node.operands))):
+            raise UnsupportedError(f"its input {position}")
+        for position in filter(node.has_output, range(signature.outputs, node.output_count)):
+            raise UnsupportedError(f"its output {position}")
+    else:
         return
-    kinds, inputs, outputs = _signature(schema)
-    if len(node.operands) not in inputs or node.output_count not in outputs:
-        raise ModelError(
-            f"it cannot have {len(node.operands)} inputs and {node.output_count} outputs "
-            f"in opset {node.opset}"
-        )
     for name, attribute in node.attributes.items():
         if name.startswith("__"):  # ONNX leaves such names to tools.
             continue
         if name not in kinds:
-            raise ModelError(f"it has no attribute {name!r} in opset {node.opset}")
+            if schema:
+                raise ModelError(f"it has no attribute {name!r} in opset {node.opset}")
+            raise UnsupportedError(f"the attribute {name}")
         if attribute.kind != kinds[name]:
             wanted = onnx.AttributeProto.AttributeType.Name(kinds[name]).lower()
             raise ModelError(f"its attribute {name!r} must be of type {wanted}")
+
+
+def half_results(node: OnnxNode) -> dict[int, DType]:
+    """The results that take a 16-bit float type from the node's inputs, by position."""
+    dtypes = {
+        n: x.dtype for n, x in enumerate(map(as_declared, node.operands)) if isinstance(x, Tensor)
+    }
+    halves = {n: dtype for n, dtype in dtypes.items() if dtype.widened is not dtype}
+    if not halves:
+        return {}
+    results = range(node.output_count)
+    if schema := schema_of(node.source.domain, node.op_type, node.opset):
+        # A type that only an absent input would give is that of the first input.
+        givers = {x.type_str: 0 for x in schema.inputs if x.is_homogeneous}
+        for n in reversed(dtypes):
+            if (name := _type_name(schema.inputs, n)) in givers:
+                givers[name] = n
+        for n, dtype in dtypes.items():
+            other = dtypes[givers.get(_type_name(schema.inputs, n), n)]
+            if other is not dtype and other.widened is dtype.widened:
+                raise ModelError(f"its inputs of {other} and {dtype} must have one type")
+        like = {n: givers.get(_type_name(schema.outputs, n)) for n in results}
+    elif signature := SIGNATURES.get(node.op_type):
+        like = {n: signature.typed_like for n in results if n not in signature.statistics}
+    else:
+        raise UnsupportedError(f"16-bit floats in opset {node.opset}")
+    return {n: halves[giver] for n, giver in like.items() if giver in halves}
+
+
+def _type_name(formals: Sequence[OpSchema.FormalParameter], position: int) -> str:
+    """The last one stands for all the rest."""
+    return formals[min(position, len(formals) - 1)].type_str
 
 
 def body_of(node: OnnxNode) -> SourceFunction:

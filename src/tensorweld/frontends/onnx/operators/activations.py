@@ -12,6 +12,7 @@ from tensorweld.ops.shapes import require_broadcasts_to
 
 # What recurrent and fused operators name in an attribute, with the defaults of its parameters.
 _NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "": (lambda x: x, ()),
     "relu": (nn.relu, ()),
     "tanh": (maps.tanh, ()),
     "sigmoid": (maps.sigmoid, ()),
@@ -74,9 +75,8 @@ def elu(node: OnnxNode) -> Tensor:
 
 @operator("Selu")
 def selu(node: OnnxNode) -> Tensor:
-    x = node.input(0)
-    unit = nn.elu(maps.widen(x), node.attr("alpha", 1.6732632423543772))
-    return maps.cast(unit * node.attr("gamma", 1.0507009873554805), x.dtype)
+    unit = nn.elu(node.input(0), node.attr("alpha", 1.6732632423543772))
+    return unit * float(node.attr("gamma", 1.0507009873554805))
 
 
 @operator("Gelu")

@@ -4,10 +4,11 @@ import math as pymath
 from collections.abc import Callable
 from functools import reduce
 
+import ml_dtypes
 import numpy as np
 
 from tensorweld.errors import ModelError
-from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.context import OnnxNode, Unrounded, Value
 from tensorweld.frontends.onnx.known import not_equal
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most
@@ -37,12 +38,9 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     dtype = base.dtype
     if exponent.dtype.is_float and not dtype.is_float:
         dtype = DType.FLOAT64
-    elif dtype.is_float and exponent.dtype is not dtype:
-        dtype = dtype.widened
     return maps.cast(maps.cast(base, dtype) ** maps.cast(exponent, dtype), base.dtype)
 
 
-@math.widened
 def _mean(*terms: Tensor) -> Tensor:
     return reduce(maps.add, terms) / len(terms)
 
@@ -142,7 +140,7 @@ def bit_shift(node: OnnxNode) -> Tensor:
 
 @operator("IsInf")
 def is_inf(node: OnnxNode) -> Tensor:
-    x = node.input(0)
+    x = node.declared(0)
     signs = {"detect_positive": pymath.inf, "detect_negative": -pymath.inf}
     found = [maps.equal(x, value) for name, value in signs.items() if node.attr(name, 1)]
     return reduce(maps.or_, found) if found else views.full(x.shape, False, DType.BOOL)
@@ -151,24 +149,30 @@ def is_inf(node: OnnxNode) -> Tensor:
 @operator("Clip")
 def clip(node: OnnxNode) -> Tensor:
     if node.opset < 11:
-        largest = float(np.finfo(np.float32).max)
-        return math.clip(node.input(0), node.attr("min", -largest), node.attr("max", largest))
-    low, high = (node.scalar(n) if node.has_input(n) else None for n in (1, 2))
-    return math.clip(node.input(0), low, high)
+        bound = float(np.finfo(np.float32).max)
+        return math.clip(node.input(0), node.attr("min", -bound), node.attr("max", bound))
+    x = node.input(0)
+    # A bound that is left out is the largest finite number, of the type that the value is held in.
+    held = x.dtype if isinstance(node.operands[0], Unrounded) else node.declared(0).dtype
+    largest = float(ml_dtypes.finfo(held.numpy).max) if held.is_float else None  # type: ignore[no-untyped-call]
+    low = node.scalar(1) if node.has_input(1) else largest and -largest
+    return math.clip(x, low, node.scalar(2) if node.has_input(2) else largest)
 
 
 @operator("Cast")
-def cast(node: OnnxNode) -> Tensor:
+def cast(node: OnnxNode) -> Value:
     return _converted(node, node.dtype_attr("to"))
 
 
 @operator("CastLike")
-def cast_like(node: OnnxNode) -> Tensor:
-    return _converted(node, node.input(1).dtype)
+def cast_like(node: OnnxNode) -> Value:
+    return _converted(node, node.declared(1).dtype)
 
 
-def _converted(node: OnnxNode, dtype: DType) -> Tensor:
+def _converted(node: OnnxNode, dtype: DType) -> Value:
     stored = node.operands[0]
+    if isinstance(stored, Unrounded) and stored.rounded.dtype is dtype:
+        return stored  # It converts nothing. Tools leave such casts where the source had upcasts.
     if isinstance(stored, np.ndarray) and stored.dtype != object:  # Such as float8 weights.
         return maps.cast(constant(stored.astype(np.float32)), dtype)
     return maps.cast(node.input(0), dtype)
@@ -176,7 +180,7 @@ def _converted(node: OnnxNode, dtype: DType) -> Tensor:
 
 @operator("BitCast")
 def bit_cast(node: OnnxNode) -> Tensor:
-    x, dtype = node.input(0), node.dtype_attr("to")
+    x, dtype = node.declared(0), node.dtype_attr("to")
     if x.dtype.bits != dtype.bits:
         raise ModelError(f"{dtype} is of another width")
     if DType.BOOL in (x.dtype, dtype):

@@ -46,12 +46,11 @@ def _score_stages(
 ) -> list[Tensor]:
     """The scores, then capped, then masked, then as probabilities: for a model that shows them."""
     key = repeating.repeat(key, 1, query.shape[1] // key.shape[1])
-    wide = query.dtype.widened
-    raw = cast(query, wide) @ views.matrix_transpose(cast(key, wide)) * scale
+    raw = query @ views.matrix_transpose(key) * scale
     masked = capped = maps.tanh(raw / softcap) * softcap if softcap else raw
     if mask is not None:
         selects = mask.dtype is DType.BOOL
-        masked = where(mask, capped, -math.inf) if selects else capped + cast(mask, wide)
+        masked = where(mask, capped, -math.inf) if selects else capped + mask
     return [raw, capped, masked, nn.softmax(masked, zero_masked_rows=True)]
 
 
@@ -112,7 +111,7 @@ def attention(node: OnnxNode) -> list[Tensor]:
     results = [merge_heads(result) if merged else result, key, value]
     if node.has_output(3):
         stages = dict(enumerate(_score_stages(query, key, mask, scale, softcap)))
-        results.append(cast(stages[node.attr("qk_matmul_output_mode", 0)], query.dtype))
+        results.append(stages[node.attr("qk_matmul_output_mode", 0)])
     return results
 
 

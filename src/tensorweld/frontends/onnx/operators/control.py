@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tensorweld.errors import ModelError, UnsupportedError
-from tensorweld.frontends.onnx.context import OnnxNode, Value, tensors
+from tensorweld.frontends.onnx.context import OnnxNode, Value, as_declared, tensors
 from tensorweld.frontends.onnx.demands import Demands
 from tensorweld.frontends.onnx.known import Computed
 from tensorweld.frontends.onnx.registry import operator
@@ -80,14 +80,16 @@ def loop(node: OnnxNode) -> Sequence[Value]:
     def step(number: Tensor, state: Sequence[Value]) -> list[Value]:
         return node.scope.apply(body, [shaped(number, 0), shaped(constant(True), 1), *state])
 
-    return _iterate(node, step, trips, first, node.operands[2:], counted=False)
+    state = [as_declared(x) for x in node.operands[2:]]
+    return _iterate(node, step, trips, first, state, counted=False)
 
 
 @operator("Scan")
 def scan(node: OnnxNode) -> Sequence[Value]:
     count = node.attr("num_scan_inputs")
     if node.opset >= 9:
-        return _scan(node, node.inputs, node.attr("scan_input_directions", (0,) * count))
+        inputs = [node.declared(n) for n in range(len(node.operands))]
+        return _scan(node, inputs, node.attr("scan_input_directions", (0,) * count))
     if node.has_input(0):
         raise UnsupportedError("sequence_lens, of opset 8")
     batched = tensors(node.operands[1:])

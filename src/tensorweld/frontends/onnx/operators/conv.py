@@ -9,7 +9,6 @@ from tensorweld.ir.checks import require_equal
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape, Size, maximum, product
 from tensorweld.ops import conv, maps, pooling, reductions, views, windows
-from tensorweld.ops.maps import cast
 from tensorweld.ops.windows import Sliding, span
 
 
@@ -168,11 +167,10 @@ def _col2im(node: OnnxNode) -> Tensor:
 
 @operator("LRN")
 def _local_response_norm(node: OnnxNode) -> Tensor:
-    given, size = node.input(0), node.attr("size")
-    x = views.move_axis(maps.widen(given), 1, -1)
+    x, size = views.move_axis(node.input(0), 1, -1), node.attr("size")
     neighbours = Sliding.over(x.shape[-1:], size, pads=[((size - 1) // 2, size // 2)])
     energy = reductions.sum(windows.window(x * x, neighbours), -1)
     base = node.attr("bias", 1.0) + node.attr("alpha", 1e-4) / size * energy
     beta = node.attr("beta", 0.75)
     power = maps.sqrt(base) * maps.sqrt(maps.sqrt(base)) if beta == 0.75 else base**beta
-    return cast(views.move_axis(x / power, -1, 1), given.dtype)
+    return views.move_axis(x / power, -1, 1)

@@ -43,7 +43,7 @@ def size(node: OnnxNode) -> Tensor:
 @operator("Range")
 def arange(node: OnnxNode) -> Tensor:
     dtype = node.input(0).dtype
-    start, limit, delta = (maps.cast(node.scalar(n), dtype.widened) for n in range(3))
+    start, limit, delta = (maps.cast(node.scalar(n), dtype) for n in range(3))
     if delta.scalar == 0:
         raise ModelError("its delta is 0")
     wide = DType.FLOAT64 if dtype.is_float else DType.INT64
@@ -59,12 +59,12 @@ def arange(node: OnnxNode) -> Tensor:
         [length] = demands.measure([demands.knowledge.elements(maps.maximum(count, 0)).item()])
     steps = maps.cast(views.iota(length), start.dtype)
     steps = steps if delta.scalar == 1 else steps * delta
-    return maps.cast(steps if start.scalar == 0 else start + steps, dtype)
+    return steps if start.scalar == 0 else start + steps
 
 
 @operator("EyeLike")
 def eye_like(node: OnnxNode) -> Tensor:
-    x = node.input(0)
+    x = node.declared(0)
     if x.rank != 2:
         raise ModelError("it takes a matrix")
     on_diagonal = maps.equal(views.above_diagonal(*x.shape), node.attr("k", 0))

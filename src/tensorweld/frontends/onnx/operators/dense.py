@@ -1,7 +1,7 @@
 """Gemm, and the products that ONNX Runtime fuses with their neighbours."""
 
 from tensorweld.frontends.onnx.context import OnnxNode
-from tensorweld.frontends.onnx.operators.activations import named_activation
+from tensorweld.frontends.onnx.operators.activations import activation_defaults, named_activation
 from tensorweld.frontends.onnx.operators.conv import conv_options
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
@@ -30,7 +30,7 @@ def gemm(node: OnnxNode) -> Tensor:
     alpha, beta = float(node.attr("alpha", 1)), float(node.attr("beta", 1))
     dtype = product.dtype
     whole = dtype.is_float or (alpha.is_integer() and beta.is_integer())
-    wide = dtype.widened if whole else DType.FLOAT64
+    wide = dtype if whole else DType.FLOAT64
     result = _scaled(cast(product, wide), alpha)
     if node.has_input(2) and beta:
         require_broadcasts_to(node.input(2).shape, product.shape)
@@ -40,14 +40,15 @@ def gemm(node: OnnxNode) -> Tensor:
 
 @operator("FusedGemm", domain="com.microsoft")
 def gemm_with_activation(node: OnnxNode) -> Tensor:
-    names = [f"activation_{name}" for name in ("alpha", "beta")]
-    parameters = [node.attr(name) for name in names if name in node.attributes]
-    return named_activation(node.attr("activation"), parameters)(gemm(node))
+    activation = node.attr("activation", "")
+    defaults = zip(("alpha", "beta"), activation_defaults(activation), strict=False)
+    parameters = [node.attr(f"activation_{name}", default) for name, default in defaults]
+    return named_activation(activation, parameters)(gemm(node))
 
 
 @operator("FusedConv", domain="com.microsoft")
 def conv_with_activation(node: OnnxNode) -> Tensor:
     x, weight = node.input(0), node.input(1)
     result = conv.conv(x, weight, node.optional(2), **conv_options(node, x, weight))
-    activation = named_activation(node.attr("activation"), node.attr("activation_params", ()))
+    activation = named_activation(node.attr("activation", ""), node.attr("activation_params", ()))
     return activation(result + node.input(3) if node.has_input(3) else result)

@@ -76,7 +76,7 @@ def _scatter(
     reduction = node.choice("reduction", *_REDUCTIONS, "mean")
     if reduction != "mean":
         return indexing.scatter(base, updates, indices, sources, _REDUCTIONS[reduction])
-    wide = base.dtype.widened if base.dtype.is_float else DType.INT64
+    wide = base.dtype if base.dtype.is_float else DType.INT64
     totals = indexing.scatter(
         maps.cast(base, wide), maps.cast(updates, wide), indices, sources, "add"
     )
@@ -105,7 +105,7 @@ def scatter_nd(node: OnnxNode) -> Tensor:
 
 @operator("TensorScatter")
 def tensor_scatter(node: OnnxNode) -> Tensor:
-    cache, update = node.input(0), node.input(1)
+    cache, update = node.declared(0), node.declared(1)  # A cache is stored, so it stays narrow.
     axis = normalize_axis(node.attr("axis", -2), cache.rank)
     if axis == 0 or update.rank != cache.rank:
         raise ModelError("it needs a batch axis, and an update with the rank of the cache")

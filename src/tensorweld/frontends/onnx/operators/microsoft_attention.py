@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.operators.attention import (
@@ -14,26 +16,14 @@ from tensorweld.frontends.onnx.operators.attention import (
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Size, maximum
+from tensorweld.ir.node import Tensor, as_tensor
+from tensorweld.ir.size import Size, maximum, minimum
 from tensorweld.ops import indexing, maps, nn, views
 from tensorweld.ops.maps import cast, where
-from tensorweld.ops.nn.transformer import merge_heads, split_heads
+from tensorweld.ops.nn.transformer import causal_mask, merge_heads, split_heads
 
 microsoft = partial(operator, domain="com.microsoft")
-
-
-def refuse_extras(
-    node: OnnxNode, *, inputs_from: int, outputs_from: int, flags: tuple[str, ...] = ()
-) -> None:
-    """These operators grow with each release, and what is new must not be ignored."""
-    for position in filter(node.has_input, range(inputs_from, len(node.operands))):
-        raise UnsupportedError(f"its input {position}")
-    for position in filter(node.has_output, range(outputs_from, node.output_count)):
-        raise UnsupportedError(f"its output {position}")
-    for flag in flags:
-        if node.attr(flag, 0) > 0:
-            raise UnsupportedError(f"the attribute {flag}")
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def _visible_keys(mask: Tensor, batch: Size, keys: Size) -> Tensor:
@@ -45,8 +35,9 @@ def _visible_keys(mask: Tensor, batch: Size, keys: Size) -> Tensor:
     if mask.size == 2 * batch:
         ends, starts = map(per_sample, views.split(mask, (batch, batch), 0))
         return (views.iota(keys) >= starts) & (views.iota(keys) < ends)
-    require_equal(mask.size, batch, "the mask must give the length of each sample")
-    return views.iota(keys) < per_sample(mask)
+    if mask.size != 3 * batch + 2:  # There the lengths are followed by offsets, for packed kernels.
+        require_equal(mask.size, batch, "the mask must give the length of each sample")
+    return views.iota(keys) < per_sample(views.narrow(mask, 0, 0, batch))
 
 
 def _attend(
@@ -58,13 +49,21 @@ def _attend(
     bias: Tensor | None,
     past: Size,
 ) -> Tensor:
-    masks = [] if bias is None else [bias]
-    if padding is not None:
-        visible = _visible_keys(padding, query.shape[0], key.shape[2])
-        penalty = views.full((), node.attr("mask_filter_value", -10000.0), query.dtype)
-        masks.append(where(visible, 0, penalty))
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
     scale, causal = node.attr("scale", 0) or None, bool(node.attr("unidirectional", 0))
-    return merge_heads(nn.attention(query, key, value, combined(masks), scale, causal, past))
+    if keys != past + queries:  # A lone query is the latest token, so it sees every key.
+        past += keys * (1 - minimum(maximum(queries - 1, 0), 1))
+    mask = None
+    # A mask of one column treats all of a row's keys alike, which ONNX Runtime takes as no mask.
+    if padding is not None and padding.shape[1:] != (1,):
+        penalty = views.full((), node.attr("mask_filter_value", -10000.0), query.dtype)
+        mask = where(_visible_keys(padding, batch, keys), 0, penalty)
+    if causal and (mask is not None or bias is not None):
+        # Finite, as in ONNX Runtime, so that a row whose keys are all hidden does not give NaN.
+        shown = views.full((), 0, query.dtype) if mask is None else mask
+        mask, causal = where(causal_mask(queries, keys, past), shown, _LOWEST), False
+    mask = combined([x for x in (bias, mask) if x is not None])
+    return merge_heads(nn.attention(query, key, value, mask, scale, causal, past))
 
 
 def attend_projected(
@@ -75,6 +74,7 @@ def attend_projected(
     bias: Tensor | None = None,
 ) -> list[Tensor]:
     """Self-attention on queries, keys and values that lie side by side, and the new cache."""
+    node.refuse_flags("do_rotary", "past_present_share_buffer")
     widths = node.attr("qkv_hidden_sizes", None) or (projected.shape[-1] // 3,) * 3
     require_equal(sum(widths), projected.shape[-1], "the weights must hold all three projections")
     query, key, value = (
@@ -89,9 +89,6 @@ def attend_projected(
 
 @microsoft("Attention")
 def attention(node: OnnxNode) -> list[Tensor]:
-    refuse_extras(
-        node, inputs_from=6, outputs_from=2, flags=("do_rotary", "past_present_share_buffer")
-    )
     projected = nn.linear(node.input(0), node.input(1), node.optional(2))
     return attend_projected(node, projected, node.optional(3), node.optional(4), node.optional(5))
 
@@ -104,7 +101,6 @@ def _unpacked(x: Tensor) -> list[Tensor]:
 
 @microsoft("MultiHeadAttention")
 def multi_head_attention(node: OnnxNode) -> list[Tensor]:
-    refuse_extras(node, inputs_from=8, outputs_from=3)
     heads = node.attr("num_heads")
     parts: list[Tensor] = []
     biased: list[bool] = []
@@ -154,48 +150,66 @@ def _grouped_heads(node: OnnxNode) -> list[Tensor]:
 @microsoft("GroupQueryAttention")
 def group_query_attention(node: OnnxNode) -> list[Tensor]:
     """The cache either grows by the new tokens, or has room for them already."""
-    flags = ("smooth_softmax", "sliding_window_cache", "kv_cache_bit_width")
-    refuse_extras(node, inputs_from=11, outputs_from=3, flags=flags)
+    node.refuse_flags("smooth_softmax", "qk_output", "sliding_window_cache")
+    node.refuse_flags("kv_cache_bit_width", "k_quant_type", "v_quant_type")
     query, key, value = _grouped_heads(node)
-    batch, _, count, _ = query.shape
+    count, window = query.shape[2], node.attr("local_window_size", -1)
+    causal, softcap = node.attr("causal", 1), max(node.attr("softcap", 0), 0)
     if key.shape[2] == 0:
         raise UnsupportedError("a cache that is shared with another layer")
-    totals = per_sample(node.input(5)) + 1
+    if not causal and window != -1:
+        raise ModelError("its local_window_size must be -1 unless it is causal")
+    require_equal(key.shape[2], count, "there must be a new key for each query")
+    [total], totals = node.sizes(6), per_sample(node.input(5)) + 1
     # A prompt that is padded on the right has fewer tokens than rows, and no past.
     starts = maps.maximum(totals - count, 0)
     if node.attr("do_rotary", 0):
-        positions = views.reshape(starts, (batch, 1)) + views.iota(count)
-        positions = node.input(9) if node.has_input(9) else positions
+        positions = _positions(node, starts, count, total)
         cos, sin = (indexing.take(node.input(n), positions, 0) for n in (7, 8))
         interleaved = node.attr("rotary_interleaved", 0)
         query, key = (rotate(x, cos, sin, interleaved) for x in (query, key))
-    [total] = node.sizes(6)
     length = maximum(total, node.input(3).shape[2]) if node.has_input(3) else total
-    key, value = (_appended(node.optional(n), x, starts, length) for n, x in ((3, key), (4, value)))
-    behind, window = distances(count, total, starts), node.attr("local_window_size", -1)
+    dtype = node.declared(0).dtype  # The cache is stored in it, and read back from there.
+    key, value = (
+        _appended(node.declared(n) if node.has_input(n) else None, cast(x, dtype), starts, length)
+        for n, x in ((3, key), (4, value))
+    )
+    behind = distances(count, total, starts)
     masks = [views.iota(total) < totals]
-    if node.attr("causal", 1):
+    if causal:
         masks.append(behind >= 0)
-    if window > 0:
+    if window >= 0:
         masks.append(behind < window)
     if node.has_input(10):
-        masks.append(views.narrow(node.input(10), -1, 0, total))
-    keys, values = (views.narrow(x, 2, 0, total) for x in (key, value))
+        bias = views.narrow(node.input(10), -1, 0, total)
+        # As in ONNX Runtime, the lowest float hides a key, unless the scores are capped.
+        masks += [bias] if softcap else [bias, maps.not_equal(bias, _LOWEST)]
+    keys, values = (maps.widen(views.narrow(x, 2, 0, total)) for x in (key, value))
     result = nn.attention(
         query,
         keys,
         values,
         combined(masks),
         node.attr("scale", 0) or None,
-        softcap=node.attr("softcap", 0),
-        zero_masked_rows=window > 0,
+        softcap=softcap,
+        zero_masked_rows=window >= 0 or node.has_input(10),
     )
     return [merge_heads(result), key, value]
 
 
+def _positions(node: OnnxNode, starts: Tensor, count: Size, total: Size) -> Tensor:
+    """For the first prompt, which is all the tokens there are, only the first position is read."""
+    if not node.has_input(9):
+        return views.reshape(starts, (starts.shape[0], 1)) + views.iota(count)
+    given = node.input(9)
+    first = views.narrow(views.reshape(given, [given.size]), 0, 0, 1)
+    is_prompt = maps.equal(as_tensor(total, DType.INT64), count)
+    return where(is_prompt, first + views.iota(count), given)
+
+
 @microsoft("RotaryEmbedding")
 def rotary_embedding(node: OnnxNode) -> Tensor:
-    refuse_extras(node, inputs_from=4, outputs_from=1, flags=("is_packed_batching",))
+    node.refuse_flags("is_packed_batching")
     x, positions = node.input(0), cast(node.input(1), DType.INT64)
     if positions.rank < 2:  # Only the first position is given.
         positions = views.reshape(positions, ()) + views.iota(x.shape[-2])

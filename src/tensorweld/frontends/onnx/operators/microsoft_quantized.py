@@ -8,7 +8,6 @@ from tensorweld.frontends.onnx.operators.dense import transposed
 from tensorweld.frontends.onnx.operators.microsoft_attention import (
     attend_projected,
     microsoft,
-    refuse_extras,
 )
 from tensorweld.frontends.onnx.operators.quantized import (
     along,
@@ -24,10 +23,10 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import ceil_div
 from tensorweld.ops import indexing, nn, quantization, views
-from tensorweld.ops.maps import cast
+from tensorweld.ops.maps import cast, where
 from tensorweld.ops.matmul import widening_matmul
 from tensorweld.ops.quantization import centered
-from tensorweld.ops.shapes import normalize_axis
+from tensorweld.ops.shapes import normalize_axis, replace_at
 
 
 def _rescaled(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -38,8 +37,9 @@ def _rescaled(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
 @microsoft("MatMulIntegerToFloat")
 def matmul_integer_to_float(node: OnnxNode) -> Tensor:
     sums = widening_matmul(centered_input(node, 0, 4, -2), centered_input(node, 1, 5, -1))
-    scale = scale_input(node, 2, sums, -2) * scale_input(node, 3, sums, -1)
-    return cast(_rescaled(sums, scale, node.optional(6)), node.input(2).dtype)
+    # ONNX Runtime's optimiser may swap the two scales, so a vector of either is for B's columns.
+    scale = scale_input(node, 2, sums, -1) * scale_input(node, 3, sums, -1)
+    return _rescaled(sums, scale, node.optional(6))
 
 
 @microsoft("DynamicQuantizeMatMul")
@@ -51,11 +51,9 @@ def dynamic_matmul(node: OnnxNode) -> Tensor:
 
 @microsoft("QAttention")
 def attention(node: OnnxNode) -> list[Tensor]:
-    flags = ("do_rotary", "past_present_share_buffer")
-    refuse_extras(node, inputs_from=9, outputs_from=2, flags=flags)
     sums = widening_matmul(centered_input(node, 0, 6, -2), centered_input(node, 1, 7, -1))
     scale = scale_input(node, 3, sums, -2) * scale_input(node, 4, sums, -1)
-    projected = cast(_rescaled(sums, scale, node.input(2)), node.input(2).dtype)
+    projected = _rescaled(sums, scale, node.input(2))
     return attend_projected(node, projected, node.optional(5), node.optional(8))
 
 
@@ -146,13 +144,13 @@ def _unpacked(x: Tensor, bits: int) -> Tensor:
 @microsoft("MatMulNBits")
 def matmul_narrow(node: OnnxNode) -> Tensor:
     """The product is in floats, which is at least as accurate as any `accuracy_level`."""
-    refuse_extras(node, inputs_from=6, outputs_from=1, flags=("weight_prepacked",))
+    node.refuse_flags("weight_prepacked")
     depth, columns, block = node.attr("K"), node.attr("N"), node.attr("block_size")
     bits, blocks = node.attr("bits", 4), ceil_div(depth, block)
     if node.has_input(4) or node.input(1).size == 0:
         raise UnsupportedError("g_idx" if node.has_input(4) else "weights that are left out")
     x, zero = node.input(0), node.optional(3)
-    wide = x.dtype.widened
+    wide = x.dtype
     steps = cast(views.reshape(_unpacked(node.input(1), bits), (columns, blocks, block)), wide)
     if zero is None:
         steps = steps - (1 << bits - 1)
@@ -160,7 +158,7 @@ def matmul_narrow(node: OnnxNode) -> Tensor:
         zero = views.reshape(zero, (columns, -1))
         zero = zero if zero.dtype.is_float else views.narrow(_unpacked(zero, bits), 1, 0, blocks)
         steps = steps - views.reshape(cast(zero, wide), (columns, blocks, 1))
-    weight = cast(steps * views.reshape(cast(node.input(2), wide), (columns, blocks, 1)), x.dtype)
+    weight = node.rounded(steps * views.reshape(cast(node.input(2), wide), (columns, blocks, 1)))
     weight = views.narrow(views.reshape(weight, (columns, blocks * block)), 1, 0, depth)
     return nn.linear(x, views.matrix_transpose(weight), node.optional(5))
 
@@ -172,15 +170,25 @@ def gather_blocks(node: OnnxNode) -> Tensor:
     gathered = normalize_axis(node.attr("gather_axis", 0), table.rank)
     blocked = normalize_axis(node.attr("quantize_axis", 1), table.rank)
     block, bits = node.attr("block_size", 128), node.attr("bits", 4)
-    if gathered >= blocked or not block:
+    if gathered >= blocked:
         raise UnsupportedError("blocks that do not lie within the rows that are gathered")
+    index, count = cast(node.input(1), DType.INT64), table.shape[gathered]
+    # Unlike Gather's, an index that is out of range gives zeros.
+    index = where(index < 0, index + count, index)
+    inside = views.reshape(
+        (index >= 0) & (index < count), index.shape + (1,) * (table.rank - 1 - gathered)
+    )
+    if table.dtype.is_float:  # Then a scale may be shared along any axis.
+        scales = views.broadcast_to(scales, replace_at(table.shape, blocked, scales.shape[blocked]))
+        block = block or node.literal(table.shape[blocked])
+    if block < 1:
+        raise ModelError(f"its block_size cannot be {block}")
     parts = [table, scales, *([stored(node, 3)] if node.has_input(3) else [])]
-    rows, scales, *zeros = (indexing.take(x, node.input(1), gathered) for x in parts)
-    blocked += node.input(1).rank - 1
+    rows, scales, *zeros = (indexing.take(x, index, gathered, clamp=True) for x in parts)
+    blocked += index.rank - 1
     if table.dtype is DType.UINT8:
         rows = _unpacked(rows, bits)
         zeros = [views.narrow(_unpacked(x, bits), -1, 0, scales.shape[-1]) for x in zeros]
         zeros = zeros or [views.full(scales.shape, 1 << bits - 1, DType.UINT8)]
-    return quantization.dequantize(
-        rows, *(repeated(x, blocked, block, rows) for x in (scales, *zeros))
-    )
+    spread = (repeated(x, blocked, block, rows) for x in (scales, *zeros))
+    return where(inside, quantization.dequantize(rows, *spread), 0)

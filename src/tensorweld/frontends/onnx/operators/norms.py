@@ -6,7 +6,7 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import indexing, maps, nn, reductions, repeating, views
-from tensorweld.ops.maps import cast, equal, where, widen
+from tensorweld.ops.maps import cast, equal, where
 from tensorweld.ops.math import isfinite, rsqrt
 from tensorweld.ops.shapes import normalize_axes, normalize_axis, require_broadcasts_to
 
@@ -29,7 +29,7 @@ def _trailing_axes(node: OnnxNode, x: Tensor) -> tuple[int, ...]:
 
 def _statistics(x: Tensor, axes: tuple[int, ...], epsilon: float, dtype: DType) -> list[Tensor]:
     """The mean and the inverse of the deviation, which training keeps."""
-    mean, _, variance = nn.moments(widen(x), axes)
+    mean, _, variance = nn.moments(x, axes)
     return [cast(mean, dtype), cast(rsqrt(variance + epsilon), dtype)]
 
 
@@ -45,7 +45,7 @@ def layer_norm(node: OnnxNode) -> list[Tensor]:
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(node: OnnxNode) -> list[Tensor]:
-    x = widen(node.input(0))
+    x = node.input(0)
     axes, epsilon = _trailing_axes(node, x), _epsilon(node)
     result = cast(nn.rms_norm(x, _parameter(node, 1, x), epsilon, axes), node.input(1).dtype)
     inverse = rsqrt(reductions.mean(x * x, axes, keepdims=True) + epsilon)
@@ -54,9 +54,9 @@ def rms_norm(node: OnnxNode) -> list[Tensor]:
 
 @operator("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain="com.microsoft")
 def skip_norm(node: OnnxNode) -> list[Tensor]:
-    x, centred = widen(node.input(0)), node.op_type == "SkipLayerNormalization"
+    x, centred = node.input(0), node.op_type == "SkipLayerNormalization"
     bias, epsilon = _parameter(node, 4 if centred else 3, x), _epsilon(node, 1e-12)
-    total = (x if bias is None else x + bias) + widen(node.input(1))
+    total = (x if bias is None else x + bias) + node.input(1)
     gamma, last = _parameter(node, 2, x), (x.rank - 1,)
     if centred:
         result = nn.layer_norm(total, gamma, _parameter(node, 3, x), epsilon)
@@ -65,7 +65,7 @@ def skip_norm(node: OnnxNode) -> list[Tensor]:
         result = nn.rms_norm(total, gamma, epsilon)
         inverse = rsqrt(reductions.mean(total * total, last, keepdims=True) + epsilon)
         statistics = [views.full(inverse.shape, 0, DType.FLOAT32), cast(inverse, DType.FLOAT32)]
-    return [cast(result, node.input(0).dtype), *statistics, cast(total, node.input(0).dtype)]
+    return [result, *statistics, total]
 
 
 @operator("EmbedLayerNormalization", domain="com.microsoft")
@@ -86,7 +86,7 @@ def embedding_norm(node: OnnxNode) -> list[Tensor]:
 
 @operator("BatchNormalization")
 def batch_norm(node: OnnxNode) -> list[Tensor]:
-    x = widen(node.input(0))
+    x = node.input(0)
     gamma, beta, mean, variance = (cast(node.input(n), x.dtype) for n in range(1, 5))
     running = []
     if node.attr("training_mode", 0):
@@ -101,7 +101,7 @@ def batch_norm(node: OnnxNode) -> list[Tensor]:
     elif node.opset < 14 and any(map(node.has_output, range(1, 5))):
         raise UnsupportedError("training mode before opset 14")
     result = nn.batch_norm(x, mean, variance, gamma, beta, _epsilon(node))
-    return [cast(result, node.input(0).dtype), *running]
+    return [result, *running]
 
 
 @operator("InstanceNormalization")
@@ -130,13 +130,13 @@ def mean_variance_norm(node: OnnxNode) -> Tensor:
     """Older bodies take the variance as a difference of means, which cancels badly."""
     x = node.input(0)
     axes = normalize_axes(node.attr("axes", (0, 2, 3)) or None, x.rank)
-    _, centred, variance = nn.moments(widen(x), axes)
-    return cast(centred / (maps.sqrt(variance) + _epsilon(node, 1e-9)), x.dtype)
+    _, centred, variance = nn.moments(x, axes)
+    return centred / (maps.sqrt(variance) + _epsilon(node, 1e-9))
 
 
 @operator("LpNormalization")
 def lp_norm(node: OnnxNode) -> Tensor:
-    x, axis, order = widen(node.input(0)), node.attr("axis", -1), node.attr("p", 2)
+    x, axis, order = node.input(0), node.attr("axis", -1), node.attr("p", 2)
     if order not in (1, 2):
         raise ModelError(f"its p must be 1 or 2, not {order}")
     # Dividing by the peak first keeps the sum from overflowing or vanishing.
@@ -144,4 +144,4 @@ def lp_norm(node: OnnxNode) -> Tensor:
     unit = x / where(isfinite(peak) & (peak > 0), peak, 1)
     total = reductions.sum(maps.abs(unit) if order == 1 else unit * unit, axis, keepdims=True)
     length = total if order == 1 else maps.sqrt(total)
-    return cast(unit / where(equal(length, 0), 1, length), node.input(0).dtype)
+    return unit / where(equal(length, 0), 1, length)

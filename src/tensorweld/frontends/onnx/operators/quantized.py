@@ -47,7 +47,7 @@ def stored(node: OnnxNode, position: int) -> Tensor:
     """An input that may be a constant of a narrow type, which is widened without loss."""
     raw = node.operands[position]
     if not isinstance(raw, np.ndarray):
-        return node.input(position)
+        return node.declared(position)
     if raw.dtype.name.startswith(("int", "uint")):
         return constant(raw.astype(np.int8))
     if raw.dtype.name.startswith("float"):

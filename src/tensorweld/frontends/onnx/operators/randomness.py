@@ -18,7 +18,7 @@ def _seed(node: OnnxNode) -> Tensor:
 
 
 def _shape_and_dtype(node: OnnxNode) -> tuple[Shape, DType]:
-    like = node.optional(0)
+    like = node.declared(0) if node.has_input(0) else None
     dtype = node.dtype_attr("dtype", DType.FLOAT32 if like is None else like.dtype)
     if not dtype.is_float:
         raise ModelError(f"it gives floats, not {dtype}")
@@ -41,7 +41,7 @@ def random_normal(node: OnnxNode) -> Tensor:
 def bernoulli(node: OnnxNode) -> Tensor:
     chance = node.input(0)
     drawn = random.bernoulli(chance.shape, chance, _seed(node))
-    return cast(drawn, node.dtype_attr("dtype", chance.dtype))
+    return cast(drawn, node.dtype_attr("dtype", node.declared(0).dtype))
 
 
 @operator("Multinomial")
@@ -60,8 +60,7 @@ def dropout(node: OnnxNode) -> list[Tensor]:
     known = None if training is None else node.scope.demands.known(training)
     if training is None or (known is not None and not known.any()):
         return [x, views.full(x.shape, 1, DType.BOOL if node.opset >= 10 else x.dtype)]
-    wide = x.dtype.widened
-    ratio = cast(node.input(1), wide) if node.has_input(1) else constant(0.5, wide)
+    ratio = cast(node.input(1), x.dtype) if node.has_input(1) else constant(0.5, x.dtype)
     kept_share = 1 - where(views.reshape(training, ()), views.reshape(ratio, ()), 0)
     kept = random.bernoulli(x.shape, kept_share, _seed(node))
-    return [cast(cast(x, wide) * cast(kept, wide) * (1 / kept_share), x.dtype), kept]
+    return [x * cast(kept, x.dtype) * (1 / kept_share), kept]

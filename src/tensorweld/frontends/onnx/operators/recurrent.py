@@ -10,7 +10,7 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape
-from tensorweld.ops import control, maps, views
+from tensorweld.ops import control, views
 from tensorweld.ops.maps import cast, where
 from tensorweld.ops.math import clip
 
@@ -144,8 +144,8 @@ def _one_direction(
 
 @operator(*_KINDS)
 def recurrent(node: OnnxNode) -> list[Tensor]:
-    given, batch_axis = node.input(0), 0 if node.attr("layout", 0) else 1
-    x = views.move_axis(maps.widen(given), batch_axis, 1)
+    batch_axis = 0 if node.attr("layout", 0) else 1
+    x = views.move_axis(node.input(0), batch_axis, 1)
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     passes = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     defaults = _KINDS[node.op_type][1]
@@ -155,5 +155,5 @@ def recurrent(node: OnnxNode) -> list[Tensor]:
         for number, backwards in enumerate(passes)
     ]
     # Each is [..., directions, batch, hidden], unless the layout puts the batch first.
-    joined = [cast(views.stack(parts, -3), given.dtype) for parts in zip(*results, strict=True)]
+    joined = [views.stack(parts, -3) for parts in zip(*results, strict=True)]
     return [views.move_axis(y, -2, 0) for y in joined] if batch_axis == 0 else joined

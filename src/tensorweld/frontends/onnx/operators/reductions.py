@@ -14,10 +14,10 @@ Reducer = Callable[[Tensor, tuple[int, ...], bool], Tensor]
 
 
 def _in_floats(reducer: Reducer) -> Reducer:
-    """Work in float32 for the 16-bit floats, and in float64 for integers."""
+    """Work in float64 for integers."""
 
     def converted(x: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
-        wide = maps.cast(x, x.dtype.widened if x.dtype.is_float else DType.FLOAT64)
+        wide = x if x.dtype.is_float else maps.cast(x, DType.FLOAT64)
         return maps.cast(reducer(wide, axes, keep), x.dtype)
 
     return converted
@@ -30,7 +30,6 @@ def _mean(x: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
     return maps.cast(maps.quotient(total, product(x.shape[axis] for axis in axes)), x.dtype)
 
 
-@math.widened
 def _sum_of_squares(x: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
     return reductions.sum(x * x, axes, keep)
 

@@ -37,8 +37,8 @@ def _affine_grid(node: OnnxNode) -> Tensor:
 @operator("DeformConv")
 def _deform_conv(node: OnnxNode) -> Tensor:
     """Sample each tap at its own place, as `[n, offset groups, channels, taps, *out]`."""
-    given, weight = node.input(0), node.input(1)
-    x, dtype = maps.widen(given), given.dtype.widened
+    x, weight = node.input(0), node.input(1)
+    dtype = x.dtype
     options = conv_options(node, x, weight)
     groups, families = options.pop("groups"), node.attr("offset_group", 1)
     if min(groups, families) < 1:
@@ -62,21 +62,21 @@ def _deform_conv(node: OnnxNode) -> Tensor:
     if node.has_input(4):
         mask = cast(node.input(4), dtype)
         samples = samples * views.reshape(mask, (batch, families, 1, taps, *counts))
-    samples = views.reshape(cast(samples, given.dtype), (batch, channels * taps, *counts))
+    samples = views.reshape(samples, (batch, channels * taps, *counts))
     pointwise = views.reshape(weight, (weight.shape[0], weight.shape[1] * taps, *[1] * rank))
     return conv.conv(samples, pointwise, node.optional(3), groups=groups)
 
 
 def _feature_maps(node: OnnxNode, columns: int) -> tuple[Tensor, list[Tensor]]:
-    """The widened input, and each column of the regions."""
+    """The input, and each column of the regions."""
     x, regions = node.input(0), node.input(1)
     if x.rank != 4 or regions.rank != 2:
         raise ModelError(
             f"it takes [n, c, h, w] and [regions, {columns}], not {x.type} and {regions.type}"
         )
-    regions = views.reshape(cast(regions, x.dtype.widened), (regions.shape[0], columns))
+    regions = views.reshape(cast(regions, x.dtype), (regions.shape[0], columns))
     parts = views.split(regions, [1] * columns, 1)
-    return maps.widen(x), [views.squeeze(part, 1) for part in parts]
+    return x, [views.squeeze(part, 1) for part in parts]
 
 
 @operator("RoiAlign")
@@ -117,7 +117,7 @@ def _roi_align(node: OnnxNode) -> Tensor:
         best = maps.maximum(maps.maximum(*terms[:2]), maps.maximum(*terms[2:]))
         best = reductions.max(where(real[0] & real[1], best, x.dtype.lowest), (4, 5), True)
         result = where(counted[0] * counted[1] > 0, best, 0)
-    return cast(views.squeeze(result, (4, 5)), node.input(0).dtype)
+    return views.squeeze(result, (4, 5))
 
 
 def _samples_in_bin(node: OnnxNode, step: Tensor) -> tuple[Tensor, Size]:
@@ -156,4 +156,4 @@ def _max_roi_pool(node: OnnxNode) -> Tensor:
         lines = views.expand_dims(views.matrix_transpose(result), 3)
         result = reductions.max(where(views.expand_dims(within, (1, 2)), lines, x.dtype.lowest), 4)
         filled.append(views.expand_dims(reductions.max(within, 2), (1, 3 - side)))
-    return cast(where(filled[0] & filled[1], result, 0), node.input(0).dtype)
+    return where(filled[0] & filled[1], result, 0)

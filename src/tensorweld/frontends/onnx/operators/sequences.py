@@ -28,7 +28,7 @@ def _position(node: OnnxNode, operand: int, count: int, last: int) -> int:
 
 @operator("SequenceConstruct", "SequenceEmpty")
 def construct(node: OnnxNode) -> TensorList:
-    return TensorList(tuple(node.inputs))
+    return TensorList(tuple(map(node.declared, range(len(node.operands)))))
 
 
 @operator("SequenceLength")
@@ -45,7 +45,7 @@ def item(node: OnnxNode) -> Tensor:
 @operator("SequenceInsert")
 def insert(node: OnnxNode) -> TensorList:
     items = _items(node)
-    items.insert(_position(node, 2, len(items), len(items)), node.input(1))
+    items.insert(_position(node, 2, len(items), len(items)), node.declared(1))
     return TensorList(tuple(items))
 
 
@@ -64,7 +64,7 @@ def concat(node: OnnxNode) -> Tensor:
 
 @operator("SplitToSequence")
 def split(node: OnnxNode) -> TensorList:
-    x, given = node.input(0), node.optional(1)
+    x, given = node.declared(0), node.optional(1)
     axis = normalize_axis(node.attr("axis", 0), x.rank)
     if given is not None and given.rank:
         sizes = node.sizes(1)

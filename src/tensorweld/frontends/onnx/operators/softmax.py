@@ -2,10 +2,9 @@
 
 from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.registry import operator
-from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import product
-from tensorweld.ops import maps, math, reductions, views
+from tensorweld.ops import maps, reductions, views
 from tensorweld.ops.nn import activations
 from tensorweld.ops.regions import block
 from tensorweld.ops.shapes import normalize_axis
@@ -20,16 +19,7 @@ def _axes(node: OnnxNode) -> range:
 
 @operator("Softmax")
 def softmax(node: OnnxNode) -> Tensor:
-    x, axes = node.input(0), tuple(_axes(node))
-    return _half_softmax(x, axes) if x.dtype is DType.FLOAT16 else activations.softmax(x, axes)
-
-
-def _half_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Rounded at each step, as ONNX defines it, except that a long sum does not overflow."""
-    powers = maps.cast(maps.exp(x - reductions.max(x, axes, keepdims=True)), DType.FLOAT32)
-    total = reductions.sum(powers, axes, keepdims=True)
-    rounded = maps.cast(maps.cast(total, x.dtype), DType.FLOAT32)
-    return maps.cast(powers / maps.where(math.isinf(rounded), total, rounded), x.dtype)
+    return activations.softmax(node.input(0), tuple(_axes(node)))
 
 
 def _log_of_total(shifted: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -40,7 +30,6 @@ def _log_of_total(shifted: Tensor, axes: tuple[int, ...], keepdims: bool) -> Ten
 
 
 @block
-@math.widened
 def precise_log_softmax(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Keeps the digits of a log-probability that is nearly 0, as ONNX's tests ask."""
     shifted = x - reductions.max(x, axes, keepdims=True)
