@@ -1,5 +1,6 @@
-"""The options that `compile` and `jit` share."""
+"""The options that `compile` and `jit` share, and those from the environment."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,3 +31,15 @@ class Options:
         if not isinstance(self.policy, FusionPolicy):
             raise InputError(f"policy must be a tw.FusionPolicy, not {self.policy!r}.")
         object.__setattr__(self, "passes", tuple(self.passes))
+
+
+def setting(name: str, least: int) -> int | None:
+    """A whole number from the environment."""
+    text = os.environ.get(name, "").strip()
+    if text and not (text.isdecimal() and int(text) >= least):
+        raise InputError(f"{name} must be a whole number from {least} up, not {text!r}.")
+    return int(text) if text else None
+
+
+def report_wanted() -> bool:
+    return os.environ.get("TENSORWELD_FUSION_REPORT") == "1"

@@ -1,15 +1,48 @@
-"""Weights that are mapped from a file count as the process's memory only while they are read."""
+"""Memory by the page. Weights that are mapped from a file count only while they are read."""
 
+import contextlib
 import mmap
+import sys
 from collections.abc import Iterator
 
 import numpy as np
 
 from tensorweld.ir.dtype import Array
+from tensorweld.limits import OutOfMemory
 
+HUGE_PAGE = 2 << 20
 _PIECE_BYTES = 4 << 20
 _FAULT_BYTES = 2 << 20
 """Touching one page can map its neighbours too, up to an aligned block of this size."""
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def map_pages(nbytes: int, whole_pages: bool = True) -> mmap.mmap:
+    """Zeroed memory of this process alone, on huge pages where there are any."""
+    huge = nbytes >= HUGE_PAGE
+    length = -(-nbytes // HUGE_PAGE) * HUGE_PAGE if huge else max(nbytes, 1)
+    try:
+        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise OutOfMemory(f"Unable to allocate {nbytes:,} bytes.") from error
+    if huge and sys.platform == "linux":
+        advised = length if whole_pages else nbytes - nbytes % HUGE_PAGE
+        with contextlib.suppress(OSError):  # The kernel may have been built without them.
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
+    return pages
+
+
+def aligned_bytes(count: int, alignment: int) -> Array:
+    """An array that its views have for their base, so a weak reference to it lasts as they do."""
+    if count >= HUGE_PAGE:
+        return np.ndarray(count, np.uint8, map_pages(count, whole_pages=False))
+    memory = bytearray(count + alignment)
+    return np.ndarray(
+        count, np.uint8, memory, -address_of(np.frombuffer(memory, np.uint8)) % alignment
+    )
 
 
 def release_mapped_pages(array: Array) -> None:

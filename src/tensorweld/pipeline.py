@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
-from tensorweld.backends.cpu.generate import generate
+from tensorweld.backends.cpu.backend import CpuBackend
 from tensorweld.backends.cpu.loop_ir.llvm import host_target
-from tensorweld.backends.cpu.program import Program
-from tensorweld.backends.cpu.runtime.executable import CpuExecutable
-from tensorweld.backends.cpu.runtime.objects import Progress
+from tensorweld.cache.plans import PlanEntry
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.fusion.cost import CPU, GPU
 from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
 from tensorweld.fusion.winograd import winograd
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.verifier import sizes_defined_in, verify
 from tensorweld.limits import check_graph
-from tensorweld.options import Options
+from tensorweld.options import Options, report_wanted
 from tensorweld.passes import runner
 from tensorweld.passes.algebra import simplify
 from tensorweld.passes.byte_products import byte_products
@@ -32,13 +30,9 @@ from tensorweld.passes.half_products import narrow_products, widen_late
 from tensorweld.passes.integer_products import integer_products
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
+from tensorweld.plan.backend import Backend, Progress
+from tensorweld.plan.compilation import Compilation, Stored
 from tensorweld.plan.executable import Executable
-from tensorweld.plan.plan import Plan
-
-if TYPE_CHECKING:
-    from tensorweld.backends.cuda.runtime.executable import CudaExecutable
-
-__all__ = ["Executable", "compile_graph", "run_passes"]
 
 
 def built_in_passes(options: Options) -> list[Pass]:
@@ -54,52 +48,78 @@ def built_in_passes(options: Options) -> list[Pass]:
     return [inline_fragments, *map(inside_regions, rewrites)]
 
 
-def compile_graph(source: Graph, options: Options, progress: Progress | None = None) -> Executable:
-    """`progress(done, total)` is called while kernels compile."""
+def optimised(source: Graph, options: Options) -> Graph:
+    """The graph after the passes."""
     check_graph(source)
     verify(source)
     graph = runner.run_passes(source, [*options.passes, *built_in_passes(options)], options.verbose)
-    executable: Executable
-    if options.device == "cuda":
-        executable = _cuda_executable(source, graph, options, ())
-        executable.warm_up(progress)
-    else:
-        fused = partition(graph, CPU, options.fuse)
-        program = _cpu_program(fused, options, ())
-        plan = Plan(program, options.threads, progress)
-        executable = CpuExecutable(source, graph, fused, program, plan)
-    if report_wanted():
-        print(executable.report())
-    return executable
+    return _with_optimised_bodies(graph, options, ())
 
 
-def _cpu_program(fused: Partition, options: Options, outer_sizes: Collection[str]) -> Program:
-    sizes = {*outer_sizes, *sizes_defined_in(fused.graph)}
+def _with_optimised_bodies(graph: Graph, options: Options, outer_sizes: Collection[str]) -> Graph:
+    def rule(node: Node) -> tuple[Tensor, ...] | None:
+        bodies = {name: x for name, x in node.attrs.items() if isinstance(x, Graph)}
+        if not bodies:
+            return None
+        attrs, types = dict(node.attrs), [x.type for x in node.outputs]
+        passes = built_in_passes(options) if node.op.kind is Kind.HOST else []
+        for name, body in bodies.items():
+            body = runner.run_passes(body, passes, options.verbose, sizes)
+            attrs[name] = _with_optimised_bodies(body, options, sizes)
+        return Node(node.op, node.inputs, attrs, types, node.checks, node.provenance).outputs
 
-    def compile_body(body: Graph) -> Program:
-        body = runner.run_passes(body, built_in_passes(options), options.verbose, sizes)
-        return _cpu_program(partition(body, CPU, options.fuse), options, sizes)
-
-    return generate(fused, host_target(), compile_body)
+    sizes = {*outer_sizes, *sizes_defined_in(graph)}
+    has_bodies = any(node.op.kind in (Kind.HOST, Kind.REGION) for node in graph.nodes)
+    return graph.rewrite(rule) if has_bodies else graph
 
 
-def _cuda_executable(
-    source: Graph, graph: Graph, options: Options, outer_sizes: Collection[str]
-) -> CudaExecutable:
+def fused(graph: Graph, options: Options) -> Partition:
+    return partition(graph, GPU if options.device == "cuda" else CPU, options.fuse)
+
+
+def backend_for(options: Options) -> Backend:
+    if options.device == "cpu":
+        return CpuBackend(host_target(), options.threads)
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         raise UnsupportedError(
             f"device='cuda' needs {' and '.join(missing)}. Install tensorweld's `cuda` extra."
         )
-    from tensorweld.backends.cuda.runtime.executable import CudaExecutable
+    from tensorweld.backends.cuda.backend import CudaBackend
 
-    fused = partition(graph, GPU, options.fuse)
-    sizes = {*outer_sizes, *sizes_defined_in(fused.graph)}
+    return CudaBackend(options.exact)
 
-    def compile_body(body: Graph) -> CudaExecutable:
-        passed = runner.run_passes(body, built_in_passes(options), options.verbose, sizes)
-        return _cuda_executable(body, passed, options, sizes)
 
-    return CudaExecutable(source, graph, fused, options.exact, compile_body)
+def _compile(
+    options: Options, source: Graph, progress: Progress | None = None, cached: bool = True
+) -> Compilation:
+    graph, backend = optimised(source, options), backend_for(options)
+    entry = PlanEntry(graph, backend, options.fuse) if cached else None
+    stored = entry.read() if entry else None
+    fuse = partial(fused, options=options)
+    compilation = Compilation(lambda: graph, fuse, backend, stored, progress)
+    if entry and not stored:
+        entry.write(compilation.stored)
+    if report_wanted():
+        print(compilation.report(len(source.nodes), {}))
+    return compilation
+
+
+def compile_graph(
+    source: Graph, options: Options, progress: Progress | None = None, cached: bool = True
+) -> Executable:
+    """`progress(done, total)` is called while kernels compile.
+
+    A caller that keeps the whole model on disk has no need for the plan to be `cached` too.
+    """
+    first = _compile(options, source, progress, cached)
+    return Executable(lambda: source, first, partial(_compile, options))
+
+
+def restore(source: Callable[[], Graph], options: Options, stored: Stored) -> Executable:
+    """The graph is asked for only by what the stored plan cannot do."""
+    fuse = partial(fused, options=options)
+    first = Compilation(lambda: optimised(source(), options), fuse, backend_for(options), stored)
+    return Executable(source, first, partial(_compile, options))
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass], verbose: bool = False) -> Graph:
@@ -110,7 +130,3 @@ def run_passes(graph: Graph, passes: Iterable[Pass], verbose: bool = False) -> G
     if report_wanted():
         compile_graph(result, Options())
     return result
-
-
-def report_wanted() -> bool:
-    return os.environ.get("TENSORWELD_FUSION_REPORT") == "1"

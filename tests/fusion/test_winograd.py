@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import conv, maps
+from tests.guards import guard_pages
 
 rng = np.random.default_rng(0)
 

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from tensorweld.backends.cpu.loop_ir import llvm
 from tensorweld.backends.cpu.products.microkernel import choose_tile, register_tiles
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.backends.cpu.target import AVX2, AVX512, Target
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
@@ -20,6 +19,7 @@ from tensorweld.options import Options
 from tensorweld.passes.byte_products import byte_products
 from tensorweld.passes.runner import run_passes
 from tensorweld.pipeline import compile_graph
+from tests.guards import guard_pages
 
 BYTES = st.sampled_from([np.uint8, np.int8])
 ZERO_POINTS = st.sampled_from(["none", "lowest", "constant", "input"])

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 import tensorweld as tw
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.formats.container import Reader, Writer
 from tensorweld.model.saved import as_bytes
+from tests.guards import guard_pages
 from tests.serving.models import CASES, proto
 
 INTEGERS = [0, 1, -1, 2, 3, -2, 5, 7, 64, -65, 2**40, 2**63 - 1, -(2**63)]

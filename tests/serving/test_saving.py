@@ -57,14 +57,16 @@ def test_every_way_back_gives_the_same_bits(case, tmp_path):
 
 
 def test_native_code_is_linked_only_with_trust_and_on_the_same_build(saved, monkeypatch):
-    linked, link = [], plan_format.link
-    monkeypatch.setattr(plan_format, "link", lambda objects: linked.append(1) or link(objects))
+    linked = []
+    monkeypatch.setattr(
+        "tensorweld.model.saved.restore", lambda *a: linked.append(1) or restore(*a)
+    )
     monkeypatch.setenv("TENSORWELD_CACHE_MB", "0")
     models = [tw.load(saved)]
     assert not linked
     models.append(tw.load(saved, trust=True))
     pickled = pickle.dumps(models[0])
-    monkeypatch.setattr(plan_format, "build", lambda: "another processor")
+    monkeypatch.setattr(plan_format, "_build", lambda backend: "another processor")
     models += [tw.load(saved, trust=True), pickle.loads(pickled)]
     assert len(linked) == 1
     for model in models:

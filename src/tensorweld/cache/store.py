@@ -15,9 +15,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from tensorweld.backends.cpu.runtime import system
 from tensorweld.cache import privacy
 from tensorweld.formats.files import PARTIAL, Draft
+from tensorweld.options import setting
 
 KERNELS, PLANS = KINDS = "kernels", "plans"
 _DEFAULT_MEGABYTES = 8192
@@ -38,7 +38,7 @@ def folder() -> Path:
 
 def capacity() -> int:
     """In bytes. With none, nothing is written."""
-    megabytes = system.setting("TENSORWELD_CACHE_MB", least=0)
+    megabytes = setting("TENSORWELD_CACHE_MB", least=0)
     return (_DEFAULT_MEGABYTES if megabytes is None else megabytes) << 20
 
 

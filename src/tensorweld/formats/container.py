@@ -18,10 +18,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensorweld.backends.cpu.runtime import system
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.ir.dtype import Array
-from tensorweld.pages import pieces
+from tensorweld.pages import aligned_bytes, pieces
 from tensorweld.spill import CHUNK_BYTES, Spill
 
 MAGIC = b"\x89TWELD\r\n"
@@ -164,7 +163,7 @@ class Reader:
             raise ModelError(f"there is no blob {number}")
         if (blob := self._loaded.get(number)) is None:
             length = self._blobs[number][0]
-            blob = system.aligned_bytes(length, _ALIGNMENT)
+            blob = aligned_bytes(length, _ALIGNMENT)
             chunks = (blob.data[n : n + CHUNK_BYTES] for n in range(0, length, CHUNK_BYTES))
             self._check(number, self._filled(number, chunks))
             blob.flags.writeable = False

@@ -1,84 +1,117 @@
 """A compiled plan as JSON and blobs. Only the build of tensorweld that wrote it reads it back."""
 
 import hashlib
+import importlib
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tensorweld.backends.cpu.grid import Grid, SweepShape
-from tensorweld.backends.cpu.loop_ir import llvm
-from tensorweld.backends.cpu.runtime.objects import link
+from tensorweld import errors
 from tensorweld.formats.container import Reader, Writer
 from tensorweld.formats.graph_format import Decoder, Encoder, primitive_named
 from tensorweld.ir.checks import Check
+from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import Node, TensorType
+from tensorweld.ir.node import Node, Tensor, constant
 from tensorweld.ir.provenance import Provenance
-from tensorweld.plan.layout import HostCall, KernelLayout, Layout, Stretch
-from tensorweld.plan.plan import LinkedLayout
+from tensorweld.plan.backend import Backend
+from tensorweld.plan.compilation import Stored
 
-_RECORDS: dict[str, Any] = {
-    record.__name__: record
-    for record in (Check, Grid, HostCall, KernelLayout, Layout, Stretch, SweepShape, TensorType)
-}
+PACKAGE = Path(errors.__file__).parent
 
 
 @cache
-def build() -> str:
-    """A digest of all that native code depends on: tensorweld's source, LLVM and the processor."""
-    digest = hashlib.sha256(f"{llvm.VERSION} {llvm.host_target()}".encode())
-    for path in sorted(map(str, Path(__file__).parents[1].rglob("*.py"))):
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(map(str, PACKAGE.rglob("*.py"))):
         digest.update(Path(path).read_bytes())
     return digest.hexdigest()
 
 
-def write_plan(writer: Writer, plan: LinkedLayout) -> None:
-    objects = {name: writer.add_bytes(image) for name, image in plan.objects.items()}
-    layout = _PlanEncoder(writer).value(plan.layout)
-    writer.add_document("native", {"build": build(), "objects": objects, "layout": layout})
+def _build(backend: Backend) -> str:
+    return hashlib.sha256(f"{_source_digest()} {backend.identity}".encode()).hexdigest()
 
 
-def read_plan(reader: Reader, threads: int | None) -> LinkedLayout | None:
-    """Link the file's native code, if it has any that suits this process. It must be trusted."""
-    if not reader.has("native") or (native := reader.document("native"))["build"] != build():
+def write_plan(writer: Writer, stored: Stored, backend: Backend) -> None:
+    whole = stored._replace(image=stored.image._replace(recipes=()))
+    plan = PlanEncoder(writer).value(whole)
+    writer.add_document("native", {"build": _build(backend), "plan": plan})
+
+
+def read_plan(reader: Reader, backend: Backend) -> Stored | None:
+    """The file's plan, if it has one that suits this process. The file must be trusted."""
+    native = reader.document("native") if backend.identity and reader.has("native") else None
+    if not native or native["build"] != _build(backend):
         return None
-    objects = {name: reader.blob(number).tobytes() for name, number in native["objects"].items()}
-    return LinkedLayout(_PlanDecoder(reader).value(native["layout"]), link(objects), threads)
+    stored: Stored = PlanDecoder(reader).value(native["plan"])
+    return stored
 
 
-class _PlanEncoder(Encoder):
-    """A host step's subgraphs have their own layouts, so here they are only told apart."""
+class PlanEncoder(Encoder):
+    """The reader will have the `known` arrays too, so they are only referred to.
 
-    def __init__(self, writer: Writer) -> None:
+    A host step's subgraphs have their own layouts, so here they are only told apart.
+    """
+
+    def __init__(self, writer: Writer, known: Sequence[Array] = ()) -> None:
         super().__init__(writer)
+        self._known = {id(array): number for number, array in enumerate(known)}
         self._subgraphs: dict[Graph, int] = {}
 
     def value(self, value: Any) -> Any:
-        if isinstance(value, Graph):
-            return {"subgraph": self._subgraphs.setdefault(value, len(self._subgraphs))}
-        if isinstance(value, Node):
-            types = [x.type for x in value.outputs]
-            return {
-                "node": self.value([value.op.name, [*value.attrs.items()], types, value.origin])
-            }
-        if (name := type(value).__name__) in _RECORDS:
-            return {
-                name: self.value([*(value if isinstance(value, tuple) else vars(value).values())])
-            }
+        if id(value) in self._known:
+            return {"known": self._known[id(value)]}
+        match value:
+            case Graph():
+                return {"subgraph": self._subgraphs.setdefault(value, len(self._subgraphs))}
+            case Node():
+                taken, made = ([x.type for x in xs] for xs in (value.inputs, value.outputs))
+                return {"node": self.value([value.op.name, value.attrs, taken, made, value.origin])}
+            case Tensor():
+                return {"constant": self.value(value.value)}
+            case bytes():
+                return {"bytes": self.writer.add_bytes(value)}
+            case dict():
+                return {"dict": list(map(self.value, value.items()))}
+            case Check():
+                return self._record(value, list(vars(value).values()))
+            case tuple() if hasattr(value, "_fields"):
+                return self._record(value, list(value))
         return super().value(value)
 
+    def _record(self, record: object, fields: list[Any]) -> Any:
+        return {f"{type(record).__module__}:{type(record).__name__}": self.value(fields)}
 
-class _PlanDecoder(Decoder):
-    def __init__(self, reader: Reader) -> None:
+
+class PlanDecoder(Decoder):
+    def __init__(self, reader: Reader, known: Sequence[Array] = ()) -> None:
         super().__init__(reader)
+        self._known = known
         self._subgraphs: dict[int, Graph] = {}
 
     def tagged(self, tag: str, content: Any) -> Any:
-        if tag == "subgraph":
-            return self._subgraphs.setdefault(content, Graph([], []))
-        if tag == "node":
-            name, attrs, types, origin = self.value(content)
-            return Node(primitive_named(name), (), dict(attrs), types, (), Provenance(origin))
-        return (
-            _RECORDS[tag](*self.value(content)) if tag in _RECORDS else super().tagged(tag, content)
-        )
+        match tag:
+            case "known":
+                return self._known[content]
+            case "subgraph":
+                return self._subgraphs.setdefault(content, Graph([], []))
+            case "node":
+                name, attrs, taken, made, origin = self.value(content)
+                inputs = tuple(map(Tensor, taken))
+                return Node(primitive_named(name), inputs, attrs, made, (), Provenance(origin))
+            case "constant":
+                return constant(self.value(content))
+            case "bytes":
+                return self.reader.blob(content).tobytes()
+            case "dict":
+                return dict(self.value(content))
+            case _ if tag.startswith("tensorweld."):
+                return _record_type(tag)(*self.value(content))
+        return super().tagged(tag, content)
+
+
+@cache
+def _record_type(tag: str) -> Any:
+    module, name = tag.split(":")
+    return getattr(importlib.import_module(module), name)

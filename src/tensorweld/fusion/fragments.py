@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from threading import Lock
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
+from tensorweld.concurrency import ProcessLock
 from tensorweld.errors import InputError
 from tensorweld.ir.node import Kind, Node, Op
 from tensorweld.ops.custom import CustomOp
@@ -84,7 +84,7 @@ _BUILT_IN = (
 
 # Replaced whole under the lock, so that readers need none.
 _registered: tuple[FusionFragment, ...] = ()
-_lock = Lock()
+_lock = ProcessLock()
 
 F = TypeVar("F", bound=FusionFragment)
 
@@ -107,7 +107,7 @@ def register_fusion_fragment(fragment: F) -> F:
     """Add a fragment, in place of any earlier one of the same name. Safe from any thread."""
     global _registered
     name = _checked(fragment).name
-    with _lock:
+    with _lock():
         _registered = (fragment, *(other for other in _registered if other.name != name))
     return fragment
 

@@ -15,7 +15,7 @@ from tensorweld.ir.element import Contract, Scatter
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import product
 from tensorweld.kernel.layout import Layouts
-from tensorweld.kernel.stage import HostCall, Stage
+from tensorweld.kernel.stage import HostStep, Stage
 from tensorweld.kernel.traverse import loads_in
 
 
@@ -31,14 +31,14 @@ class Grouper:
         self.layouts, self.fuse = layouts, fuse
         self.stage_of: dict[Tensor, Stage] = {}
         self.group_of: dict[Stage, Group] = {}
-        self.hosts: list[tuple[int, HostCall]] = []
+        self.hosts: list[tuple[int, HostStep]] = []
         self.reasons: dict[tuple[Tensor, Stage], str] = {}
         """Why a stage is not in the kernel of a tensor that it reads."""
         self._positions = itertools.count()
         self._last_reader: dict[Tensor, Stage] = {}
         self._last_leaf: Stage | None = None
 
-    def add_host(self, call: HostCall, reads: list[Tensor]) -> None:
+    def add_host(self, call: HostStep, reads: list[Tensor]) -> None:
         self.hosts.append((next(self._positions), call))
         for x in reads:
             if x in self.stage_of:

@@ -34,7 +34,7 @@ from tensorweld.ir.element import (
 )
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product
-from tensorweld.kernel.stage import HostCall, Stage
+from tensorweld.kernel.stage import HostStep, Stage
 from tensorweld.kernel.traverse import Rebuilder, expressions_of, loads_in
 from tensorweld.ops.mixing import mix
 
@@ -75,7 +75,7 @@ class _Chain(NamedTuple):
     follows_product: bool
 
 
-def build_stages(borders: Borders, model: CostModel, fuse: bool) -> list[Stage | HostCall]:
+def build_stages(borders: Borders, model: CostModel, fuse: bool) -> list[Stage | HostStep]:
     """The graph as stages and host calls, in order. Without `fuse`, only views are inlined."""
     return _Inliner(borders, model, fuse).run()
 
@@ -121,7 +121,7 @@ class _Inliner:
             chains[node.output] = _Chain(nodes, cost, bytes_read, follows)
         return chains
 
-    def run(self) -> list[Stage | HostCall]:
+    def run(self) -> list[Stage | HostStep]:
         bodies: dict[Node, Body] = {}
         stored = {*self.borders.pinned, *(choice.inputs[0] for choice in self.arms.values())}
         for node in reversed(self.borders.graph.nodes):
@@ -134,10 +134,10 @@ class _Inliner:
                 for (root, index), demand in demands.items():
                     self.inline(node, root, index, demand)
         rebuilder = Rebuilder(expand=self.expand)
-        result: list[Stage | HostCall] = []
+        result: list[Stage | HostStep] = []
         for node in self.borders.graph.nodes:
             if node.op.kind is Kind.HOST:
-                result.append(HostCall(node))
+                result.append(HostStep(node))
             elif node in bodies:
                 axes, nodes = axes_over(node.output.shape, "i"), tuple(reversed(self.members[node]))
                 result.append(Stage(node.output, axes, rebuilder.body(bodies[node]), nodes))

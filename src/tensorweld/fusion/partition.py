@@ -16,7 +16,7 @@ from tensorweld.ir.element import Scatter
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
 from tensorweld.kernel.layout import Layouts
-from tensorweld.kernel.stage import FusedStep, HostCall, Kernel, Stage, Step
+from tensorweld.kernel.stage import FusedStep, HostStep, Kernel, Stage, Step
 from tensorweld.kernel.typical import Typical
 
 _ON_HOST = "a host step runs in Python, on whole arrays"
@@ -57,7 +57,7 @@ def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> 
     items = build_stages(borders, model, fuse)
     read = {x for item in items if isinstance(item, Stage) for x in item.reads}
     for item in items:
-        if isinstance(item, HostCall):
+        if isinstance(item, HostStep):
             grouper.add_host(item, [borders.sources.get(x, x) for x in item.inputs])
             continue
         region = borders.region_of.get(item.nodes[-1])
@@ -135,7 +135,7 @@ def _find_crossings(
     producer = {x: number for number, step in enumerate(steps) for x in step.outputs}
     consumers: dict[Tensor, dict[int, str]] = defaultdict(dict)
     for number, step in enumerate(steps):
-        if isinstance(step, HostCall):
+        if isinstance(step, HostStep):
             reads = [(borders.sources.get(x, x), _ON_HOST) for x in step.inputs]
         else:
             pairs = ((x, stage) for stage in step.stages for x in stage.reads)

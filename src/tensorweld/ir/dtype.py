@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from enum import Enum
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tensorweld.concurrency import cached_property
 from tensorweld.errors import UnsupportedError
 
 Array: TypeAlias = NDArray[Any]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cached_property
 from textwrap import indent
 from typing import TypeAlias
 
+from tensorweld.concurrency import cached_property
 from tensorweld.ir.checks import Check, collecting_checks
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.provenance import PROVENANCE, Provenance
@@ -89,6 +90,11 @@ class Graph:
             size_sources=self.size_sources,
             typical=self.typical,
         )
+
+    def tuned_for(self, typical: Mapping[str, int]) -> Graph:
+        graph = copy.copy(self)
+        graph.typical = self.typical | dict(typical)
+        return graph
 
     def rewrite(self, rule: Rule) -> Graph:
         """A new graph, in which each node is replaced by what `rule` returns, if anything.

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import TypeAlias
+
+from tensorweld.concurrency import cached_property
 
 _PROOF_DEPTH = 12
 _MOST_TERMS = 32

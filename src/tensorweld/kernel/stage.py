@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from tensorweld.concurrency import cached_property
 from tensorweld.ir.element import (
     Apply,
     Axis,
@@ -189,7 +189,7 @@ class FusedStep:
         return tuple({x: None for kernel in self.kernels for x in kernel.inputs if x not in own})
 
 
-class HostCall(NamedTuple):
+class HostStep(NamedTuple):
     """A step that Python runs."""
 
     node: Node
@@ -207,4 +207,4 @@ class HostCall(NamedTuple):
         return self.node.outputs
 
 
-Step: TypeAlias = FusedStep | HostCall
+Step: TypeAlias = FusedStep | HostStep

@@ -25,7 +25,9 @@ from tensorweld.model.plan_cache import PlanSlot
 from tensorweld.ops.regions import FusionPolicy
 from tensorweld.options import Options
 from tensorweld.passes.runner import Pass
-from tensorweld.pipeline import Executable, compile_graph
+from tensorweld.pipeline import compile_graph
+from tensorweld.plan.backend import Progress
+from tensorweld.plan.executable import Executable
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram
@@ -34,7 +36,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Feeds = Mapping[str, Any]
 Hints = Mapping[str, Sequence[int]]
-Progress = Callable[[int, int], None]
 
 
 class Model:
@@ -60,7 +61,7 @@ class Model:
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
         """The outputs by name, in the graph's order, for the inputs by name."""
-        return dict(zip(self._output_names, self._apply(_run, feeds), strict=True))
+        return dict(zip(self._output_names, self._results(feeds), strict=True))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """The output, or a tuple of them, for inputs by position or by name."""
@@ -69,7 +70,7 @@ class Model:
             raise InputError(f"The model takes {len(feeds)} inputs, but got {len(arrays)}.")
         if named and (twice := feeds.keys() & named):
             raise InputError(f"The input {min(twice)!r} is given both by position and by name.")
-        results = self._apply(_run, feeds | named)
+        results = self._results(feeds | named)
         return results[0] if len(results) == 1 else tuple(results)
 
     def report(self, feeds: Feeds | None = None) -> FusionReport:
@@ -98,6 +99,13 @@ class Model:
     def _onnx_program(self) -> OnnxProgram:
         assert self._program
         return self._program()
+
+    def _results(self, feeds: Feeds) -> list[Array]:
+        if self._executable and type(feeds) is dict and len(feeds) == len(self.inputs):
+            results = self._executable.latest(*map(feeds.get, self._input_names))
+            if results is not None:
+                return results
+        return self._apply(_run, feeds)
 
     def _apply(self, action: Callable[[Executable, list[Array]], T], feeds: Feeds) -> T:
         if self._executable and type(feeds) is dict and len(feeds) == len(self.inputs):
@@ -163,7 +171,7 @@ class Model:
 
         def on(executable: Executable) -> T:
             self._latest = executable
-            return action(executable, [feeds[x.name] for x in executable.graph.inputs])
+            return action(executable, [feeds[name] for name in executable.input_names])
 
         if self._program is None:
             assert self._executable
@@ -229,7 +237,7 @@ def _compile_graph(
     )
     specs = tuple(inputs), tuple(map(Spec.of, outputs, outputs.values()))
     executable = compile_graph(hinted, options, progress)
-    return Model(saved.Parts(*specs, options, lambda: hinted, executable))
+    return Model(saved.Parts(*specs, options, executable))
 
 
 @within_memory()
@@ -268,8 +276,7 @@ def compile_onnx(
             program.inputs,
             program.output_specs(graph),
             options,
-            (lambda: graph) if graph else None,
-            compile_graph(graph, options, progress) if graph else None,
+            compile_graph(graph, options, progress, cached=not slot) if graph else None,
             lambda: program,
             checked_hints(shapes, program.inputs),
             lenient,
@@ -306,7 +313,7 @@ def load(
         if trust is True and (parts := file.restored()):
             return Model(parts)
         slot = PlanSlot(source, options, "saved", device)
-        return Model(slot.restore() or slot.keep(file.compiled(progress), files))
+        return Model(slot.restore() or slot.keep(file.compiled(progress, cached=not slot), files))
 
 
 def _unpickle(data: bytes, threads: int | None) -> Model:

@@ -6,17 +6,14 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from tensorweld.backends.cpu.runtime import guards
 from tensorweld.cache import store as cache
+from tensorweld.cache.plans import circumstances
 from tensorweld.errors import TensorweldError
-from tensorweld.formats import plan_format
 from tensorweld.formats.container import Writer
 from tensorweld.formats.fingerprints import SourceFiles, are_current
 from tensorweld.model import saved
-from tensorweld.options import Options
-from tensorweld.pipeline import report_wanted
+from tensorweld.options import Options, report_wanted
+from tensorweld.pipeline import backend_for
 
 
 class PlanSlot:
@@ -31,8 +28,11 @@ class PlanSlot:
         self._entry: cache.Entry | None = None
         if isinstance(source, Path) and _may_skip_compiling(options):
             how = replace(options, threads=None), *settings
-            versions = plan_format.build(), _libraries()
+            versions = circumstances(backend_for(options)), _libraries()
             self._entry = cache.Entry(cache.PLANS, str(source.absolute()), how, *versions)
+
+    def __bool__(self) -> bool:
+        return self._entry is not None
 
     def restore(self) -> saved.Parts | None:
         if self._entry:
@@ -61,12 +61,12 @@ def _fit(files: SourceFiles) -> bool:
 
 
 def _libraries() -> list[str]:
-    """The versions of what folds constants and defines operators, without importing onnx."""
+    """The version of what defines the operators, without importing it."""
     onnx = importlib.util.find_spec("onnx")
     installed = Path(onnx.origin).parents[1].glob("onnx-*") if onnx and onnx.origin else ()
-    return [np.__version__, *sorted(path.name for path in installed)]
+    return sorted(path.name for path in installed)
 
 
 def _may_skip_compiling(options: Options) -> bool:
-    watched = options.verbose or report_wanted() or guards.GUARDING.get()
-    return options.device == "cpu" and not options.passes and not watched
+    watched = options.verbose or report_wanted()
+    return bool(backend_for(options).identity) and not options.passes and not watched

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from tensorweld.backends.cpu.runtime.objects import Progress
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.formats.container import Reader, Writer
 from tensorweld.formats.files import writing
@@ -21,8 +20,9 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ops.regions import FusionPolicy
 from tensorweld.options import Options
 from tensorweld.passes.runner import run_passes
-from tensorweld.pipeline import Executable, compile_graph
-from tensorweld.plan.plan import LinkedLayout
+from tensorweld.pipeline import backend_for, compile_graph, restore
+from tensorweld.plan.backend import Progress
+from tensorweld.plan.executable import Executable
 
 if TYPE_CHECKING:
     from tensorweld.frontends.onnx.program import OnnxProgram
@@ -35,9 +35,8 @@ class Parts:
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     options: Options
-    graph: Callable[[], Graph] | None
-    """As the front end made it. A model whose structure depends on its inputs has none."""
     executable: Executable | None
+    """A model whose structure depends on its inputs has none."""
     program: Callable[[], OnnxProgram] | None = None
     """Makes plans for the calls that `executable` does not fit."""
     hints: Shapes = field(default_factory=dict)
@@ -70,8 +69,8 @@ def write(parts: Parts, writer: Writer) -> None:
     }
     writer.add_document("model", description)
     # The user's passes are Python code, so the file gets their result, and no way around them.
-    if parts.graph:
-        graph = run_passes(parts.graph(), options.passes) if options.passes else parts.graph()
+    if executable := parts.executable:
+        graph = run_passes(executable.source, options.passes)
         writer.add_document("graph", Encoder(writer).graph(graph))
     elif options.passes:
         raise UnsupportedError(
@@ -82,8 +81,8 @@ def write(parts: Parts, writer: Writer) -> None:
         from tensorweld.frontends.onnx.portable import SourceEncoder
 
         writer.add_document("onnx", SourceEncoder(writer).model(parts.program().model))
-    if isinstance(plan := getattr(parts.executable, "plan", None), LinkedLayout):
-        write_plan(writer, plan)
+    if executable and executable.first.backend.identity:
+        write_plan(writer, executable.first.stored, executable.first.backend)
     writer.finish()
 
 
@@ -122,30 +121,29 @@ class SavedFile:
     def restored(self) -> Parts | None:
         """The model on the file's own native code, if that suits this process."""
         with reading(self.reader.name):
-            plan = self.options.device == "cpu" and read_plan(self.reader, self.options.threads)
+            plan = read_plan(self.reader, backend_for(self.options))
         if not plan:
             return None
         self._detach()
-        graph = cache(self._graph)
-        return self._parts(graph, cast(Executable, _Restored(plan, graph, self.options)))
+        return self._parts(restore(self._graph, self.options, plan))
 
-    def compiled(self, progress: Progress | None = None) -> Parts:
+    def compiled(self, progress: Progress | None = None, cached: bool = True) -> Parts:
         self._detach()
         graph = self._graph() if self.reader.has("graph") else None
         if graph is None:
-            return self._parts(None, None)
+            return self._parts(None)
         # Type rules cannot foresee every attribute that no front end would write.
         with reading(self.reader.name):
-            return self._parts(lambda: graph, compile_graph(graph, self.options, progress))
+            return self._parts(compile_graph(graph, self.options, progress, cached))
 
     def _detach(self) -> None:
         with reading(self.reader.name):
             self.reader.detach(["graph", "onnx"])
 
-    def _parts(self, graph: Callable[[], Graph] | None, executable: Executable | None) -> Parts:
+    def _parts(self, executable: Executable | None) -> Parts:
         program = cache(self._program) if self.reader.has("onnx") else None
         specs = self._inputs, self._outputs
-        return Parts(*specs, self.options, graph, executable, program, self._hints, self._lenient)
+        return Parts(*specs, self.options, executable, program, self._hints, self._lenient)
 
     def _graph(self) -> Graph:
         with reading(self.reader.name):
@@ -167,19 +165,3 @@ class SavedFile:
             if program.inputs != self._inputs or outputs[0] != outputs[1]:
                 raise ModelError("its ONNX graph has other inputs or outputs")
             return program
-
-
-class _Restored:
-    """Stands in for an `Executable`. Only a report and the like make it compile a real one."""
-
-    def __init__(self, plan: LinkedLayout, graph: Callable[[], Graph], options: Options) -> None:
-        self.plan, self.run = plan, plan.run
-        self._graph = graph
-        self._whole = cache(lambda: compile_graph(graph(), options))
-
-    @property
-    def graph(self) -> Graph:
-        return self._graph()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole(), name)

@@ -1,88 +1,112 @@
-"""A compiled graph: it runs, and it can explain, time and check itself."""
+"""A compiled graph, as every front end holds it."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from tensorweld.ir.dtype import Array
+import numpy as np
+
+from tensorweld.concurrency import cached_property
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.interpreter import bind_sizes, interpret
-from tensorweld.ir.node import Kind, Tensor
+from tensorweld.ir.interpreter import interpret
+from tensorweld.ir.node import Kind
+from tensorweld.plan.backend import Entry, declining
+from tensorweld.plan.compilation import Compilation
+from tensorweld.plan.sizes import BoundSizes
+from tensorweld.plan.variants import Variants
 
 if TYPE_CHECKING:
-    from tensorweld.fusion.partition import Partition
     from tensorweld.report import FusionReport, Verification
 
-Observer: TypeAlias = Callable[[int, Callable[[Tensor], Array], Mapping[str, int]], None]
-
-_PROFILED_RUNS = 5
+_MOST_TUNINGS = 8
 
 
-class Executable(ABC):
-    """What every back end's result can do, given the four things that only it knows how to."""
+class Executable:
+    """Runs at any sizes, on its first plan or, far from that one's sizes, on another."""
 
-    def __init__(self, source: Graph, graph: Graph, fused: Partition) -> None:
-        self.source = source
+    def __init__(
+        self, source: Callable[[], Graph], first: Compilation, again: Callable[[Graph], Compilation]
+    ) -> None:
+        self._source, self.first, self._again = source, first, again
+        self._others: Variants[Compilation] = Variants(_MOST_TUNINGS)
+        self.input_names = tuple(name for name, _ in first.plan.layout.inputs)
+        self.latest: Entry = declining
+        """The direct entry for arrays like the last call's."""
+        self.on_retuning: Callable[[str], object] | None = None
+
+    @cached_property
+    def source(self) -> Graph:
         """The graph as it was given."""
-        self.graph = graph
-        """The graph after the passes."""
-        self.fused = fused
+        return self._source()
 
-    @abstractmethod
-    def run(self, arrays: Sequence[Any], sizes: Mapping[str, int] | None = None) -> list[Any]:
-        """Fresh outputs, for arrays in the order of the graph's inputs."""
+    def select(self, arrays: Sequence[Any]) -> tuple[Compilation, BoundSizes]:
+        """Raises `SizeMismatch` if the graph does not take arrays of these shapes."""
+        sizes = self.first.plan.bind(arrays)
+        if (typical := self.first.plan.layout.tuning.better_for(sizes.values)) is None:
+            return self.first, sizes
+        return self._others.obtain(tuple(typical.values()), partial(self._retuned, typical)), sizes
+
+    def _retuned(self, typical: dict[str, int]) -> Compilation:
+        compilation = self._again(self.source.tuned_for(typical))
+        if self.on_retuning:
+            near = ", ".join(f"{name} = {size}" for name, size in typical.items())
+            self.on_retuning(f"the sizes are far from those that it was made for, near {near}")
+        return compilation
+
+    def entry(self, arrays: Sequence[Any]) -> Entry:
+        compilation, sizes = self.select(arrays)
+        return compilation.plan.entry(sizes)
 
     def run_on_device(self, arrays: Sequence[Any]) -> list[Any]:
-        """As `run`, but the outputs stay where the kernels wrote them."""
-        return self.run(arrays)
+        """Fresh outputs, for arrays in the order of the graph's inputs."""
+        if (outputs := self.latest(*arrays)) is None:
+            compilation, sizes = self.select(arrays)
+            self.latest = compilation.plan.entry(sizes)
+            outputs = compilation.plan.run(arrays, sizes)
+        return outputs
 
-    @abstractmethod
-    def timed(self, arrays: Sequence[Any]) -> list[float]:
-        """The seconds that each step takes in one run."""
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        """The outputs are NumPy's arrays if all the inputs are."""
+        outputs = self.run_on_device(arrays)
+        is_foreign = outputs and type(outputs[0]) is not np.ndarray
+        if is_foreign and all(isinstance(x, np.ndarray | np.generic) for x in arrays):
+            return self.first.plan.outputs_on_host(outputs)
+        return outputs
 
-    @abstractmethod
-    def observed(self, arrays: Sequence[Array], after_step: Observer) -> list[Array]:
-        """Run, calling `after_step(number, read, sizes)`; `read` gives a tensor's flat buffer."""
-
-    @abstractmethod
-    def machine_code(self, number: int, form: str) -> str:
-        """A step's code, as "llvm" or "asm"."""
-
-    def report(
-        self, arrays: Sequence[Any] | None = None, seconds: Sequence[float] | None = None
-    ) -> FusionReport:
+    def report(self, arrays: Sequence[Any] | None = None) -> FusionReport:
         """The figures are for inputs of these arrays' shapes, or else for typical ones."""
-        from tensorweld.report.compose import compose_report
-
-        sizes: dict[str, int] = {}
-        if arrays is not None:
-            bind_sizes(self.graph.inputs, [tuple(array.shape) for array in arrays], sizes)
-        return compose_report(self.fused, len(self.source.nodes), sizes, self.machine_code, seconds)
+        if arrays is None:
+            return self.first.report(len(self.source.nodes), {})
+        compilation, sizes = self.select(arrays)
+        return compilation.report(len(self.source.nodes), sizes.values)
 
     def profile(self, arrays: Sequence[Any]) -> FusionReport:
-        """The report, with each step's best time of a few runs."""
-        runs = [self.timed(arrays) for _ in range(_PROFILED_RUNS)]
-        return self.report(arrays, [min(step) for step in zip(*runs, strict=True)])
+        """The report, with each step's time."""
+        compilation, sizes = self.select(arrays)
+        return compilation.report(len(self.source.nodes), sizes.values, compilation.timed(arrays))
 
-    def verify(self, arrays: Sequence[Array]) -> Verification:
+    def verify(self, arrays: Sequence[Any]) -> Verification:
         """Compare with the reference interpreter on the graph as it was given."""
         from tensorweld.report import Verification
         from tensorweld.report.comparison import check_step, compare, tolerance_of
 
-        steps: list[tuple[bool, float]] = []
-        found = self.observed(arrays, lambda *step: steps.append(check_step(self.fused, *step)))
-        tolerance = tolerance_of(x for node in self.fused.graph.nodes for x in node.outputs)
-        agree, error = compare(found, interpret(self.source, arrays), tolerance)
+        compilation, _ = self.select(arrays)
+        fused, on_host = compilation.fused, compilation.backend.on_host
+        arrays = [on_host(a, x.dtype) for a, x in zip(arrays, self.source.inputs, strict=True)]
+        tolerance = tolerance_of(x for node in fused.graph.nodes for x in node.outputs)
+        agree, error = compare(self.run(arrays), interpret(self.source, arrays), tolerance)
         if agree:
             return Verification(
                 True, error, None, f"Agrees with the reference, within {error:.1e}."
             )
         message = f"Differs from the reference by {error:.1e}."
+        steps: list[tuple[bool, float]] = []
+        compilation.observe(arrays, lambda *step: steps.append(check_step(fused, *step)))
         first = next((n for n, (ok, _) in enumerate(steps) if not ok), None)
         if first is None:
-            hosts = any(node.op.kind is Kind.HOST for node in self.graph.nodes)
+            hosts = any(node.op.kind is Kind.HOST for node in fused.graph.nodes)
             causes = "a pass, rounding that the graph magnifies" + hosts * ", random numbers"
             message += f" Every kernel agrees on its own inputs, which leaves: {causes}."
             return Verification(False, error, None, message)

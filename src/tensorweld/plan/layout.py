@@ -1,60 +1,38 @@
-"""Where a program's values live. The result is plain data, with no tensors left in it.
-
-Native steps that follow each other form a stretch, which one native call runs. Values that enter
-or leave a stretch are arrays, known by number. The rest take turns in the bays of its arena.
-"""
+"""A fused graph as parts that pass numbered values on. The result is plain data."""
 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
-from tensorweld.backends.cpu.grid import Grid
-from tensorweld.backends.cpu.loop_ir.code import Function
-from tensorweld.backends.cpu.program import FRAME_HEAD, HostStep, NativeStep, Program
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Node, Tensor, TensorType
-from tensorweld.ir.size import Size, evaluate
+from tensorweld.kernel.stage import FusedStep, HostStep, Step
+from tensorweld.plan.backend import Backend, Stretch
+from tensorweld.plan.tuning import Tuning
 
-_NOMINAL_SIZE = 61
-"""Stands in for every symbol when buffers are compared by size."""
-_BAYS_TRIED = 32
-
-
-class KernelLayout(NamedTuple):
-    step: int
-    grid: int
-    sweeps: tuple[tuple[str, tuple[int, ...]], ...]
-    """Each sweep's function, and the slot of the frame for each of its operands."""
+if TYPE_CHECKING:
+    from tensorweld.fusion.partition import Partition
 
 
-class Stretch(NamedTuple):
-    """Its frame has a slot for each of `taken`, `made`, `constants`, `sizes` and `bays`."""
+class HostWork(NamedTuple):
+    """A node for Python to run, with a layout for each of its subgraphs."""
 
-    taken: tuple[tuple[int, TensorType], ...]
-    made: tuple[tuple[int, TensorType], ...]
-    constants: tuple[Array, ...]
-    sizes: tuple[Size, ...]
-    bays: tuple[tuple[Size, ...], ...]
-    """The byte counts of the buffers that take turns in each."""
-    grids: tuple[Grid, ...]
-    kernels: tuple[KernelLayout, ...]
-    lookups: tuple[tuple[tuple[Size, str], ...], ...]
-    """For each step."""
+    node: Node
+    constants: tuple[Array | None, ...]
+    """For each operand, or None where it is the next value taken."""
+    bodies: tuple[tuple[Graph, Layout], ...]
+
+
+class Part(NamedTuple):
+    work: Stretch | HostWork
+    taken: tuple[int, ...]
+    made: tuple[int, ...]
     spent: tuple[int, ...]
     """The values that nothing reads later."""
-
-
-class HostCall(NamedTuple):
-    node: Node
-    operands: tuple[int | Array, ...]
-    results: tuple[int, ...]
-    bodies: tuple[tuple[Graph, Layout], ...]
-    spent: tuple[int, ...]
 
 
 class Layout(NamedTuple):
@@ -62,146 +40,59 @@ class Layout(NamedTuple):
 
     inputs: tuple[tuple[str, TensorType], ...]
     outputs: tuple[tuple[int, TensorType], ...]
-    parts: tuple[Stretch | HostCall, ...]
+    parts: tuple[Part, ...]
     checks: tuple[Check, ...]
+    tuning: Tuning
 
 
-def functions_of(program: Program) -> Iterator[Function]:
-    for step in program.steps:
-        if isinstance(step, HostStep):
-            for body in step.bodies.values():
-                yield from functions_of(body)
+def lay_out(
+    fused: Partition, backend: Backend, fuse: Callable[[Graph], Partition], stepwise: bool = False
+) -> tuple[Layout, list[Tensor]]:
+    """Also gives the tensor that each number stands for. `fuse` is for subgraphs.
+
+    With `stepwise`, each step is a part of its own, and all its results are values.
+    """
+    graph, sources = fused.graph, fused.sources
+    outputs = [sources[x] for x in graph.outputs]
+    # A kernel's result may leave as a view of itself, which is only another shape for its bytes.
+    types = {source: x.type for x, source in sources.items()}
+    runs: list[list[Step]] = []
+    for kind, group in itertools.groupby(fused.steps, type):
+        steps = list(group)
+        runs += [steps] if kind is FusedStep and not stepwise else [[step] for step in steps]
+
+    def reads(step: Step) -> list[Tensor]:
+        variable = (x for x in step.inputs if x.value is None)
+        return [sources.get(x, x) if isinstance(step, HostStep) else x for x in variable]
+
+    last_read = {x: n for n, run in enumerate(runs) for step in run for x in reads(step)}
+    last_read.update(dict.fromkeys(outputs, len(runs)))
+    numbers = {x: n for n, x in enumerate(graph.inputs)}
+    parts = []
+    for position, run in enumerate(runs):
+        taken = [x for step in run for x in reads(step) if x in numbers]
+        made = [x for step in run for x in step.outputs]
+        work: Stretch | HostWork
+        if isinstance(host := run[0], HostStep):
+            bodies = [x for x in host.node.attrs.values() if isinstance(x, Graph)]
+            laid_out = tuple((x, lay_out(fuse(x), backend, fuse)[0]) for x in bodies)
+            work = HostWork(host.node, tuple(x.value for x in host.inputs), laid_out)
         else:
-            yield from (sweep.function for kernel in step.kernels for sweep in kernel.sweeps)
-
-
-def operands_of(step: NativeStep | HostStep) -> Iterator[Tensor | Size]:
-    if isinstance(step, HostStep):
-        return iter((*step.inputs, *step.node.outputs))
-    return (x for kernel in step.kernels for sweep in kernel.sweeps for x in sweep.operands)
-
-
-class Planner:
-    """Lays a program out, and remembers for each step which slot each operand went to."""
-
-    def __init__(self, program: Program, share_bays: bool = True) -> None:
-        self._share_bays = share_bays
-        self._inputs = program.inputs
-        self._output_order = {x: n for n, x in enumerate(program.outputs)}
-        self._numbers = {x: n for n, x in enumerate(program.inputs)}
-        self._last_use = {
-            x: position
-            for position, step in enumerate(program.steps)
-            for x in operands_of(step)
-            if isinstance(x, Tensor)
-        }
-        self._last_use.update(dict.fromkeys(program.outputs, len(program.steps)))
-        self.slots: list[dict[Tensor | Size, int]] = []
-
-        parts: list[Stretch | HostCall] = []
-        for _, group in itertools.groupby(program.steps, type):
-            steps = list(group)
-            if native := [step for step in steps if isinstance(step, NativeStep)]:
-                parts.append(self._stretch(native))
-            parts += [self._host_call(step) for step in steps if isinstance(step, HostStep)]
-        self.layout = Layout(
-            tuple((x.name, x.type) for x in program.inputs),
-            tuple((self._number(x), x.type) for x in program.outputs),
-            tuple(parts),
-            program.checks,
-        )
-
-    def _number(self, x: Tensor) -> int:
-        return self._numbers.setdefault(x, len(self._numbers))
-
-    def _spent(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
-        done = len(self.slots)
-        return tuple({self._numbers[x]: None for x in tensors if self._last_use.get(x, -1) < done})
-
-    def _host_call(self, step: HostStep) -> HostCall:
-        self.slots.append({x: n for n, x in enumerate(operands_of(step))})
-        return HostCall(
-            step.node,
-            tuple(self._number(x) if x.value is None else x.value for x in step.inputs),
-            tuple(map(self._number, step.node.outputs)),
-            tuple((g, Planner(body, self._share_bays).layout) for g, body in step.bodies.items()),
-            self._spent([x for x in (*step.inputs, *step.node.outputs) if x.value is None]),
-        )
-
-    def _stretch(self, steps: Sequence[NativeStep]) -> Stretch:
-        start, end = len(self.slots), len(self.slots) + len(steps)
-        # The first stretch takes all inputs in order, so that a caller can enter it directly.
-        operands = dict.fromkeys(
-            itertools.chain(() if start else self._inputs, *map(operands_of, steps))
-        )
-        sizes = [x for x in operands if not isinstance(x, Tensor)]
-        constants = [x for x in operands if isinstance(x, Tensor) and x.value is not None]
-        buffers = [x for x in operands if isinstance(x, Tensor) and x.value is None]
-        taken = [x for x in buffers if x in self._numbers]
-        made = [x for x in buffers if x not in self._numbers and self._last_use[x] >= end]
-        made.sort(key=lambda x: self._output_order.get(x, -1))
-        in_order: list[Tensor | Size] = [*taken, *made, *constants, *sizes]
-        slots = {x: slot for slot, x in enumerate(in_order, FRAME_HEAD)}
-
-        arena, first_bay = _Arena(), FRAME_HEAD + len(slots)
-        for position, step in enumerate(steps, start):
-            tensors = {x: None for x in operands_of(step) if isinstance(x, Tensor)}
-            slots.update({x: first_bay + arena.occupy(x.nbytes) for x in tensors if x not in slots})
-            for x in tensors:
-                if self._share_bays and self._last_use[x] == position and slots[x] >= first_bay:
-                    arena.vacate(slots[x] - first_bay)
-            self.slots.append(slots)
-
-        grids: dict[Grid, int] = {}
-        kernels = [
-            KernelLayout(
-                position,
-                grids.setdefault(kernel.grid, len(grids)),
-                tuple(
-                    (s.function.name, tuple(slots[x] for x in s.operands)) for s in kernel.sweeps
-                ),
-            )
-            for position, step in enumerate(steps)
-            for kernel in step.kernels
-        ]
-        return Stretch(
-            tuple((self._number(x), x.type) for x in taken),
-            tuple((self._number(x), x.type) for x in made),
-            tuple(x.value for x in constants if x.value is not None),
-            tuple(sizes),
-            tuple(map(tuple, arena.bays)),
-            tuple(grids),
-            tuple(kernels),
-            tuple(step.lookups for step in steps),
-            self._spent([*taken, *made]),
-        )
-
-
-class _Arena:
-    """Gives each buffer a bay. Sizes are symbolic, so a bay is as large as its largest buffer."""
-
-    def __init__(self) -> None:
-        self.bays: list[dict[Size, None]] = []
-        self._nominal: list[int] = []
-        self._vacant: list[int] = []
-
-    def occupy(self, nbytes: Size) -> int:
-        wanted = evaluate(nbytes, defaultdict(lambda: _NOMINAL_SIZE))
-
-        def misfit(bay: int) -> tuple[bool, int]:
-            spare = self._nominal[bay] - wanted
-            return spare < 0, 0 if 0 <= spare <= wanted else abs(spare)
-
-        # Of the bays that fit well, the one vacated last is the likeliest to be in the cache.
-        bay = min(self._vacant[: -_BAYS_TRIED - 1 : -1], key=misfit, default=len(self.bays))
-        if bay == len(self.bays):
-            self.bays.append({})
-            self._nominal.append(0)
-        else:
-            del self._vacant[self._vacant.index(bay, -_BAYS_TRIED)]
-        self.bays[bay][nbytes] = None
-        self._nominal[bay] = max(self._nominal[bay], wanted)
-        return bay
-
-    def vacate(self, bay: int) -> None:
-        self._vacant.append(bay)
+            if len(runs) == 1 and not stepwise:  # Then a caller can enter it directly.
+                taken, made = list(graph.inputs), outputs
+            taken = list(dict.fromkeys(taken))
+            made = [x for x in made if stepwise or last_read.get(x, -1) > position]
+            kernels = [step for step in run if isinstance(step, FusedStep)]
+            code = backend.compile(fused, kernels, [*taken, *made])
+            work = Stretch(code, *(tuple(types.get(x, x.type) for x in xs) for xs in (taken, made)))
+        numbers.update(zip(made, itertools.count(len(numbers))))
+        spent = {x: None for x in (*taken, *made) if last_read.get(x, -1) <= position}
+        parts.append(Part(work, *(tuple(numbers[x] for x in xs) for xs in (taken, made, spent))))
+    layout = Layout(
+        tuple((x.name, x.type) for x in graph.inputs),
+        tuple((numbers[x], types[x]) for x in outputs),
+        tuple(parts),
+        graph.checks,
+        Tuning.of(graph),
+    )
+    return layout, list(numbers)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
@@ -13,6 +12,7 @@ from tensorweld.ops.conv import conv
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
 from tests.graphs import assert_runs_exactly
+from tests.guards import guard_pages
 
 rng = np.random.default_rng(0)
 
@@ -119,8 +119,7 @@ def test_weights_that_fit_bfloat16_take_half_the_room_and_give_the_same_bits(tra
     def run(weight):
         weight = constant(np.asfortranarray(weight) if transposed else weight)
         executable = compile_graph(Graph([x], [x @ weight]), Options())
-        [[[[sweep], _]]] = (step.kernels for step in executable.program.steps)
-        room = sum(x.value.nbytes for x in sweep.operands if getattr(x, "value", None) is not None)
+        room = sum(array.nbytes for array in executable.first.stored.image.constants)
         return executable.run([given])[0], room
 
     (halved, little), (whole, room) = run(narrow), run(almost)

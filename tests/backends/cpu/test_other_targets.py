@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 
 from tensorweld import pipeline
-from tensorweld.backends.cpu.generate import generate
+from tensorweld.backends.cpu.generate import Generator
 from tensorweld.backends.cpu.loop_ir import llvm
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON, Target
 from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.partition import partition
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import maps, reductions, views
-from tensorweld.plan.layout import functions_of
 from tests.graphs import RandomGraph, assert_runs_exactly
+from tests.guards import guard_pages
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,12 @@ def width(request, monkeypatch):
     target = Pretending(host.triple, host.cpu, host.features, request.param)
     monkeypatch.setattr(pipeline, "host_target", lambda: target)
     return request.param
+
+
+def functions_of(graph, target):
+    fused, generator = partition(graph, CPU), Generator(target)
+    generator.stretch(fused.steps, graph.inputs, fused.layouts)
+    return list(generator.functions)
 
 
 def two_layers():
@@ -81,8 +86,7 @@ def test_random_graphs_at_another_vector_width(width):
 @pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=["avx2", "avx512", "neon"])
 def test_random_graphs_compile_without_helper_routines_that_a_process_lacks(target):
     for graph in [two_layers(), *(RandomGraph(seed).graph for seed in range(8))]:
-        program = generate(partition(graph, CPU), target, None)
-        for function in llvm.with_callees(functions_of(program)):
+        for function in llvm.with_callees(functions_of(graph, target)):
             assert not any(
                 name in llvm.assembly(function, target) for name in ("__trunc", "__extend")
             )
@@ -94,7 +98,7 @@ def test_a_product_of_many_transposed_parts_has_code_that_llvm_is_quick_with(dty
     x = placeholder("x", dtype, (9, 12 * 21))
     right = views.concat([views.matrix_transpose(part) for part in parts], 0)
     graph = Graph([x, *parts], [x @ right])
-    texts = [f.text for f in functions_of(generate(partition(graph, CPU), AVX512, None))]
+    texts = [f.text for f in functions_of(graph, AVX512)]
     assert not any(re.search(r"masked\.gather\.v\d+i(8|16)", text) for text in texts)
     assert max(text.count("\n") for text in texts) < 10_000
     rng = np.random.default_rng(0)

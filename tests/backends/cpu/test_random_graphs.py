@@ -11,10 +11,10 @@ from tensorweld import pipeline
 from tensorweld.backends.cpu import grid
 from tensorweld.backends.cpu.elements import nests
 from tensorweld.backends.cpu.rows import row_sweep
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.fusion.cost import CPU
 from tensorweld.ops import repeating
 from tests.graphs import RandomGraph, assert_right_at_several_sizes, assert_runs_exactly
+from tests.guards import guard_pages
 
 # On this machine a small graph meets the choices that the real one makes only for large ones.
 TINY = replace(

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import constant, placeholder
@@ -12,6 +11,7 @@ from tensorweld.ops.conv import conv, conv_transpose
 from tensorweld.ops.nn.norms import group_norm
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
+from tests.guards import guard_pages
 
 
 def random_network(seed):

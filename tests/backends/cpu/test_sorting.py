@@ -5,7 +5,7 @@ import pytest
 
 import tensorweld as tw
 from tensorweld.backends.cpu.rows import sorting, word_sorts
-from tensorweld.backends.cpu.runtime.guards import guard_pages
+from tests.guards import guard_pages
 
 LENGTHS = [*range(35), 47, 64, 65, 129, 333, 512, 513, 1013, 1024, 1025, 20011]
 

@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.loop_ir import llvm
-from tensorweld.backends.cpu.runtime.guards import guard_pages
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import maps
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
-from tensorweld.plan.layout import functions_of
+from tests.guards import guard_pages
 
 rng = np.random.default_rng(0)
 
@@ -29,8 +27,8 @@ def product(weight, kind, relu=True, threads=2):
     graph = Graph([x, w], [left @ (w if kind == "variable" else constant(weight))])
     with guard_pages():
         executable = compile_graph(graph, Options(threads=threads))
-    functions = llvm.with_callees(functions_of(executable.program))
-    return lambda x: executable.run([x, weight])[0], "sparse" in " ".join(f.name for f in functions)
+    functions = executable.first.stored.image.objects
+    return lambda x: executable.run([x, weight])[0], "sparse" in " ".join(functions)
 
 
 @pytest.mark.parametrize("kind", ["constant", "halved", "variable"])

@@ -9,7 +9,6 @@ import torch
 
 import tensorweld as tw
 from tensorweld import pipeline
-from tensorweld.backends.cuda.runtime.stretch import _plan_arena
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import placeholder
 from tests.backends.cuda.helpers import checked, floats
@@ -111,11 +110,6 @@ def test_a_node_name_does_not_reach_the_source(place):
     source = model.report().kernels[0].source("triton")
     assert "raise" not in source
     assert "import" not in source
-
-
-def test_buffers_share_the_arena_only_when_their_lives_are_apart():
-    offsets, total = _plan_arena([(0, 300), (1, 10), (2, 500)], {0: [0, 1], 1: [1, 2], 2: [2, 3]})
-    assert (offsets, total) == ({0: 0, 1: 512, 2: 0}, 768)
 
 
 def test_without_a_gpu_it_says_so(monkeypatch):

@@ -96,7 +96,9 @@ def test_a_size_that_changes_becomes_symbolic():
         return z.sum(0) / len(x), np.zeros((n, 2)), n * d
 
     calls = [(sample(n, 5), sample(n, 5, seed=1)) for n in (3, 4, 9, 2, 17)]
-    assert compilations_over(function, *calls)[1:] == ["'x' has shape (4, 5), not (3, 5)"]
+    assert compilations_over(function, *calls)[1:] == [
+        "'x' has shape (4, 5), but should have (3, 5)"
+    ]
 
 
 def test_symbolic_sizes_serve_zero_and_one_and_still_broadcast():

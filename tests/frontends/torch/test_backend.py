@@ -183,7 +183,7 @@ def test_freeze_applies_while_inductor_is_set_to_freeze_too():
     layer, x = nn.Linear(7, 5), torch.randn(3, 7)
     with config.patch(freezing=True), recording.recording() as steps:
         assert_same(compiled(layer, freeze=True)(x), layer(x))
-    assert len(steps[0].executable.graph.inputs) == 1
+    assert len(steps[0].executable.input_names) == 1
 
 
 @torch.no_grad()

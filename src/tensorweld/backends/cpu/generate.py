@@ -1,63 +1,100 @@
-"""From a fused graph to the program that the runtime walks."""
+"""From fused steps to native functions, and the frame through which they find their operands."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
 
+from tensorweld.backends.cpu.convention import FRAME_HEAD, NativeKernel, NativeStretch
 from tensorweld.backends.cpu.elements.storage import Operand, Sweep, Traits
 from tensorweld.backends.cpu.grid import Grid
-from tensorweld.backends.cpu.products.constants import Constants, Panels, fits_bfloat16, is_finite
-from tensorweld.backends.cpu.program import HostStep, NativeKernel, NativeStep, Program, SweepCall
+from tensorweld.backends.cpu.loop_ir.code import Function
+from tensorweld.backends.cpu.products.constants import (
+    Dense,
+    Panels,
+    Recipe,
+    fits_bfloat16,
+    is_finite,
+)
 from tensorweld.backends.cpu.schedule import schedule
 from tensorweld.backends.cpu.target import Target
-from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Contract, Load
-from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Size
+from tensorweld.ir.size import Size, evaluate
 from tensorweld.kernel.faults import describe_lookups
+from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.signature import signature
-from tensorweld.kernel.stage import HostCall, Kernel, Step
+from tensorweld.kernel.stage import FusedStep, Kernel
 from tensorweld.kernel.traverse import loads_in
 from tensorweld.kernel.zeros import is_often_zero
+from tensorweld.plan.arena import plan_arena
+
+_Slot: TypeAlias = Tensor | Recipe | Size
+_Calls: TypeAlias = list[tuple[Function, list[_Slot]]]
+
+_NOMINAL_SIZES: dict[str, int] = defaultdict(lambda: 61)
+"""For comparing buffers by size."""
 
 
-def generate(fused: Partition, target: Target, compile_body: Callable[[Graph], Program]) -> Program:
-    constants, buffers = Constants(), buffers_of(fused)
-    scheduled: dict[Hashable, tuple[list[Sweep], Grid, list[Tensor]]] = {}
+class Generator:
+    """Kernels of one structure are scheduled once."""
 
-    def native(kernel: Kernel) -> NativeKernel:
-        structure, tensors = signature(kernel, fused.layouts)
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._scheduled: dict[Hashable, tuple[list[Sweep], Grid, list[Tensor]]] = {}
+        self.functions: dict[Function, None] = {}
+        self.recipes: dict[Recipe, int] = {}
+
+    def kernel(self, kernel: Kernel, layouts: Layouts) -> tuple[_Calls, Grid]:
+        structure, tensors = signature(kernel, layouts)
         traits = _traits_of(kernel)
         key = structure, tuple(x in group for group in traits for x in tensors)
-        if key not in scheduled:
-            scheduled[key] = (*schedule(kernel, fused.layouts, target, traits), tensors)
-        sweeps, grid, first_tensors = scheduled[key]
+        if key not in self._scheduled:
+            self._scheduled[key] = (*schedule(kernel, layouts, self._target, traits), tensors)
+        sweeps, grid, first_tensors = self._scheduled[key]
         own = dict(zip(first_tensors, tensors, strict=True))
 
-        def buffer(x: Operand) -> Tensor | Size:
+        def slot(x: Operand) -> _Slot:
+            if isinstance(x, Panels):
+                return x._replace(source=own[x.source])
             if isinstance(x, Size):
                 return x
-            if isinstance(x, Panels):
-                return constants.packed(x._replace(source=own[x.source]))
             assert isinstance(x, Tensor)
-            x = own[x]
-            if x.value is None:
-                return buffers.get(x, x)
-            return constants.laid_out(x, fused.layouts.order(x))
+            return own[x] if own[x].value is None else Dense(own[x], layouts.order(own[x]))
 
-        calls = (SweepCall(x.function, tuple(map(buffer, x.operands))) for x in sweeps)
-        return NativeKernel(tuple(calls), grid)
+        return [(x.function, list(map(slot, x.operands))) for x in sweeps], grid
 
-    def lower(step: Step) -> NativeStep | HostStep:
-        if not isinstance(step, HostCall):
-            return NativeStep(tuple(map(native, step.kernels)), describe_lookups(step))
-        bodies = {x: compile_body(x) for x in step.node.attrs.values() if isinstance(x, Graph)}
-        return HostStep(step.node, step.inputs, bodies)
+    def stretch(
+        self, steps: Sequence[FusedStep], border: Sequence[Tensor], layouts: Layouts
+    ) -> NativeStretch:
+        by_step = [[self.kernel(kernel, layouts) for kernel in step.kernels] for step in steps]
+        uses = [[x for calls, _ in step for _, xs in calls for x in xs] for step in by_step]
+        operands = dict.fromkeys(x for used in uses for x in used)
+        recipes = [x for x in operands if isinstance(x, Recipe)]
+        sizes = [x for x in operands if isinstance(x, Size)]
+        named: list[_Slot] = [*border, *recipes, *sizes]
+        slots = {x: slot for slot, x in enumerate(named, FRAME_HEAD)}
+        buffers = [[x for x in used if isinstance(x, Tensor) and x not in slots] for used in uses]
+        arena = plan_arena(buffers, lambda size: evaluate(size, _NOMINAL_SIZES))
+        slots |= {x: FRAME_HEAD + len(named) + bay for x, bay in arena.bay_of.items()}
 
-    graph = fused.graph
-    return Program(graph.inputs, graph.outputs, tuple(map(lower, fused.steps)), graph.checks)
+        grids: dict[Grid, int] = {}
+        kernels = []
+        for number, step in enumerate(by_step):
+            for calls, grid in step:
+                self.functions.update(dict.fromkeys(function for function, _ in calls))
+                sweeps = tuple((f.name, tuple(slots[x] for x in xs)) for f, xs in calls)
+                kernels.append(NativeKernel(number, grids.setdefault(grid, len(grids)), sweeps))
+        return NativeStretch(
+            tuple(self.recipes.setdefault(x, len(self.recipes)) for x in recipes),
+            tuple(sizes),
+            arena.bays,
+            tuple(grids),
+            tuple(kernels),
+            tuple(map(describe_lookups, steps)),
+        )
 
 
 def _traits_of(kernel: Kernel) -> Traits:
@@ -77,8 +114,3 @@ def _traits_of(kernel: Kernel) -> Traits:
         ):
             sparse.add(stage.tensor)
     return Traits(narrow, sparse)
-
-
-def buffers_of(fused: Partition) -> dict[Tensor, Tensor]:
-    """For each stored tensor that is an output or a host's operand, the tensor that names it so."""
-    return {source: x for x, source in fused.sources.items()}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple
 
 from tensorweld.backends.cuda.target import WARP, Ceilings, Target, power_of_two
+from tensorweld.concurrency import cached_property
 from tensorweld.ir.element import Axis, Contract, Reduce, Scan, Scatter, Sort, extents, spread_over
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, atoms_of, maximum, product, substitute

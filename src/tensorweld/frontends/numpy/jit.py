@@ -15,8 +15,8 @@ from numpy import ndarray
 from tensorweld.errors import InputError
 from tensorweld.frontends.dlpack import is_foreign
 from tensorweld.frontends.numpy.calls.call import Call, Callee, is_variable, twins_among
+from tensorweld.frontends.numpy.calls.compiled import MOST_ENTRIES, Bound
 from tensorweld.frontends.numpy.calls.compiler import Compiler
-from tensorweld.frontends.numpy.calls.program import MOST_ENTRIES, Bound, declining
 from tensorweld.frontends.numpy.calls.recorder import Recorder
 from tensorweld.frontends.numpy.captures.survey import Wrapper, is_held_weakly
 from tensorweld.frontends.numpy.tracing import tree
@@ -24,9 +24,10 @@ from tensorweld.frontends.numpy.tracing.scalars import plain
 from tensorweld.frontends.numpy.tracing.trace import ACTIVE, Stale
 from tensorweld.ir.graph import Graph
 from tensorweld.options import Options
+from tensorweld.plan.backend import declining
 
 if TYPE_CHECKING:
-    from tensorweld.pipeline import Executable
+    from tensorweld.plan.executable import Executable
     from tensorweld.report import FusionReport, Verification
 
 

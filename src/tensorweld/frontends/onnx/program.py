@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -22,12 +21,15 @@ from tensorweld.frontends.signature import (
 from tensorweld.ir.checks import SizeMismatch
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.interpreter import bind_sizes, enforce_known, named_sizes
+from tensorweld.ir.interpreter import named_sizes
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Shape, Size, Symbol, symbol
 from tensorweld.ops.regions import lowering_blocks
 from tensorweld.options import Options
-from tensorweld.pipeline import Executable, compile_graph
+from tensorweld.pipeline import compile_graph
+from tensorweld.plan.executable import Executable
+from tensorweld.plan.sizes import SizeBinder
+from tensorweld.plan.variants import Variants
 
 MOST_PLANS = 16
 MOST_SPECIALISED_ELEMENTS = 4096
@@ -41,10 +43,21 @@ Feeds: TypeAlias = Mapping[str, Array]
 @dataclass(frozen=True, eq=False)
 class _Plan:
     executable: Executable
-    graph: Graph
     values: Mapping[str, tuple[tuple[int, ...], bytes]]
     """The inputs that it takes for constants."""
     concrete: bool
+
+    def serves(self, feeds: Feeds) -> bool:
+        names = self.executable.input_names
+        if feeds.keys() != set(names):
+            return False
+        if any(_content(feeds[name]) != content for name, content in self.values.items()):
+            return False
+        try:
+            self.executable.first.plan.bind([feeds[name] for name in names])
+        except SizeMismatch:
+            return False
+        return True
 
 
 class OnnxProgram:
@@ -66,9 +79,8 @@ class OnnxProgram:
         self.inputs = tuple(x for x in declared if not self._has_default(x))
         self.overridable = tuple(x for x in declared if self._has_default(x))
         self._hints = checked_hints(hints, self.inputs)
-        self._plans: list[_Plan] = []
+        self._plans: Variants[_Plan] = Variants(MOST_PLANS)
         self._value_plans = 0
-        self._lock = threading.Lock()
 
     def _has_default(self, x: Declared | Spec) -> bool:
         return x.name in self.model.graph.initializers
@@ -108,27 +120,23 @@ class OnnxProgram:
         self, feeds: Feeds, general: Executable | None = None, concrete: bool = False
     ) -> Executable:
         """A plan that fits these inputs. A `concrete` one assumes nothing about their sizes."""
-        shapes = {name: array.shape for name, array in feeds.items()}
-        if general and _serves(_Plan(general, general.graph, {}, False), feeds, shapes):
+        if general and _Plan(general, {}, False).serves(feeds):
             return general
-        with self._lock:
-            fitting = (
-                p for p in self._plans if p.concrete >= concrete and _serves(p, feeds, shapes)
-            )
-            plan = next(fitting, None) or self._make_plan(feeds, shapes, concrete)
-            self._plans = [plan, *(other for other in self._plans if other is not plan)][
-                :MOST_PLANS
-            ]
-        return plan.executable
+        return self._plans.obtain(
+            None,
+            lambda: self._make_plan(feeds, concrete),
+            lambda plan: plan.concrete >= concrete and plan.serves(feeds),
+        ).executable
 
-    def _make_plan(self, feeds: Feeds, actual: Shapes, concrete: bool) -> _Plan:
+    def _make_plan(self, feeds: Feeds, concrete: bool) -> _Plan:
+        actual = {name: array.shape for name, array in feeds.items()}
         mismatch = ""
         attempts = [] if concrete else list(self._relaxations(actual))
         for assumptions in [*attempts, Assumptions(actual, actual, hopeful=False)]:
             is_last = assumptions.shapes is actual
             try:
                 graph, values = self._import_for(assumptions, feeds)
-                _require_fit(graph, actual)
+                SizeBinder(graph.inputs, graph.checks)(actual[x.name] for x in graph.inputs)
             except SizeMismatch as error:
                 mismatch = mismatch or f"{error} "
                 if is_last:
@@ -140,7 +148,7 @@ class OnnxProgram:
                     raise InputError(f"The model cannot take {given}. {mismatch}{error}") from None
             else:
                 self._value_plans += bool(values)
-                return _Plan(compile_graph(graph, self._options), graph, values, is_last)
+                return _Plan(compile_graph(graph, self._options), values, is_last)
         raise AssertionError("the last attempt gives a plan or an error")
 
     def _specs(self, actual: Shapes) -> list[Spec]:
@@ -218,24 +226,6 @@ def _granting(needs: NeedsMore, assumptions: Assumptions, feeds: Feeds) -> Assum
 
 def _content(array: Array) -> tuple[tuple[int, ...], bytes]:
     return array.shape, array.tobytes()
-
-
-def _require_fit(graph: Graph, shapes: Shapes) -> None:
-    sizes: dict[str, int] = {}
-    bind_sizes(graph.inputs, [shapes[x.name] for x in graph.inputs], sizes)
-    enforce_known(graph.checks, sizes)
-
-
-def _serves(plan: _Plan, feeds: Feeds, shapes: Shapes) -> bool:
-    if len(feeds) != len(plan.graph.inputs) or any(x.name not in feeds for x in plan.graph.inputs):
-        return False
-    if any(_content(feeds[name]) != content for name, content in plan.values.items()):
-        return False
-    try:
-        _require_fit(plan.graph, shapes)
-    except SizeMismatch:
-        return False
-    return True
 
 
 def _symbolic(shape: tuple[int | str, ...]) -> Shape:

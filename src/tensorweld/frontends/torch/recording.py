@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorweld.ir.dtype import Array
-from tensorweld.pipeline import Executable
+from tensorweld.plan.executable import Executable
 
 
 class FallbackWarning(UserWarning):

@@ -1,7 +1,6 @@
 """A compiled stretch of a graph, called with torch's tensors."""
 
 import math
-import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,13 +17,16 @@ from tensorweld.frontends.torch.settings import Settings
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant
-from tensorweld.pipeline import Executable, compile_graph
+from tensorweld.pipeline import compile_graph
+from tensorweld.plan.executable import Executable
+from tensorweld.plan.variants import Variants
 
 # For each of torch's workers. Starting one again takes about 0.1 ms, which a shorter call would
 # not win back.
 _SECONDS_WORTH_A_REST = 2.5e-4
 # Weights that have been replaced this often are not really frozen.
 _MOST_REFREEZES = 8
+_MOST_FROZEN_COPIES = 4096
 
 
 class _Border(NamedTuple):
@@ -40,8 +42,7 @@ class Segment:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.options, self.device = replace(settings.options, device=device.type), device
-        self.executables: dict[tuple[int, ...], Executable] = {}
-        self.lock = threading.Lock()
+        self.executables: Variants[Executable] = Variants(_MOST_FROZEN_COPIES)
         self.refreezes = 0
         self.seconds = 0.0
         threads = torch.get_num_threads() if device.type == "cpu" else math.inf
@@ -72,7 +73,9 @@ class Segment:
         frozen = self.frozen if self.refreezes < _MOST_REFREEZES else ()
         # Modules of one class share their compiled code, but not their weights.
         key = tuple([id(tensors[n]) for n in frozen])
-        executable = self.executables.get(key) or self._compile(key, frozen, tensors, readers)
+        executable = self.executables.obtain(
+            key, lambda: self._compile(key, frozen, tensors, readers)
+        )
         arrays = [readers[n](tensors[n]) for n in (self.live if frozen else range(len(tensors)))]
         arrays += carriers
         for value, dtype in zip(numbers[len(self.signs) :], self.scalars, strict=True):
@@ -103,19 +106,16 @@ class Segment:
         tensors: Sequence[torch.Tensor],
         readers: Sequence[Reader],
     ) -> Executable:
-        with self.lock:
-            if key not in self.executables:
-                values = {n: devices.copy_of(readers[n](tensors[n])) for n in frozen}
-                with devices.selecting(self.device):
-                    self.executables[key] = compile_graph(_freeze(self.graph, values), self.options)
-                for n in frozen:
-                    weakref.finalize(tensors[n], _forget, weakref.ref(self), key)
-            return self.executables[key]
+        values = {n: devices.copy_of(readers[n](tensors[n])) for n in frozen}
+        for n in frozen:
+            weakref.finalize(tensors[n], _forget, weakref.ref(self), key)
+        with devices.selecting(self.device):
+            return compile_graph(_freeze(self.graph, values), self.options)
 
 
 def _forget(reference: "weakref.ref[Segment]", key: tuple[int, ...]) -> None:
     """Drop frozen weights with their tensors, whose ids may then be used again."""
-    if (segment := reference()) and segment.executables.pop(key, None):
+    if (segment := reference()) and segment.executables.discard(key):
         segment.refreezes += 1
 
 

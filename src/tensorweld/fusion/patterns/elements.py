@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
-from functools import cached_property
 from typing import Any
 
+from tensorweld.concurrency import cached_property
 from tensorweld.fusion.custom_ops import role_mark
 from tensorweld.fusion.fragments import FusionRole
 from tensorweld.ir.element import Axis, Index, axes_over, broadcast_index, positions

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tensorweld.backends.cpu.convention import FAULT, FAULT_EXTENT, FAULT_INDEX
 from tensorweld.backends.cpu.elements.site import Site
 from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value
-from tensorweld.backends.cpu.program import FAULT, FAULT_EXTENT, FAULT_INDEX
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Lookup
 from tensorweld.ir.size import provably_at_most

@@ -3,8 +3,9 @@
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -22,12 +23,15 @@ os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 32
+_unloading: list[list[Any]] = []
 
 
 @cache
 def host_target() -> Target:
-    features = llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    with _lock:
+        features = llvm.get_host_cpu_features().flatten()
+        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 @cache
@@ -73,8 +77,9 @@ def with_callees(functions: Iterable[Function]) -> list[Function]:
     return list(found)
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker never forgets a library's name and symbols, so each serves for a few of them."""
     return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
 
 
@@ -83,12 +88,26 @@ class Library:
 
     def __init__(self, objects: Mapping[str, bytes]) -> None:
         """Each object defines the function that it is named after."""
-        self.objects = objects
-        builder = llvm.JITLibraryBuilder().add_current_process()
+        builder, number = llvm.JITLibraryBuilder().add_current_process(), next(_library_numbers)
         for name, image in objects.items():
             builder.add_object_img(image).export_symbol(name)
         with _lock:
-            self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+            self._linker = _linker(number // _LIBRARIES_PER_LINKER)
+            tracker = builder.link(self._linker, f"library{number}")
+        self._addresses = {name: int(tracker[name]) for name in objects}
+        weakref.finalize(self, _unload, [tracker, self._linker]).atexit = False
 
     def address(self, name: str) -> int:
-        return int(self._tracker[name])
+        return self._addresses[name]
+
+
+def _unload(tracker_and_linker: list[Any]) -> None:
+    """Any thread may collect a library, and must not wait for one that is compiling."""
+    _unloading.append(tracker_and_linker)
+    if _lock.acquire(blocking=False):
+        try:
+            while _unloading:
+                (spent := _unloading.pop())[0].close()
+                spent.clear()
+        finally:
+            _lock.release()

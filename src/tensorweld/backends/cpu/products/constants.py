@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorweld.backends.cpu.products.microkernel import Tile
 from tensorweld.backends.cpu.target import CACHE_LINE
 from tensorweld.ir.dtype import Array, DType
-from tensorweld.ir.node import Tensor, constant
+from tensorweld.ir.node import Tensor
 from tensorweld.pages import copy_in_pieces, pieces, release_mapped_pages
 
 _HUGE_PAGE = 2 << 20
@@ -30,26 +30,29 @@ class Panels(NamedTuple):
     tile: Tile
 
 
+class Dense(NamedTuple):
+    """A constant with its axes in an order."""
+
+    source: Tensor
+    order: tuple[int, ...]
+
+
+Recipe: TypeAlias = Dense | Panels
+
+
 class Constants:
     """Large arrays are cut from slabs, which NumPy asks the system to back with huge pages."""
 
     def __init__(self) -> None:
-        self._made: dict[Panels | tuple[Tensor, tuple[int, ...]], Tensor] = {}
+        self._made: dict[Recipe, Array] = {}
         self._free: Array = np.empty(0, np.uint8)
         self._given = 0
 
-    def laid_out(self, x: Tensor, order: tuple[int, ...]) -> Tensor:
-        if (x, order) not in self._made:
-            assert x.value is not None
-            array = np.require(x.value.transpose(order), requirements=("C", "A"))
-            self._made[x, order] = constant(array, name=x.name)
-            release_mapped_pages(x.value)
-        return self._made[x, order]
-
-    def packed(self, panels: Panels) -> Tensor:
-        if panels not in self._made:
-            self._made[panels] = constant(self._pack(panels), name=panels.source.name)
-        return self._made[panels]
+    def make(self, recipe: Recipe) -> Array:
+        if recipe not in self._made:
+            made = self._pack(recipe) if isinstance(recipe, Panels) else _in_order(*recipe)
+            self._made[recipe] = made
+        return self._made[recipe]
 
     def _pack(self, panels: Panels) -> Array:
         source, order, (batch, terms, columns), tile = panels
@@ -80,6 +83,13 @@ class Constants:
         array, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         self._given += size
         return array.view(dtype.numpy).reshape(shape)
+
+
+def _in_order(x: Tensor, order: tuple[int, ...]) -> Array:
+    assert x.value is not None
+    array = np.require(x.value.transpose(order), requirements=("C", "A"))
+    release_mapped_pages(x.value)
+    return array
 
 
 def _fill(panels: Array, grouped: Array, tile: Tile) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from tensorweld.backends.cpu.elements.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.elements.storage import Storage, row_pitch
 from tensorweld.backends.cpu.products.constants import Panels
 from tensorweld.backends.cpu.products.microkernel import Tile
+from tensorweld.concurrency import cached_property
 from tensorweld.ir.element import (
     Axis,
     Contract,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from tensorweld.backends.cpu.elements import access, arithmetic, interior
 from tensorweld.backends.cpu.elements.loops import (
@@ -30,6 +29,7 @@ from tensorweld.backends.cpu.elements.storage import Storage
 from tensorweld.backends.cpu.loop_ir.values import INT64, Type, Value
 from tensorweld.backends.cpu.rows import sorting
 from tensorweld.backends.cpu.target import Target
+from tensorweld.concurrency import cached_property
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,

@@ -3,22 +3,23 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tensorweld.backends.cpu.convention import FAULT, FRAME_HEAD
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
-from tensorweld.backends.cpu.loop_ir.llvm import host_target
+from tensorweld.backends.cpu.loop_ir.llvm import Library, host_target
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER, Value
-from tensorweld.backends.cpu.program import FAULT, FRAME_HEAD
 from tensorweld.backends.cpu.runtime import pool as pools
 from tensorweld.backends.cpu.runtime import system, tasks
-from tensorweld.backends.cpu.runtime.objects import compile_objects, link
-from tensorweld.backends.cpu.runtime.words import Words, address_of
+from tensorweld.backends.cpu.runtime.objects import compile_objects
+from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target
-from tensorweld.ir.dtype import DType
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.pages import address_of, map_pages
 
 # A call's table. After its head come the frame's first contents, then the address of each grid's
 # launches, then for each array that it takes: the dtype object, the rank and the shape.
@@ -45,6 +46,21 @@ _C_CONTIGUOUS = 1
 _METH_FASTCALL = 0x80
 
 ALIGNMENT = 64
+
+
+class Frame(NamedTuple):
+    """A call's frame as Python sets it up, with the arrays that it points to."""
+
+    table: Array
+    words: Array
+    taken: Sequence[Array]
+    made: list[Array]
+    bays: list[Array]
+    raise_fault: Callable[[bytes], NoReturn]
+
+    def raise_any_fault(self) -> None:
+        if self.words[FAULT]:
+            self.raise_fault(self.words[:FRAME_HEAD].tobytes())
 
 
 def _walk(target: Target, run_tasks: Function) -> Function:
@@ -187,17 +203,14 @@ class Executor:
         self._run_tasks = tasks.run_tasks(target)
         walk = _walk(target, self._run_tasks)
         enter = _enter(target, walk)
-        library = link(compile_objects([enter]))
+        library = Library(compile_objects([enter]))
 
-        self._pool = np.frombuffer(system.map_pages(pools.POOL_WORDS * 8), np.int64)
+        self._pool = np.frombuffer(map_pages(pools.POOL_WORDS * 8), np.int64)
         self._empty_pool()
         os.register_at_fork(after_in_child=self._empty_pool)
         self.pool_address = address_of(self._pool)
 
-        pointer, number = ctypes.c_void_p, ctypes.c_int64
-        signature = ctypes.PYFUNCTYPE(number, pointer, pointer, number, number)
-        self.walk_address = library.address(walk.name)
-        self.walk: Callable[[int, int, int, int], int] = signature(self.walk_address)
+        self.walk_address, pointer = library.address(walk.name), ctypes.c_void_p
         name = np.frombuffer(b"enter\0", np.uint8)
         method = np.array([address_of(name), library.address(enter.name), _METH_FASTCALL, 0])
         wrap = ctypes.PYFUNCTYPE(ctypes.py_object, pointer, pointer, pointer)
@@ -211,7 +224,8 @@ class Executor:
             target = host_target()
             take_parts = pools.take_parts(target, self._run_tasks)
             functions = pools.worker(target, take_parts), pools.share_out(target, take_parts)
-            _keep_for_ever(library := link(compile_objects(functions)))
+            _keep_for_ever(library := Library(compile_objects(functions)))
+            system.write_core_mask(self._pool[pools.CORE_MASK])
             self._pool[pools.WORKER_FUNCTION] = library.address(functions[0].name)
             self._pool[pools.SHARE_FUNCTION] = library.address(functions[1].name)
 
@@ -219,6 +233,8 @@ class Executor:
         """A forked child has none of the workers. It starts its own when it needs them."""
         self._pool[pools.MAIN_THREAD :] = 0
         self._pool.view(np.uint64)[pools.MAIN_THREAD] = threading.main_thread().ident or 0
+        if self._pool[pools.SHARE_FUNCTION]:
+            system.write_core_mask(self._pool[pools.CORE_MASK])
 
 
 _first: dict[None, Executor] = {}

@@ -1,14 +1,12 @@
 """Machine code for functions: from this process's memo, from the disk cache, or from LLVM."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Iterable
 
 from tensorweld.backends.cpu.loop_ir import llvm
 from tensorweld.backends.cpu.loop_ir.code import Function
 from tensorweld.cache import store as cache
-
-Progress: TypeAlias = Callable[[int, int], None]
+from tensorweld.plan.backend import Progress
 
 _MEMO_ENTRIES = 2048
 _memo: dict[str, bytes] = {}
@@ -42,7 +40,3 @@ def _stored_object(function: Function) -> bytes:
     if (image := entry.read()) is None:
         entry.write(image := llvm.object_code(function, target))
     return image
-
-
-def link(objects: Mapping[str, bytes]) -> llvm.Library:
-    return llvm.Library(objects)

@@ -23,11 +23,12 @@ _LINE = 16
 WORKER_FUNCTION, SHARE_FUNCTION, MAIN_THREAD = range(3)
 HELD, _STARTED, _SERIAL = range(_LINE, _LINE + 3)
 _PARTS_LEFT = 2 * _LINE
-_MAILBOXES = 3 * _LINE
+CORE_MASK = slice(3 * _LINE, 4 * _LINE)
+_MAILBOXES = CORE_MASK.stop
 POOL_WORDS = _MAILBOXES + MOST_THREADS * _LINE
 
 # A mailbox. The caller's is the first.
-_RANGE, _KERNEL, _LAUNCH, _FRAME, _PARTS, _ASLEEP, _BELL, _POOL, _OWNER = range(9)
+_RANGE, _KERNEL, _LAUNCH, _FRAME, _PARTS, _MODE, _ASLEEP, _BELL, _POOL, _OWNER = range(10)
 
 # A range is one word, so that one exchange claims a part: 16 bits each for its front, its back,
 # the number of threads that may help, and the launch's serial number.
@@ -102,6 +103,9 @@ def take_parts(target: Target, run_tasks: Function) -> Function:
                 kernel, launch, frame = map(mailbox.pointer, (_KERNEL, _LAUNCH, _FRAME))
                 tasks, parts = Words(launch).number(TASKS), mailbox.number(_PARTS)
                 first, end = part * tasks // parts, (part + 1) * tasks // parts
+                mode = mailbox.number(_MODE)
+                with code.when((thread > 0) & mode.differs(system.arithmetic_mode(code))):
+                    system.set_arithmetic_mode(code, mode)
                 code.call(run_tasks, kernel, launch, frame, watch, thread, first, end)
                 done.set(done.get() + 1)
         count = done.get()
@@ -119,6 +123,7 @@ def worker(target: Target, take_parts: Function) -> Function:
     code = Code(target, (POINTER,), POINTER)
     mailbox = Words(code.parameters[0])
     pool, thread = mailbox.follow(_POOL), mailbox.number(_OWNER)
+    system.use_cores(code, pool.address(CORE_MASK.start), _LINE)
     seen = code.variable(0)
     with code.forever():
         _wait(code, pool, mailbox, lambda: (mailbox.observe(_RANGE) >> _CREW).differs(seen.get()))
@@ -137,7 +142,7 @@ def share_out(target: Target, take_parts: Function) -> Function:
     tasks = launch.number(TASKS)
     crew = _muster(code, pool, code.minimum(launch.number(THREADS), tasks))
     parts = code.minimum(tasks, crew * _PARTS_PER_THREAD)
-    serial = pool.number(_SERIAL) + 1
+    serial, mode = pool.number(_SERIAL) + 1, system.arithmetic_mode(code)
     pool.set(_SERIAL, serial)
     pool.publish(_PARTS_LEFT, parts)
     with code.loop(0, crew) as thread:
@@ -145,6 +150,7 @@ def share_out(target: Target, take_parts: Function) -> Function:
         for field, job in ((_KERNEL, kernel), (_LAUNCH, launch), (_FRAME, frame)):
             mailbox.set(field, job.start)
         mailbox.set(_PARTS, parts)
+        mailbox.set(_MODE, mode)
         front, back = thread * parts // crew, (thread + 1) * parts // crew
         mailbox.publish(_RANGE, front | back << _BACK | crew << _CREW | serial << _STAMP)
     code.fence()

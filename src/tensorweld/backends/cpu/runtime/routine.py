@@ -5,28 +5,26 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tensorweld.backends.cpu.convention import FRAME_HEAD, NativeStretch
 from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.loop_ir.llvm import Library
-from tensorweld.backends.cpu.program import FAULT, FRAME_HEAD
-from tensorweld.backends.cpu.runtime import executor, guards, memory, system, tasks
-from tensorweld.backends.cpu.runtime.words import address_of
+from tensorweld.backends.cpu.runtime import executor, memory, system, tasks, trips
 from tensorweld.errors import InputError
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.size import Size, evaluate, evaluate_shape, symbols_of
 from tensorweld.kernel.faults import bad_index
 from tensorweld.limits import check_call_memory
-from tensorweld.plan.layout import Stretch
+from tensorweld.pages import address_of
+from tensorweld.plan.backend import Entry, Routine, Sizes, Stretch
+from tensorweld.plan.plan import SHAPES_KEPT
 
-Entry: TypeAlias = Callable[..., list[Array] | None]
-"""Runs on exactly the arrays that it expects (dtypes, shapes, C order), or else gives None."""
-
-_BINDINGS_KEPT = 64
 _STAGGER = 5 * executor.ALIGNMENT
 """Between bays, so that buffers of round sizes do not fall on the same sets of the cache."""
 _BYTE = np.dtype(np.uint8)
@@ -39,6 +37,7 @@ class Binding(NamedTuple):
     table: Array
     made_shapes: list[tuple[int, ...]]
     bay_bytes: list[int]
+    """Of the bays, then of each grid's scratch."""
     raise_fault: Callable[[bytes], NoReturn]
 
 
@@ -48,15 +47,17 @@ class _Launches(NamedTuple):
     records: Array
 
 
-class Routine:
-    def __init__(self, stretch: Stretch, library: Library, threads: int) -> None:
-        self.stretch = stretch
-        self.guarded = guards.GUARDING.get()
-        binder = _Binder(stretch, library, threads, self.guarded)
-        self._constants, self._symbols = binder.constants, binder.symbols
-        self._bind = lru_cache(_BINDINGS_KEPT)(binder.bind)
+class NativeRoutine(Routine):
+    def __init__(
+        self, stretch: Stretch, library: Library, constants: Sequence[Array], threads: int
+    ) -> None:
+        self._stretch = stretch
+        self._constants = [constants[number] for number in stretch.code.constants]
+        binder = _Binder(stretch, library, self._constants, threads)
+        self._symbols, self._bind = binder.symbols, lru_cache(SHAPES_KEPT)(binder.bind)
+        weakref.finalize(self, memory.release_idle)
 
-    def bind(self, sizes: Mapping[str, int]) -> Binding:
+    def bind(self, sizes: Sizes) -> Binding:
         try:
             return self._bind(*[sizes[name] for name in self._symbols])
         except OverflowError:
@@ -64,59 +65,47 @@ class Routine:
                 f"With the sizes {dict(sizes)}, an offset overflows 64 bits."
             ) from None
 
-    def run(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
-        if self.guarded:
-            return self.run_stepwise(arrays, sizes, lambda: None, lambda buffers, sizes: None)
+    def entry(self, sizes: Sizes) -> Entry:
+        return self.bind(sizes).entry
+
+    def run(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
         entry = self.bind(sizes).entry
         made = entry(*arrays)
         if made is None:
-            made = entry(*self._conforming(arrays))
+            made = entry(*self.conforming(arrays))
         assert made is not None, "the arrays' shapes were checked"
         return made
 
-    def _conforming(self, arrays: Sequence[Array]) -> Iterator[Array]:
-        for array, (_, type) in zip(arrays, self.stretch.taken, strict=True):
+    def conforming(self, arrays: Sequence[Array]) -> Iterator[Array]:
+        for array, type in zip(arrays, self._stretch.taken, strict=True):
             # The view is for dtypes that are equal without being the same object.
             yield np.asarray(array, type.dtype.numpy, order="C").view(type.dtype.numpy)
 
+    def repeat(
+        self, count: int, carried: int, operands: Sequence[Array], sizes: Sizes
+    ) -> list[Array] | None:
+        binding = self.bind(sizes)
+        keeps_shapes = binding.made_shapes[1 : 1 + carried] == [x.shape for x in operands[:carried]]
+        if count < trips.FEWEST_TRIPS or not keeps_shapes:
+            return None
+        first_state = [np.array(x, order="C") for x in operands[:carried]]  # Trips write over it.
+        taken = self.conforming([np.zeros((), np.int64), *first_state, *operands[carried:]])
+        return trips.run_trips(self.new_frame(list(taken), sizes, _aligned_bytes), count, carried)
+
     def new_frame(
-        self, arrays: Sequence[Array], sizes: Mapping[str, int]
-    ) -> tuple[Array, list[Any]]:
-        """A frame for Python to walk with, and what is in its slots, which must outlive it."""
-        binding, stretch = self.bind(sizes), self.stretch
-        allocate = guards.guarded_bytes if self.guarded else _aligned_bytes
-        taken = list(self._conforming(arrays))
-        taken = list(map(guards.guarded_copy, taken)) if self.guarded else taken
+        self, taken: Sequence[Array], sizes: Sizes, allocate: Callable[[int], Array]
+    ) -> executor.Frame:
+        """For a caller that walks the kernels itself. Each buffer is allocated on its own."""
+        binding, stretch = self.bind(sizes), self._stretch
         made = [
             allocate(math.prod(shape) * type.dtype.itemsize).view(type.dtype.numpy).reshape(shape)
-            for shape, (_, type) in zip(binding.made_shapes, stretch.made, strict=True)
+            for shape, type in zip(binding.made_shapes, stretch.made, strict=True)
         ]
-        values = [evaluate(size, sizes) for size in stretch.sizes]
-        bays = map(allocate, binding.bay_bytes)
-        slots: list[Any] = [*[0] * FRAME_HEAD, *taken, *made, *self._constants, *values, *bays]
-        return np.array(
-            [x if isinstance(x, int) else address_of(x) for x in slots], np.int64
-        ), slots
-
-    def run_stepwise(
-        self,
-        arrays: Sequence[Array],
-        sizes: Mapping[str, int],
-        before_step: Callable[[], None],
-        after_step: Callable[[Sequence[Any], Mapping[str, int]], None],
-    ) -> list[Array]:
-        """Come back to Python around each step. `after_step` gets what is in the frame's slots."""
-        binding, stretch = self.bind(sizes), self.stretch
-        frame, slots = self.new_frame(arrays, sizes)
-        walk = partial(executor.executor().walk, address_of(binding.table), address_of(frame))
-        counts = np.bincount([k.step for k in stretch.kernels], minlength=len(stretch.lookups))
-        for ends in itertools.pairwise([0, *counts.cumsum().tolist()]):
-            before_step()
-            walk(*ends)
-            if frame[FAULT]:
-                binding.raise_fault(frame[:FRAME_HEAD].tobytes())
-            after_step(slots, sizes)
-        return slots[FRAME_HEAD + len(stretch.taken) :][: len(stretch.made)]
+        bays = list(map(allocate, binding.bay_bytes))
+        words = [*[0] * FRAME_HEAD, *map(address_of, [*taken, *made, *self._constants])]
+        words += [*evaluate_shape(stretch.code.sizes, sizes), *map(address_of, bays)]
+        frame = np.array(words, np.int64)
+        return executor.Frame(binding.table, frame, taken, made, bays, binding.raise_fault)
 
 
 def _aligned_bytes(count: int) -> Array:
@@ -129,33 +118,34 @@ class _Binder:
     """Makes a call's table. Decoding brings new sizes at every call, so the work for that grows
     with the number of distinct sizes and grids, never with the number of steps."""
 
-    def __init__(self, stretch: Stretch, library: Library, threads: int, guarded: bool) -> None:
-        self._stretch, self._guarded = stretch, guarded
-        self.constants = [guards.guarded_copy(x) if guarded else x for x in stretch.constants]
-        assert all(x.flags.c_contiguous for x in self.constants)
+    def __init__(
+        self, stretch: Stretch, library: Library, constants: Sequence[Array], threads: int
+    ) -> None:
+        self._code: NativeStretch = stretch.code
+        code, types = self._code, [*stretch.taken, *stretch.made]
+        assert all(x.flags.c_contiguous for x in constants)
 
-        types = [type for _, type in (*stretch.taken, *stretch.made)]
         self._types = list(dict.fromkeys(types))
         type_numbers = list(map({type: n for n, type in enumerate(self._types)}.get, types))
         self._taken_types: list[Any] = type_numbers[: len(stretch.taken)]
         self._made_types: list[Any] = type_numbers[len(stretch.taken) :]
-        self._grids = [_GridBinder(grid, threads) for grid in stretch.grids]
+        self._grids = [_GridBinder(grid, threads) for grid in code.grids]
         sizes: list[Size] = [size for type in self._types for size in type.shape]
-        sizes += [*stretch.sizes, *itertools.chain(*stretch.bays)]
-        sizes += [size for step in stretch.lookups for size, _ in step]
+        sizes += [*code.sizes, *itertools.chain(*code.bays)]
+        sizes += [size for step in code.lookups for size, _ in step]
         names = [*symbols_of(*sizes), *(name for grid in self._grids for name in grid.symbols)]
         self.symbols = list(dict.fromkeys(names))
 
-        front = [0] * (FRAME_HEAD + len(types)) + list(map(address_of, self.constants))
-        first_bay = len(front) + len(stretch.sizes)
-        first_scratch = first_bay + len(stretch.bays)
-        self._frame_words = first_scratch + (len(stretch.grids) if guarded else 1)
+        front = [0] * (FRAME_HEAD + len(types)) + list(map(address_of, constants))
+        first_bay = len(front) + len(code.sizes)
+        first_scratch = first_bay + len(code.bays)
+        self._frame_words = first_scratch + len(code.grids)
         kernels, *tables = self._kernel_tables(library, first_scratch)
         head = {
             executor.POOL: executor.executor().pool_address,
             executor.KERNELS: address_of(kernels),
-            executor.KERNEL_COUNT: len(stretch.kernels),
-            executor.GRID_COUNT: len(stretch.grids),
+            executor.KERNEL_COUNT: len(code.kernels),
+            executor.GRID_COUNT: len(code.grids),
             executor.TAKEN_COUNT: len(stretch.taken),
             executor.MADE_COUNT: len(stretch.made),
             executor.FIRST_BAY: first_bay,
@@ -164,10 +154,10 @@ class _Binder:
             executor.NONE: id(None),
         }
         self._fixed = np.array([head[n] for n in range(executor.TABLE_HEAD)] + front, np.int64)
-        self._addressed = library, kernels, tables, self.constants
+        self._addressed = library, kernels, tables, constants
 
     def _kernel_tables(self, library: Library, first_scratch: int) -> tuple[Array, ...]:
-        kernels = self._stretch.kernels
+        kernels = self._code.kernels
         calls = [call for kernel in kernels for call in kernel.sweeps]
         slots = np.array([slot for _, operands in calls for slot in operands], np.int32)
         starts = itertools.accumulate((4 * len(x) for _, x in calls), initial=address_of(slots))
@@ -176,29 +166,27 @@ class _Binder:
         starts = itertools.accumulate(
             (16 * len(kernel.sweeps) for kernel in kernels), initial=address_of(sweeps)
         )
-        records = [
-            (kernel.grid, first_scratch + kernel.grid * self._guarded, at)
-            for kernel, at in zip(kernels, starts, strict=False)
-        ]
+        pairs = zip(kernels, starts, strict=False)
+        records = [(kernel.grid, first_scratch + kernel.grid, at) for kernel, at in pairs]
         return np.array(records, np.int64), sweeps, slots
 
     def bind(self, *values: int) -> Binding:
-        stretch, sizes = self._stretch, dict(zip(self.symbols, values, strict=True))
+        code, sizes = self._code, dict(zip(self.symbols, values, strict=True))
         arrays = [(evaluate_shape(t.shape, sizes), t.dtype.numpy) for t in self._types]
-        bay_bytes = [max(evaluate_shape(bay, sizes)) for bay in stretch.bays]
+        bay_bytes = [max(evaluate_shape(bay, sizes)) for bay in code.bays]
         nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays]
         made_bytes = sum([nbytes[n] for n in self._made_types])
         check_call_memory(made_bytes + sum(bay_bytes), system.usable_memory())
 
         grids = [grid.launches(*[sizes[name] for name in grid.symbols]) for grid in self._grids]
         scratch = [grid.scratch_bytes for grid in grids]
-        bay_bytes += scratch if self._guarded else [max(scratch, default=0)]
-        *offsets, workspace = itertools.accumulate(
-            map(_spaced, [self._frame_words * 8, *bay_bytes])
+        *offsets, scratch_offset, workspace = itertools.accumulate(
+            map(_spaced, [self._frame_words * 8, *bay_bytes, max(scratch, default=0)])
         )
         check_call_memory(made_bytes + workspace, system.usable_memory())
 
-        words = [*evaluate_shape(stretch.sizes, sizes), *offsets, *[g.address for g in grids]]
+        words = [*evaluate_shape(code.sizes, sizes), *offsets, *[scratch_offset] * len(grids)]
+        words += [grid.address for grid in grids]
         expected = [(id(dtype), len(shape), *shape) for shape, dtype in arrays]
         words += itertools.chain(*[expected[n] for n in self._taken_types])
         table = np.concatenate([self._fixed, np.array(words, np.int64)])
@@ -206,12 +194,11 @@ class _Binder:
         by_type = [memory.request(*array) for array in arrays]
         requests = [by_type[n] for n in self._made_types]
         requests.append(memory.request((workspace,), _BYTE, brief=True))
-        raise_fault = partial(_raise_fault, stretch, sizes)
+        raise_fault = partial(_raise_fault, code, sizes)
         state = table, tuple(requests), raise_fault, grids, self._addressed
+        made_shapes = [arrays[n][0] for n in self._made_types]
         entry = partial(executor.executor().enter, state)
-        return Binding(
-            entry, table, [arrays[n][0] for n in self._made_types], bay_bytes, raise_fault
-        )
+        return Binding(entry, table, made_shapes, bay_bytes + scratch, raise_fault)
 
 
 def _spaced(nbytes: int) -> int:
@@ -234,7 +221,7 @@ def _launches(grid: Grid, threads: int, symbols: Sequence[str], *values: int) ->
     return _Launches(address_of(records), scratch_bytes, records)
 
 
-def _raise_fault(stretch: Stretch, sizes: Mapping[str, int], frame_head: bytes) -> NoReturn:
+def _raise_fault(code: NativeStretch, sizes: Sizes, frame_head: bytes) -> NoReturn:
     kernel, index, extent = struct.unpack("3q", frame_head)
-    lookups = stretch.lookups[stretch.kernels[kernel - 1].step]
+    lookups = code.lookups[code.kernels[kernel - 1].step]
     raise bad_index(lookups, lambda size: evaluate(size, sizes), index, extent)

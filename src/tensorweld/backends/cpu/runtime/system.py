@@ -1,9 +1,11 @@
 """Everything that the runtime asks of the operating system, from Python and from native code."""
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import os
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -14,23 +16,15 @@ import numpy as np
 
 from tensorweld.backends.cpu.loop_ir.code import Code
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER, Value
-from tensorweld.backends.cpu.runtime.words import address_of
-from tensorweld.errors import InputError
-from tensorweld.ir.dtype import Array
-from tensorweld.limits import OutOfMemory
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.options import setting
 
-HUGE_PAGE = 2 << 20
 # Identifiers of the monotonic clock, and of a coarse one that costs a few nanoseconds to read.
 _FINE_CLOCK, _COARSE_CLOCK = (4, 5) if sys.platform == "darwin" else (1, 6)
+_PINNING_SETTINGS = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_STICKY_FLAGS = 0x3F
+"""The bits of x86's control word that only record what has happened."""
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
-
-def setting(name: str, least: int) -> int | None:
-    """A whole number from the environment."""
-    text = os.environ.get(name, "").strip()
-    if text and not (text.isdecimal() and int(text) >= least):
-        raise InputError(f"{name} must be a whole number from {least} up, not {text!r}.")
-    return int(text) if text else None
 
 
 def default_threads() -> int:
@@ -54,10 +48,28 @@ def _cgroup_settings(controller: str, *names: str) -> Iterator[list[int]]:
                     yield [int(x) for name in names for x in (folder / name).read_text().split()]
 
 
+def _cores_before_pinning() -> frozenset[int]:
+    """With OMP_PROC_BIND and the like, loading OpenMP pins the main thread to its first place."""
+    if sys.platform != "linux" or os.environ.keys().isdisjoint(_PINNING_SETTINGS):
+        return frozenset()
+    mapped = re.findall(r"/.*/lib[gi]?omp[^/\n]*$", Path("/proc/self/maps").read_text(), re.M)
+    for path in dict.fromkeys(mapped):
+        with contextlib.suppress(OSError, AttributeError):
+            openmp, places = ctypes.CDLL(path, os.RTLD_NOLOAD), []
+            for place in range(openmp.omp_get_num_places()):
+                cores = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+                openmp.omp_get_place_proc_ids(place, cores)
+                places.append(set(cores))
+            if places and os.sched_getaffinity(0) == places[0]:
+                return frozenset().union(*places)
+    return frozenset()
+
+
 @cache
 def _usable_cores() -> int:
     """loky counts these too, but takes 35 ms to load and sees only the outermost cgroup."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = max(cores, len(_cores_before_pinning()))
     quotas = [*_cgroup_settings("", "cpu.max")]
     quotas += _cgroup_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     return min([cores, *(-(-quota // period) for quota, period in quotas if quota > 0)])
@@ -77,31 +89,6 @@ def usable_memory() -> int:
     return min(bounds)
 
 
-def map_pages(nbytes: int, whole_pages: bool = True) -> mmap.mmap:
-    """Zeroed memory of this process alone, on huge pages where there are any."""
-    huge = nbytes >= HUGE_PAGE
-    length = -(-nbytes // HUGE_PAGE) * HUGE_PAGE if huge else max(nbytes, 1)
-    try:
-        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise OutOfMemory(f"Unable to allocate {nbytes:,} bytes.") from error
-    if huge and sys.platform == "linux":
-        advised = length if whole_pages else nbytes - nbytes % HUGE_PAGE
-        with contextlib.suppress(OSError):  # The kernel may have been built without them.
-            pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
-    return pages
-
-
-def aligned_bytes(count: int, alignment: int) -> Array:
-    """An array that its views have for their base, so a weak reference to it lasts as they do."""
-    if count >= HUGE_PAGE:
-        return np.ndarray(count, np.uint8, map_pages(count, whole_pages=False))
-    memory = bytearray(count + alignment)
-    return np.ndarray(
-        count, np.uint8, memory, -address_of(np.frombuffer(memory, np.uint8)) % alignment
-    )
-
-
 def nanoseconds(code: Code, coarse: bool = False) -> Value:
     time = code.allocate(INT64, 2)
     clock = code.constant(_COARSE_CLOCK if coarse else _FINE_CLOCK, INT32)
@@ -115,6 +102,34 @@ def pause(code: Code) -> None:
         code.call("llvm.x86.sse2.pause")
     else:
         code.call("llvm.aarch64.hint", code.constant(1, INT32))
+
+
+def arithmetic_mode(code: Code) -> Value:
+    """How this thread rounds, and whether it flushes denormals."""
+    if not code.target.is_x86:
+        return code.call_for(INT64, "llvm.aarch64.get.fpcr")
+    code.call("llvm.x86.sse.stmxcsr", word := code.allocate(INT32))
+    return code.load(word, INT32).to(DType.INT64) & ~_STICKY_FLAGS
+
+
+def set_arithmetic_mode(code: Code, mode: Value) -> None:
+    if not code.target.is_x86:
+        return code.call("llvm.aarch64.set.fpcr", mode)
+    code.store(word := code.allocate(INT32), mode.to(DType.INT32))
+    return code.call("llvm.x86.sse.ldmxcsr", word)
+
+
+def write_core_mask(words: Array) -> None:
+    """For `use_cores`. It stays empty unless OpenMP has pinned this thread."""
+    for core in _cores_before_pinning():
+        if core < 64 * len(words):
+            words.view(np.uint8)[core // 8] |= 1 << core % 8
+
+
+def use_cores(code: Code, mask: Value, words: int) -> None:
+    """A new thread inherits its maker's cores. The system refuses an empty mask."""
+    if sys.platform == "linux":
+        code.call_for(INT32, "sched_setaffinity", code.constant(0, INT32), 8 * words, mask)
 
 
 def start_thread(code: Code, function: Value, argument: Value) -> Value:

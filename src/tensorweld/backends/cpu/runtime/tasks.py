@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorweld.backends.cpu.convention import FAULT
 from tensorweld.backends.cpu.grid import Launch
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER
-from tensorweld.backends.cpu.program import FAULT
 from tensorweld.backends.cpu.runtime import system
 from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target

@@ -3,21 +3,21 @@
 import ctypes
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
+from tensorweld.backends.cpu.convention import FAULT, FRAME_HEAD
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.llvm import Library, host_target
 from tensorweld.backends.cpu.loop_ir.values import BOOL, INT32, INT64, POINTER
-from tensorweld.backends.cpu.program import FAULT, FRAME_HEAD
 from tensorweld.backends.cpu.runtime import executor
-from tensorweld.backends.cpu.runtime.objects import compile_objects, link
-from tensorweld.backends.cpu.runtime.routine import Routine
-from tensorweld.backends.cpu.runtime.words import Words, address_of
+from tensorweld.backends.cpu.runtime.objects import compile_objects
+from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import Array
+from tensorweld.pages import address_of
 
 FEWEST_TRIPS = 8
 """That repay setting up a frame in Python."""
@@ -61,41 +61,31 @@ def _repeat(target: Target) -> Function:
 def _linked() -> tuple[Callable[..., int], Library]:
     """The code lasts as long as its library."""
     function = _repeat(host_target())
-    library = link(compile_objects([function]))
+    library = Library(compile_objects([function]))
     signature = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 7)
     return signature(library.address(function.name)), library
 
 
-def run_trips(
-    body: Routine, sizes: Mapping[str, int], trips: int, carried: int, operands: Sequence[Array]
-) -> list[Array]:
-    """The last state and the stacked rows, after one trip or more.
-
-    `body` must make the loop's results and nothing else, in order.
-    """
+def run_trips(frame: executor.Frame, count: int, carried: int) -> list[Array]:
+    """The last state and the stacked rows, after one trip or more of the frame's stretch."""
     repeat, _library = _linked()
-    binding, number = body.bind(sizes), np.zeros((), np.int64)
-    first_state = [np.array(x, order="C") for x in operands[:carried]]  # Trips write over it.
-    frame, slots = body.new_frame([number, *first_state, *operands[carried:]], sizes)
-    first_made = FRAME_HEAD + 1 + len(operands)
-    going, *made = slots[first_made : first_made + len(body.stretch.made)]
-    rows, first_row = made[carried:], first_made + 1 + carried
+    (number, *others), (going, *made) = frame.taken, frame.made
+    rows, first_row = made[carried:], FRAME_HEAD + len(frame.taken) + 1 + carried
     row_bytes = np.array([row.nbytes for row in rows], np.int64)
-    most = math.ceil(_BATCH_BYTES / total) if (total := int(row_bytes.sum())) else trips
-    fixed = executor.executor().walk_address, address_of(binding.table), address_of(frame)
+    most = math.ceil(_BATCH_BYTES / total) if (total := int(row_bytes.sum())) else count
+    fixed = executor.executor().walk_address, address_of(frame.table), address_of(frame.words)
 
     batches: list[list[Array]] = []
     for start in itertools.count(0, most):
-        end = min(start + most, trips)
+        end = min(start + most, count)
         # Empty rows take no room, however many trips are allowed, and are counted at the end.
         stacks = [np.empty((end - start if row.size else 0, *row.shape), row.dtype) for row in rows]
-        frame[first_row : first_row + len(rows)] = list(map(address_of, stacks))
+        frame.words[first_row : first_row + len(rows)] = list(map(address_of, stacks))
         repeat(*fixed, end, carried, address_of(row_bytes))  # Sets `number` and `going`.
-        if frame[FAULT]:
-            binding.raise_fault(frame[:FRAME_HEAD].tobytes())
+        frame.raise_any_fault()
         batches.append([stack[: int(number) - start] for stack in stacks])
-        if end == trips or not going:
+        if end == count or not going:
             break
-    state = made[:carried] if number % 2 else slots[FRAME_HEAD + 1 :][:carried]
+    state = (made if number % 2 else others)[:carried]
     stacked = map(np.concatenate, zip(*batches, strict=True))
     return state + [x.reshape(int(number), *x.shape[1:]) for x in stacked]

@@ -3,11 +3,7 @@
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER, Number, Value
-from tensorweld.ir.dtype import Array, DType
-
-
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+from tensorweld.ir.dtype import DType
 
 
 class Words(NamedTuple):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import ctypes
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +24,7 @@ from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, evaluate
 from tensorweld.kernel.faults import bad_index, describe_lookups
 from tensorweld.kernel.stage import FusedStep, Kernel
+from tensorweld.plan.arena import plan_arena
 
 Evaluator: TypeAlias = Callable[[Size], int]
 
@@ -100,7 +101,7 @@ class Workshop:
         raise UnsupportedError("A kernel needs more shared memory than this GPU has.")
 
 
-class Stretch:
+class Launches:
     """Steps at one set of sizes. `border` are the tensors whose buffers each call brings."""
 
     def __init__(
@@ -131,7 +132,7 @@ class Stretch:
         self._frame = (ctypes.c_int64 * len(slots))()
         self._faults = [key for key in slots if isinstance(key, tuple)]
         self._fault_words = self._device.shared_words(len(self._faults))
-        scratch = []
+        scratch: list[Tensor] = []
         for key, slot in list(slots.items())[len(border) :]:
             if isinstance(key, tuple):
                 self._frame[slot] = self._fault_words[self._faults.index(key)].data_ptr()
@@ -140,8 +141,16 @@ class Stretch:
             elif key.value is not None:
                 self._frame[slot] = workshop.constant(key).data_ptr()
             else:
-                scratch.append((slot, value_of(key.nbytes)))
-        self._bays, self._arena_bytes = _plan_arena(scratch, self._readers)
+                scratch.append(key)
+        uses: list[list[Tensor]] = [[] for _ in launches]
+        for x in scratch:
+            for number in self._readers[slots[x]]:
+                uses[number].append(x)
+        arena = plan_arena(uses, value_of)
+        room = (max(map(value_of, bay)) for bay in arena.bays)
+        offsets = list(itertools.accumulate((n + -n % _BAY_ALIGNMENT for n in room), initial=0))
+        self._bays = {slots[x]: offsets[bay] for x, bay in arena.bay_of.items()}
+        self._arena_bytes = max(offsets[-1], 1)
         self._addresses = [0] * len(border)
         self._arena_address = 0
         self._send = self._device.sender(jobs, self._frame, awaited=checked)
@@ -178,22 +187,3 @@ class Stretch:
                 self._frame[slot] = arena + offset
                 yield from self._readers[slot]
         self._addresses, self._arena_address = addresses, arena
-
-
-def _plan_arena(
-    buffers: Sequence[tuple[int, int]], users: Mapping[int, Sequence[int]]
-) -> tuple[dict[int, int], int]:
-    """Each slot's offset, in the first gap that is free while it is in use, and the total."""
-    offsets, total = {}, 1
-    live: list[tuple[int, int, int]] = []
-    for slot, size in buffers:
-        live = [taken for taken in live if taken[2] >= users[slot][0]]
-        start = 0
-        for begin, end, _ in live:
-            if begin - start >= size:
-                break
-            start = end
-        end = start + size + -size % _BAY_ALIGNMENT
-        bisect.insort(live, (start, end, users[slot][-1]))
-        offsets[slot], total = start, max(total, end)
-    return offsets, total

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tensorweld.concurrency import cached_property
 from tensorweld.errors import InputError
 from tensorweld.frontends import dlpack
 from tensorweld.frontends.numpy.captures.survey import Root, Survey

@@ -1,32 +1,32 @@
 """The compilations of one function: finding the one for a call, and saying why there is none."""
 
-import threading
 import warnings
 from typing import Any
 
 from tensorweld.frontends.numpy.calls.call import Call, kind_of
-from tensorweld.frontends.numpy.calls.program import MOST_ENTRIES, Bound, Family
+from tensorweld.frontends.numpy.calls.compiled import MOST_ENTRIES, Bound, CompiledRecording, record
 from tensorweld.frontends.numpy.captures.survey import Survey
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.location import unsupported
 from tensorweld.frontends.numpy.tracing.trace import Stale
 from tensorweld.frontends.numpy.tracing.tracer import Tracer
 from tensorweld.options import Options
+from tensorweld.pipeline import compile_graph
+from tensorweld.plan.variants import Variants
 
 _WARN_AFTER = 32
 
 
 class Compiler:
-    """Lookups take no lock. Only one thread at a time traces and compiles."""
+    """Only one thread at a time traces and compiles."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.reasons: list[str] = []
         self.attributes: set[str] = set()
         self.restless: set[str] = set()
-        self._lock = threading.RLock()
         self._last: tuple[dict[str, Any], dict[str, object]] = {}, {}
-        self._families: dict[object, Family] = {}
+        self._variants: Variants[CompiledRecording] = Variants(MOST_ENTRIES)
         self._contexts: dict[object, object] = {}
         """A token for each key of a survey. What a trace's own side effects change shares one."""
 
@@ -34,34 +34,50 @@ class Compiler:
         return call.form, tuple([self._contexts.get(key) for key in call.survey.keys])
 
     def find(self, call: Call) -> tuple[Bound, list[Any], Call]:
-        """A program, its tape's slots, and the call as it was taken apart for that program."""
-        if family := self._families.get(self._key(call)):
-            try:
-                return *family.find(call), call
-            except Stale:
-                pass
-        with self._lock:
+        """A compilation, its tape's slots, and the call as it was taken apart for that one."""
+        if found := self._search(call, []):
+            return *found, call
+        with self._variants.making():
             return self._compile(call)
 
+    def _search(self, call: Call, misfits: list[str]) -> tuple[Bound, list[Any]] | None:
+        found = []
+
+        def fits(variant: CompiledRecording) -> bool:
+            try:
+                found.append(variant.serve(call))
+            except Stale as stale:
+                misfits.append(str(stale))
+            return bool(found)
+
+        return found[0] if self._variants.find(self._key(call), fits) else None
+
     def _compile(self, call: Call) -> tuple[Bound, list[Any], Call]:
-        if len(self._families) >= MOST_ENTRIES or len(self._contexts) >= MOST_ENTRIES:
-            self._families, self._contexts = {}, {}
+        if len(self._contexts) >= MOST_ENTRIES:
+            self._contexts = {}
         settings, kinds = self._last
         changed = [k for k, v in call.survey.settings.items() if settings.get(k, v) != v]
         self.restless.update(changed)
         call = Call(call.callee, call.args, call.kwargs)
         tokens = [self._contexts.setdefault(key, object()) for key in call.survey.keys]
-        family = self._families.setdefault(self._key(call), Family())
+        misfits: list[str] = []
+        if found := self._search(call, misfits):  # Another thread may have compiled it by now.
+            return *found, call
+        reason = misfits[0] if misfits else _difference(call, changed, kinds)
+        history = [variant.recorded_at for variant in self._variants.under(self._key(call))]
+        recording = record(call, history, self.options.policy)
+        executable = compile_graph(recording.graph, self.options)
+        executable.on_retuning = self.reasons.append
+        variant = CompiledRecording(recording, executable, call)
         try:
-            return *family.find(call), call  # Another thread may have compiled it by now.
-        except Stale as stale:
-            reason = str(stale) or _difference(call, changed, kinds)
-        found = family.add(call, self.options)
+            found = variant.serve(call)
+        except Stale:  # Only the function itself can have changed a value since it was traced.
+            raise unsupported(hints.write_to("a captured array"), call.callee.origin) from None
 
         after = call.surveyed()
         if effect := _lasting_effect(call.survey, after):
-            del self._families[self._key(call)]
             raise unsupported(effect, call.callee.origin)
+        self._variants.add(self._key(call), variant)
         if after.labels == call.survey.labels:
             for key, token in zip(after.keys, tokens, strict=True):
                 self._contexts.setdefault(key, token)

@@ -1,6 +1,5 @@
 """The table from NumPy's functions to ours, and the protocols that lead into it."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorweld.concurrency import ProcessLock
 from tensorweld.errors import ModelError
 from tensorweld.frontends.numpy.tracing.location import invalid, user_line
 from tensorweld.frontends.numpy.tracing.trace import Trace, escaped
@@ -22,7 +22,7 @@ _FAMILIES = (
 )
 """The modules that fill the table, the most used first. Each loads, with its imports, on demand."""
 _table: dict[Any, Callable[..., Any]] = {}
-_loading = threading.RLock()
+_loading = ProcessLock()
 
 
 def implements(*functions: Any) -> Callable[[F], F]:
@@ -35,7 +35,7 @@ def implements(*functions: Any) -> Callable[[F], F]:
 
 def implementation_of(function: Any) -> Any:
     """Our form of a function, or None."""
-    with _loading:
+    with _loading():
         for family in _FAMILIES:
             if function in _table:
                 break

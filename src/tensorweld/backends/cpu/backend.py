@@ -1,0 +1,78 @@
+"""This processor, as the plan layer sees it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorweld.backends.cpu.convention import NativeStretch
+from tensorweld.backends.cpu.loop_ir import llvm
+from tensorweld.backends.cpu.products.constants import Constants
+from tensorweld.backends.cpu.runtime import memory, system
+from tensorweld.backends.cpu.runtime.objects import compile_objects
+from tensorweld.backends.cpu.runtime.routine import NativeRoutine
+from tensorweld.backends.cpu.target import Target
+from tensorweld.concurrency import cached_property
+from tensorweld.errors import InputError
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.node import Tensor
+from tensorweld.kernel.stage import FusedStep
+from tensorweld.limits import MOST_THREADS
+from tensorweld.plan.backend import Backend, Image, Progress, Routine, Stretch
+
+if TYPE_CHECKING:
+    from tensorweld.backends.cpu.generate import Generator
+    from tensorweld.fusion.partition import Partition
+
+
+class CpuBackend(Backend):
+    routine = NativeRoutine
+
+    def __init__(self, target: Target, threads: int | None) -> None:
+        self._target = target
+        self._threads = min(threads or system.default_threads(), MOST_THREADS)
+        self._constants = Constants()
+        self.identity = f"{llvm.VERSION} {llvm.RECIPE} {target}"
+
+    @cached_property
+    def generator(self) -> Generator:
+        """A stored plan has no need of the schedules, which take a while to import."""
+        from tensorweld.backends.cpu.generate import Generator
+
+        return Generator(self._target)
+
+    def compile(
+        self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]
+    ) -> NativeStretch:
+        return self.generator.stretch(steps, border, fused.layouts)
+
+    def finish(self, progress: Progress | None) -> Image:
+        objects = compile_objects(self.generator.functions, progress)
+        return Image(objects, recipes=tuple(self.generator.recipes))
+
+    def link(self, image: Image) -> tuple[Image, Callable[[Stretch], Routine]]:
+        if image.recipes:
+            memory.release_idle()
+            image = image._replace(constants=tuple(map(self._constants.make, image.recipes)))
+        library = llvm.Library(image.objects)
+        return image, lambda x: self.routine(x, library, image.constants, self._threads)
+
+    def listing(self, fused: Partition, step: FusedStep, form: str) -> str:
+        if form == "triton":
+            raise InputError("Only kernels for device='cuda' have a Triton form.")
+        kernels = (self.generator.kernel(kernel, fused.layouts) for kernel in step.kernels)
+        functions = llvm.with_callees(function for calls, _ in kernels for function, _ in calls)
+        if form == "llvm":
+            return "\n\n".join(function.text for function in functions)
+        return "\n".join(llvm.assembly(function, llvm.host_target()) for function in functions)
+
+    def on_host(self, value: Any, dtype: DType) -> Array:
+        return np.asarray(value)
+
+    def seconds(self, action: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        action()
+        return time.perf_counter() - start

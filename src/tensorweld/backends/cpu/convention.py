@@ -1,0 +1,44 @@
+"""What the code generator hands to the runtime.
+
+A kernel is a list of sweeps, and every sweep is a native function of one signature:
+
+    void sweep(i64 *frame, i32 *slots, i8 *private, i8 *tile,
+               i64 origin, i64 capacity, i64 row, i64 row_end, i64 column, i64 column_end)
+
+Its n-th operand is `frame[slots[n]]`: the address of a tensor's buffer, or the value of a size.
+`private` is the thread's own scratch. `tile` holds what sweeps pass on to later ones, for
+`capacity` rows from `origin` on. Both are aligned to 64 bytes. A sweep that meets an index out
+of range notes it at the head of the frame, and goes on with a safe one.
+"""
+
+from typing import NamedTuple
+
+from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER
+from tensorweld.ir.size import Size
+
+SWEEP_PARAMETERS = (POINTER,) * 4 + (INT64,) * 6
+
+# The head of the frame: a flag, the index that was out of range, and the size of its axis.
+FAULT, FAULT_INDEX, FAULT_EXTENT, FRAME_HEAD = range(4)
+
+
+class NativeKernel(NamedTuple):
+    step: int
+    grid: int
+    sweeps: tuple[tuple[str, tuple[int, ...]], ...]
+    """Each sweep's function, and the slot of the frame for each of its operands."""
+
+
+class NativeStretch(NamedTuple):
+    """Its frame has a slot for each array taken and made, then for each of the first four here."""
+
+    constants: tuple[int, ...]
+    """By their numbers in the image."""
+    sizes: tuple[Size, ...]
+    bays: tuple[tuple[Size, ...], ...]
+    grids: tuple[Grid, ...]
+    """A grid's slot has its kernels' scratch."""
+    kernels: tuple[NativeKernel, ...]
+    lookups: tuple[tuple[tuple[Size, str], ...], ...]
+    """For each step: the size of each axis that data indexes, and words for where."""

@@ -1,0 +1,98 @@
+"""An NVIDIA GPU, as the plan layer sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorweld.backends.cuda.compiler import compile_function
+from tensorweld.backends.cuda.runtime.device import Buffer, current_device
+from tensorweld.backends.cuda.runtime.stretch import Launches, Workshop, alignment_of, evaluator
+from tensorweld.fusion.partition import Partition
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import evaluate_shape
+from tensorweld.kernel.stage import FusedStep
+from tensorweld.plan.backend import Backend, Image, Progress, Routine, Sizes, Stretch
+from tensorweld.plan.plan import SHAPES_KEPT
+
+_LISTINGS = {"llvm": "llir", "asm": "ptx"}
+
+
+class _Code(NamedTuple):
+    """Tiles are chosen for a call's sizes, so the steps are scheduled as they are bound."""
+
+    workshop: Workshop
+    steps: Sequence[FusedStep]
+    border: Sequence[Tensor]
+
+
+class CudaBackend(Backend):
+    def __init__(self, exact: bool) -> None:
+        self._device, self._exact = current_device(), exact
+        self._workshops: dict[Graph, Workshop] = {}
+        self._last: Partition | None = None
+
+    def _workshop(self, fused: Partition) -> Workshop:
+        if fused.graph not in self._workshops:
+            self._workshops[fused.graph] = Workshop(self._device, fused, self._exact)
+        return self._workshops[fused.graph]
+
+    def compile(
+        self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]
+    ) -> _Code:
+        self._last = fused
+        return _Code(self._workshop(fused), steps, border)
+
+    def finish(self, progress: Progress | None) -> Image:
+        """Compiles the outermost graph's kernels for typical sizes. Its outputs come last."""
+        if fused := self._last:
+            steps = [step for step in fused.steps if isinstance(step, FusedStep)]
+            self._workshop(fused).launches(steps, fused.model.typical, progress)
+        return Image({})
+
+    def link(self, image: Image) -> tuple[Image, Callable[[Stretch], Routine]]:
+        return image, _CudaRoutine
+
+    def listing(self, fused: Partition, step: FusedStep, form: str) -> str:
+        typical, capability = fused.model.typical, self._device.target.capability
+        [launches] = self._workshop(fused).launches([step], typical)
+        if form == "triton":
+            return "\n".join(launch.function.source for launch in launches)
+        binaries = (
+            compile_function(x.function, alignment_of(x, typical), capability) for x in launches
+        )
+        return "\n".join(binary.listings[_LISTINGS[form]] for binary in binaries)
+
+    def on_host(self, value: Any, dtype: DType) -> Array:
+        if isinstance(value, np.ndarray | np.generic):
+            return np.asarray(value)
+        return self._device.download(self._device.adopt(value, dtype, "An input"), dtype)
+
+    def seconds(self, action: Callable[[], object]) -> float:
+        return self._device.seconds(action)
+
+
+class _CudaRoutine(Routine):
+    def __init__(self, stretch: Stretch) -> None:
+        self._stretch, self._bind = stretch, lru_cache(SHAPES_KEPT)(partial(_bind, stretch))
+
+    def run(self, arrays: Sequence[Any], sizes: Sizes) -> list[Buffer]:
+        (workshop, _, border), _, types = self._stretch
+        (launches, shapes), device = self._bind(tuple(sizes.items())), workshop.device
+        taken = [device.adopt(a, x.dtype, x.name) for a, x in zip(arrays, border, strict=False)]
+        made = [device.empty(shape, x.dtype) for shape, x in zip(shapes, types, strict=True)]
+        launches.run(taken + made)
+        return made
+
+
+def _bind(
+    stretch: Stretch, known: tuple[tuple[str, int], ...]
+) -> tuple[Launches, list[tuple[int, ...]]]:
+    sizes, (workshop, steps, border) = dict(known), stretch.code
+    launches = Launches(workshop, steps, border, evaluator(sizes))
+    return launches, [evaluate_shape(x.shape, sizes) for x in stretch.made]

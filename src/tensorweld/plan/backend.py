@@ -1,0 +1,91 @@
+"""All that the plan layer asks of a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.node import Tensor, TensorType
+
+if TYPE_CHECKING:
+    from tensorweld.fusion.partition import Partition
+    from tensorweld.kernel.stage import FusedStep
+
+Progress: TypeAlias = Callable[[int, int], None]
+Sizes: TypeAlias = Mapping[str, int]
+Entry: TypeAlias = Callable[..., list[Any] | None]
+"""Runs on exactly the arrays that it expects (dtypes, shapes, C order), or else gives None."""
+
+
+def declining(*arrays: Any) -> None:
+    """The entry that takes no call."""
+
+
+class Stretch(NamedTuple):
+    """Kernels that follow each other, with no host step between them."""
+
+    code: Any
+    """What `Backend.compile` gave for them."""
+    taken: tuple[TensorType, ...]
+    made: tuple[TensorType, ...]
+
+
+class Image(NamedTuple):
+    """What the stretches of a plan share."""
+
+    objects: Mapping[str, bytes]
+    constants: Sequence[Array] = ()
+    """As the kernels read them."""
+    recipes: Sequence[Any] = ()
+    """How to make each from the graph's constants. Either list is enough."""
+
+
+class Routine(ABC):
+    """A stretch that is ready to run at any sizes, from any number of threads."""
+
+    @abstractmethod
+    def run(self, arrays: Sequence[Any], sizes: Sizes) -> list[Any]:
+        """The values that it makes from those that it takes."""
+
+    def entry(self, sizes: Sizes) -> Entry:
+        """A quicker way to run again and again at these sizes."""
+        return declining
+
+    def repeat(
+        self, count: int, carried: int, operands: Sequence[Array], sizes: Sizes
+    ) -> list[Array] | None:
+        """The results of a loop with this body, if the device can make its trips unaided."""
+        return None
+
+
+class Backend(ABC):
+    """One is made for each compilation."""
+
+    identity: str | None = None
+    """All that its code depends on. Without one, its plans are not stored."""
+
+    @abstractmethod
+    def compile(
+        self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]
+    ) -> Any:
+        """The code of a stretch. `border` are the tensors that it takes, then those it makes."""
+
+    @abstractmethod
+    def finish(self, progress: Progress | None) -> Image:
+        """Complete all that has been compiled."""
+
+    @abstractmethod
+    def link(self, image: Image) -> tuple[Image, Callable[[Stretch], Routine]]:
+        """The image with its constants, and what makes routines of its stretches."""
+
+    @abstractmethod
+    def listing(self, fused: Partition, step: FusedStep, form: str) -> str:
+        """A step's code, as "llvm", "asm" or "triton"."""
+
+    @abstractmethod
+    def on_host(self, value: Any, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def seconds(self, action: Callable[[], object]) -> float: ...

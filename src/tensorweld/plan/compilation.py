@@ -1,0 +1,94 @@
+"""One plan for a graph, and all that it takes to explain, time and check it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorweld.concurrency import cached_property
+from tensorweld.ir.dtype import Array
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Tensor
+from tensorweld.kernel.stage import FusedStep
+from tensorweld.plan.backend import Backend, Image, Progress, Sizes
+from tensorweld.plan.layout import Layout, lay_out
+from tensorweld.plan.plan import Plan
+
+if TYPE_CHECKING:
+    from tensorweld.fusion.partition import Partition
+    from tensorweld.report import FusionReport
+
+_PROFILED_RUNS = 5
+
+
+class Stored(NamedTuple):
+    """A plan as a file or the cache has it."""
+
+    layout: Layout
+    image: Image
+
+
+class Compilation:
+    """`graph` gives the graph after the passes. With a stored plan, only a report needs that."""
+
+    def __init__(
+        self,
+        graph: Callable[[], Graph],
+        fuse: Callable[[Graph], Partition],
+        backend: Backend,
+        stored: Stored | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._graph, self._fuse, self.backend = graph, fuse, backend
+        if stored is None:
+            stored = Stored(lay_out(self.fused, backend, fuse)[0], backend.finish(progress))
+        elif progress:
+            progress(*[len(stored.image.objects)] * 2)
+        image, routine = backend.link(stored.image)
+        self.stored, self.plan = Stored(stored.layout, image), Plan(stored.layout, backend, routine)
+
+    @cached_property
+    def fused(self) -> Partition:
+        return self._fuse(self._graph())
+
+    @cached_property
+    def _stepwise(self) -> tuple[Plan, list[Tensor]]:
+        layout, tensors = lay_out(self.fused, self.backend, self._fuse, stepwise=True)
+        return Plan(layout, self.backend, self.backend.link(self.backend.finish(None))[1]), tensors
+
+    def report(
+        self, nodes_before: int, sizes: Sizes, seconds: Sequence[float] | None = None
+    ) -> FusionReport:
+        from tensorweld.report.compose import compose_report
+
+        def listing(number: int, form: str) -> str:
+            step = self.fused.steps[number]
+            assert isinstance(step, FusedStep)
+            return self.backend.listing(self.fused, step, form)
+
+        return compose_report(self.fused, nodes_before, sizes, listing, seconds)
+
+    def timed(self, arrays: Sequence[Any]) -> list[float]:
+        """Each step's best time of a few runs, in seconds."""
+        plan, steps = self._stepwise[0], len(self.fused.steps)
+        times: list[float] = []
+        for _ in range(_PROFILED_RUNS):
+            plan.run(arrays, plan.bind(arrays), lambda f, *_: times.append(self.backend.seconds(f)))
+        return [min(times[step::steps]) for step in range(steps)]
+
+    def observe(
+        self, arrays: Sequence[Any], after: Callable[[int, Callable[[Tensor], Array], Sizes], None]
+    ) -> None:
+        """Call `after(number, read, sizes)` for each step. `read` gives a flat buffer."""
+        plan, tensors = self._stepwise
+        numbers, steps = {x: n for n, x in enumerate(tensors)}, iter(range(len(self.fused.steps)))
+
+        def read(values: dict[int, Any], x: Tensor) -> Array:
+            return self.backend.on_host(values[numbers[x]], x.dtype).ravel()
+
+        def watch(action: Callable[[], None], values: dict[int, Any], sizes: Sizes) -> None:
+            action()
+            after(next(steps), partial(read, values), sizes)
+
+        plan.run(arrays, plan.bind(arrays), watch)

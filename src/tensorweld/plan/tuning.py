@@ -1,0 +1,64 @@
+"""The sizes that a plan was made for, and when a call is too far from them.
+
+The answer depends on the call alone, so the calls before it cannot change its bits.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.size import Size, evaluate, symbols_of
+from tensorweld.ir.verifier import defined_symbols
+from tensorweld.kernel.typical import Typical
+from tensorweld.plan.backend import Sizes
+
+_FAR = 32
+"""Times more, or fewer, than a size's typical value."""
+_TINY, _LARGE, _HUGE = 1 << 16, 1 << 18, 1 << 20
+"""Elements in the largest value. A tiny plan is serial, and only a large call repays compiling."""
+_SPACING = 8
+"""Between the sizes for which further plans are made."""
+
+
+class Tuning(NamedTuple):
+    typical: dict[str, int]
+    seen: tuple[str, ...]
+    """The sizes whose typical value is more than a guess."""
+    elements: tuple[Size, ...]
+    """Of the values whose size follows from the inputs."""
+
+    @staticmethod
+    def of(graph: Graph) -> Tuning:
+        names, likely = defined_symbols(graph.inputs), Typical(graph)
+        shapes = dict.fromkeys(
+            x.shape for node in graph.nodes for x in (*node.inputs, *node.outputs)
+        )
+        varying = (s for s in shapes if (own := symbols_of(*s)) and set(own).issubset(names))
+        return Tuning(
+            {name: likely.of_symbol(name) for name in names},
+            tuple(name for name in graph.typical if name in names),
+            tuple(dict.fromkeys(map(math.prod, varying))),
+        )
+
+    def better_for(self, sizes: Sizes) -> dict[str, int] | None:
+        """Other typical sizes, if these would not suit the call."""
+        if not self._is_far(sizes):
+            return None
+        return {name: _rounded(sizes[name]) for name in self.typical}
+
+    def _is_far(self, sizes: Sizes) -> bool:
+        if (largest := self._largest(sizes)) < _LARGE:
+            return False
+        grew = any(sizes[name] > _FAR * size for name, size in self.typical.items())
+        shrank = any(sizes[name] * _FAR < self.typical[name] for name in self.seen)
+        return grew or (shrank and largest >= _HUGE) or self._largest(self.typical) <= _TINY
+
+    def _largest(self, sizes: Sizes) -> int:
+        return max([evaluate(count, sizes) for count in self.elements], default=0)
+
+
+def _rounded(size: int) -> int:
+    """To 1, 2, 16, 128, 1024 and so on."""
+    return 1 if size < 2 else int(2 * _SPACING ** round(math.log(size / 2, _SPACING)))

@@ -1,0 +1,70 @@
+import ctypes
+import gc
+import os
+import platform
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+from tensorweld.backends.cpu.loop_ir import llvm
+
+
+def test_workers_flush_denormals_exactly_when_the_caller_does():
+    import torch
+
+    double, x = tw.jit(lambda x: x * 2, threads=3), np.full(1 << 21, 1e-39, np.float32)
+    assert double(x).all()
+    torch.set_flush_denormal(True)
+    try:
+        flushed = [double(x) for _ in range(5)]
+    finally:
+        torch.set_flush_denormal(False)
+    assert not any(y.any() for y in flushed)
+    assert all(double(x).all() for _ in range(5))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The mode's number is x86's.")
+def test_workers_round_as_the_caller_does():
+    divide, x = tw.jit(np.divide, threads=3), np.arange(1, 1 << 20, dtype=np.float32)
+    y, libm, towards_zero = x[::-1].copy(), ctypes.CDLL("libm.so.6"), 0xC00
+    nearest = divide(x, y)
+    libm.fesetround(towards_zero)
+    try:
+        wanted, found = x / y, [divide(x, y) for _ in range(5)]
+    finally:
+        libm.fesetround(0)
+    assert not np.array_equal(wanted, nearest)
+    assert all(np.array_equal(each, wanted) for each in found)
+
+
+def test_openmp_pinning_the_main_thread_costs_the_workers_no_cores():
+    script = """
+import os
+cores = os.sched_getaffinity(0)
+import numpy as np, torch, tensorweld as tw
+from tensorweld.backends.cpu.runtime import system
+assert len(os.sched_getaffinity(0)) == 1
+assert system._cores_before_pinning() == cores
+assert system.default_threads() > 1 or len(cores) == 1
+before, f = set(os.listdir("/proc/self/task")), tw.jit(np.exp, threads=2)
+for _ in range(50):
+    f(np.ones(1 << 20))
+[worker] = set(os.listdir("/proc/self/task")) - before
+assert os.sched_getaffinity(int(worker)) == cores
+"""
+    settings = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
+
+
+def test_linkers_are_freed_with_the_last_of_their_libraries():
+    objects = tw.compile(tw.jit(np.sin).graph(np.ones(3)))._executable.first.stored.image.objects
+    linkers = weakref.WeakSet()
+    for _ in range(10 * llvm._LIBRARIES_PER_LINKER):
+        library = llvm.Library(objects)
+        linkers.add(library._linker)
+    gc.collect()
+    assert len(linkers) <= 2
