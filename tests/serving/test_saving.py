@@ -19,6 +19,7 @@ from tensorweld.frontends.onnx.program import OnnxProgram
 from tensorweld.ir.node import PRIMITIVES
 from tensorweld.onnx import InferenceSession
 from tensorweld.options import Options
+from tensorweld.pipeline import restore
 from tests.frontends.onnx import conformance
 from tests.serving.models import (
     CASES,
