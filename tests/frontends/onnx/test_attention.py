@@ -118,12 +118,15 @@ def test_grouped_query_attention_reads_one_position_of_a_first_prompt_and_all_of
             np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
 
 
-@pytest.mark.parametrize("hidden", [-np.inf, LOWEST])
-def test_grouped_query_attention_gives_zeros_for_a_row_that_its_bias_hides(hidden):
+@pytest.mark.parametrize(
+    ("hidden", "options"),
+    [(-np.inf, {}), (LOWEST, {}), (LOWEST, {"causal": 0}), (LOWEST, {"softcap": 1.5})],
+)
+def test_grouped_query_attention_on_a_row_that_its_bias_hides(hidden, options):
     bias = Draws().normal(1, 6, 3, 7)
     bias[:, :, 1] = bias[:, :, 2, :3] = hidden
     operands = [*grouped_operands(3, 4, [7]), None, None, None, bias]
-    assert_like_peer(GROUPED, operands, 3, num_heads=6, kv_num_heads=2)
+    assert_like_peer(GROUPED, operands, 3, num_heads=6, kv_num_heads=2, **options)
 
 
 @pytest.mark.parametrize("penalty", [-3.0, LOWEST, -np.inf])

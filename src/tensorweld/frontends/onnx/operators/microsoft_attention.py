@@ -182,8 +182,8 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
         masks.append(behind < window)
     if node.has_input(10):
         bias = views.narrow(node.input(10), -1, 0, total)
-        # As in ONNX Runtime, the lowest float hides a key, unless the scores are capped.
-        masks += [bias] if softcap else [bias, maps.not_equal(bias, _LOWEST)]
+        # As in ONNX Runtime, the lowest float hides a key only if causal and without a cap.
+        masks += [bias, maps.not_equal(bias, _LOWEST)] if causal and not softcap else [bias]
     keys, values = (maps.widen(views.narrow(x, 2, 0, total)) for x in (key, value))
     result = nn.attention(
         query,
