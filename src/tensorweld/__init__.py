@@ -18,10 +18,10 @@ _HOMES = {
     "Graph": "tensorweld.ir.graph",
     "Model": "tensorweld.model",
     "Pass": "tensorweld.passes.runner",
-    "can_fuse": "tensorweld.fusion.advice",
+    "can_fuse": "tensorweld.advice",
     "compile": "tensorweld.model",
     "custom_op": "tensorweld.frontends.numpy.custom",
-    "fuse": "tensorweld.fusion.regions",
+    "fuse": "tensorweld.fusing",
     "fusion_fragments": "tensorweld.fusion.fragments",
     "fusion_role": "tensorweld.fusion.fragments",
     "grad": "tensorweld.frontends.numpy.gradients",
@@ -40,12 +40,13 @@ __all__ = ["InputError", "ModelError", "TensorweldError", "UnsupportedError"]
 __all__ += list(_HOMES)
 
 if TYPE_CHECKING:
+    from tensorweld.advice import can_fuse as can_fuse
     from tensorweld.frontends.numpy.custom import custom_op as custom_op
     from tensorweld.frontends.numpy.gradients import grad as grad
     from tensorweld.frontends.numpy.gradients import value_and_grad as value_and_grad
     from tensorweld.frontends.numpy.gradients import vjp as vjp
     from tensorweld.frontends.numpy.jit import jit as jit
-    from tensorweld.fusion.advice import can_fuse as can_fuse
+    from tensorweld.fusing import fuse as fuse
     from tensorweld.fusion.fragments import FusionFragment as FusionFragment
     from tensorweld.fusion.fragments import FusionRole as FusionRole
     from tensorweld.fusion.fragments import fusion_fragments as fusion_fragments
@@ -53,7 +54,6 @@ if TYPE_CHECKING:
     from tensorweld.fusion.fragments import register_fusion_fragment as register_fusion_fragment
     from tensorweld.fusion.patterns import FusionPattern as FusionPattern
     from tensorweld.fusion.patterns import register_pattern as register_pattern
-    from tensorweld.fusion.regions import fuse as fuse
     from tensorweld.ir.graph import Graph as Graph
     from tensorweld.model import Model as Model
     from tensorweld.model import compile as compile

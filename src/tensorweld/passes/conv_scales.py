@@ -7,7 +7,7 @@ import numpy as np
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Node, Tensor, constant
-from tensorweld.ir.provenance import stamping
+from tensorweld.ir.provenance import PROVENANCE, stamping_with
 from tensorweld.ir.size import evaluate_shape, symbols_of
 from tensorweld.ops import maps, views
 from tensorweld.ops.conv import convolution, per_channel
@@ -18,10 +18,10 @@ _AFFINE = (maps.add, maps.sub, maps.mul, maps.div)
 
 @dataclass(frozen=True)
 class _Folded:
-    """The chain from `conv` to `last` as one convolution by `weight`, plus `shift`."""
+    """The chain that follows `conv`, as one convolution by `weight`, plus `shift`."""
 
     conv: Node
-    last: Node
+    chain: list[Node]
     weight: Array
     shift: Array | None
     is_batch_norm: bool
@@ -31,7 +31,7 @@ class _Folded:
 def fold_conv_scales(graph: Graph) -> Graph:
     """Constants must be folded first. Statistics of the batch are not constant, so they stay."""
     found = (_fold_chain(node, graph) for node in graph.nodes if node.op is convolution)
-    folds = {folded.last: folded for folded in found if folded}
+    folds = {folded.chain[-1]: folded for folded in found if folded}
     if not folds:
         return graph
     old_nodes = iter(graph.nodes)
@@ -43,7 +43,9 @@ def fold_conv_scales(graph: Graph) -> Graph:
         if not (folded := folds.get(old)):
             return None
         conv = copies[folded.conv]
-        with stamping(conv.origin, mark="conv_bn" if folded.is_batch_norm else None):
+        marks = conv.provenance.marks.union(*(x.provenance.marks for x in folded.chain))
+        marks |= {"conv_bn"} if folded.is_batch_norm else set()
+        with stamping_with(PROVENANCE.get()._replace(origin=conv.origin, marks=marks)):
             result = convolution(conv.inputs[0], constant(folded.weight), **conv.attrs)
         result = views.reshape(result, node.output.shape)
         if folded.shift is None:
@@ -106,7 +108,7 @@ def _fold_chain(conv: Node, graph: Graph) -> _Folded | None:
         scaled, shift = weight * factors.astype(weight.dtype), shift.astype(weight.dtype)
     if not (np.isfinite(scaled).all() and np.isfinite(shift).all()):
         return None
-    return _Folded(conv, chain[-1], scaled, shift if shift.any() else None, is_batch_norm)
+    return _Folded(conv, chain, scaled, shift if shift.any() else None, is_batch_norm)
 
 
 def _is_batch_norm(chain: list[Node]) -> bool:

@@ -18,7 +18,11 @@ def share_subexpressions(graph: Graph) -> Graph:
         if node.op.kind is Kind.HOST:  # It may draw random numbers, or define a size.
             return None
         key = (node.op, tuple(map(_identity, node.inputs)), tuple(node.attrs.items()))
-        return seen.setdefault(key, node).outputs
+        first = seen.setdefault(key, node)
+        if not (marks := node.provenance.marks) <= first.provenance.marks:
+            # It now stands for both. It is this rewrite's own copy, so it can be changed.
+            first.provenance = first.provenance._replace(marks=first.provenance.marks | marks)
+        return first.outputs
 
     return graph.rewrite(share)
 

@@ -1,21 +1,28 @@
 """Fusion's result as a graph: a region for each kernel."""
 
+from collections.abc import Sequence
+
+from tensorweld import pipeline
 from tensorweld.errors import InputError
-from tensorweld.fusion.cost import CPU
-from tensorweld.fusion.partition import partition
 from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.ops.regions import enclose, region
+from tensorweld.options import Options
+from tensorweld.passes.runner import Pass
 
 
-def fuse(graph: Graph) -> Graph:
-    """The same graph, with each kernel that the fuser finds as one region."""
+def fuse(
+    graph: Graph, *, device: str = "cpu", exact: bool = False, passes: Sequence[Pass] = ()
+) -> Graph:
+    """The graph as a compilation with these options sees it, with each kernel as one region."""
     if not isinstance(graph, Graph):
         raise InputError(f"fuse takes a tw.Graph, not {type(graph).__name__}.")
-    fused = partition(graph, CPU)
+    options = Options(device=device, exact=exact, passes=passes)
+    graph = pipeline.optimised(graph, options)
+    fused = pipeline.fused(graph, options)
     new: dict[Tensor, Tensor] = {x: x for x in graph.inputs}
 
     def copy(node: Node) -> None:

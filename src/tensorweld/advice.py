@@ -1,21 +1,21 @@
-"""`can_fuse`: the fuser's own answer about some nodes of a graph."""
+"""`can_fuse`: what a compilation would do with some nodes of a graph."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tensorweld import pipeline
 from tensorweld.errors import InputError
 from tensorweld.fusion import estimates
-from tensorweld.fusion.cost import CPU
-from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
 from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
-from tensorweld.kernel.typical import Typical
+from tensorweld.options import Options
+from tensorweld.passes.runner import Pass
 
 
 @dataclass(frozen=True)
@@ -33,31 +33,50 @@ class FusionAdvice:
         return self.ok
 
 
-def can_fuse(graph: Graph, nodes: Iterable[Node]) -> FusionAdvice:
-    """Whether the fuser puts these nodes of the graph in one kernel, as what, and if not, why."""
+def can_fuse(
+    graph: Graph,
+    nodes: Iterable[Node],
+    *,
+    device: str = "cpu",
+    exact: bool = False,
+    fuse: bool = True,
+    passes: Sequence[Pass] = (),
+) -> FusionAdvice:
+    """Whether compiling with these options puts the nodes in one kernel, as what, or why not."""
     if not isinstance(graph, Graph):
         raise InputError(f"can_fuse takes a tw.Graph, not {type(graph).__name__}.")
     chosen = set(nodes)
     if not chosen or not chosen <= set(graph.nodes):
         raise InputError("can_fuse takes one or more nodes out of this graph's .nodes.")
-    if between := _node_between(graph, chosen):
+    options = Options(device=device, exact=exact, fuse=fuse, passes=passes)
+    fused = pipeline.fused(pipeline.optimised(_marked(graph, chosen), options), options)
+    marks = {_mark(node) for node in chosen}
+    inside = [x for x in fused.graph.nodes if not marks.isdisjoint(x.provenance.marks)]
+    if any(node.op.kind is Kind.HOST for node in inside):
+        return _refusal("a host step runs in Python, on whole arrays")
+    if between := _node_between(fused.graph, set(inside)):
         return _refusal(
             f"{between.op.name} at {between.origin} reads one of these nodes and feeds another, "
             "so fusing them without it would close a cycle"
         )
-    fused = partition(inline_fragments(_marked(graph, chosen)), CPU)
-    marks = {_mark(node) for node in chosen}
-    holders: dict[str, set[int]] = defaultdict(set)
+    holders = _holders(fused, marks)
+    if holders and not set.intersection(*holders):
+        return _refusal(_why_apart(fused, set.union(*holders)))
+    return FusionAdvice(True, tuple(name_patterns(inside)), "", _gain(fused, inside))
+
+
+def _holders(fused: Partition, marks: set[str]) -> list[set[int]]:
+    """For each part of the marked nodes' work, the steps that do it."""
+    steps_of: dict[Node, set[int]] = defaultdict(set)
     for number, step in enumerate(fused.steps):
-        for mark in (mark for node in step.nodes for mark in node.provenance.marks & marks):
-            holders[mark].add(number)
-    spread = list(holders.values())
-    if any(node.op.kind is Kind.HOST for node in chosen):
-        return _refusal("a host step runs in Python, on whole arrays")
-    if spread and not set.intersection(*spread):
-        return _refusal(_why_apart(fused, set.union(*spread)))
-    inside = [x for x in fused.graph.nodes if not x.provenance.marks.isdisjoint(marks)]
-    return FusionAdvice(True, tuple(name_patterns(inside)), "", _gain(fused.graph, inside))
+        for node in step.nodes:
+            steps_of[node].add(number)
+    stored = {x.node for step in fused.steps for x in step.outputs}
+    work = [x for x in steps_of if x.op.kind is not Kind.VIEW or x in stored]
+    # A pass may leave a view beside a node's work, for readers to look through. That is no part.
+    only_views = marks.difference(*(x.provenance.marks for x in work))
+    found = [steps_of[x] for x in work if not marks.isdisjoint(x.provenance.marks)]
+    return found + [steps_of[x] for x in steps_of if not only_views.isdisjoint(x.provenance.marks)]
 
 
 def _refusal(reason: str) -> FusionAdvice:
@@ -108,8 +127,9 @@ def _why_apart(fused: Partition, steps: set[int]) -> str:
     return "they are not connected, and share no rows that one loop could walk"
 
 
-def _gain(graph: Graph, nodes: list[Node]) -> float:
+def _gain(fused: Partition, nodes: list[Node]) -> float:
     """Both ways are costed on the nodes alone, with what they read as inputs."""
+    graph, (machine, typical) = fused.graph, fused.model
     new: dict[Tensor, Tensor] = {}
     inputs: list[Tensor] = []
     for node in nodes:
@@ -120,10 +140,10 @@ def _gain(graph: Graph, nodes: list[Node]) -> float:
     inside = set(nodes)
     results = [x.output for x in nodes]
     needed = [x for x in results if x in graph.outputs or not inside.issuperset(graph.readers[x])]
-    part = Graph(inputs, [new[x] for x in needed], typical=Typical(graph).symbols)
+    part = Graph(inputs, [new[x] for x in needed], typical=typical.symbols)
 
     def seconds(fuse: bool) -> float:
-        result = partition(part, CPU, fuse)
+        result = partition(part, machine, fuse)
         return estimates.seconds(result.steps, result.model)
 
     return seconds(fuse=False) / seconds(fuse=True) if needed else 1.0
