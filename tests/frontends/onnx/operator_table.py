@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from tensorweld.frontends.onnx.registry import converters
+from tensorweld.frontends.onnx.operators import converters
 from tensorweld.frontends.onnx.schemas import OLDEST_OPSET, has_body
 
 PAGE = Path(__file__).parents[3] / "docs" / "operators.md"

@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 import tensorweld as tw
 from tensorweld.frontends.onnx import schemas
 from tensorweld.frontends.onnx.microsoft import SIGNATURES
-from tensorweld.frontends.onnx.registry import converters
+from tensorweld.frontends.onnx.operators import converters
 from tests.frontends.onnx.peer import Draws, Fixed, assert_like_peer, one_node
 
 

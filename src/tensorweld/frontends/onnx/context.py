@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from tensorweld.errors import ModelError, UnsupportedError
-from tensorweld.frontends.onnx.source import Attribute, SourceNode
+from tensorweld.frontends.onnx.demands import Demands
+from tensorweld.frontends.onnx.source import Attribute, SourceGraph, SourceNode
 from tensorweld.frontends.onnx.weights import dtype_of
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.size import Size
 from tensorweld.ops import maps, views
-
-if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.importer import Scope
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,16 @@ def tensors(values: Sequence[Value]) -> list[Tensor]:
     return found
 
 
+class Surroundings(Protocol):
+    """What a converter may ask of the importer."""
+
+    @property
+    def demands(self) -> Demands: ...
+    def apply(self, graph: SourceGraph, operands: Sequence[Value]) -> list[Value]: ...
+    def expand(self, node: OnnxNode) -> list[Value]: ...
+    def simplified(self, x: Tensor) -> Tensor: ...
+
+
 @dataclass
 class OnnxNode:
     """Inputs are taken by position. A fault in the file is a `ModelError`, which needs no more
@@ -69,7 +77,7 @@ class OnnxNode:
     """The version of the node's domain."""
     attributes: Mapping[str, Attribute]
     operands: Sequence[Value]
-    scope: Scope
+    scope: Surroundings
 
     @property
     def op_type(self) -> str:

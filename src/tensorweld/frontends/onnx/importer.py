@@ -10,7 +10,7 @@ from tensorweld.errors import MALFORMED, InputError, ModelError, UnsupportedErro
 from tensorweld.frontends.onnx import schemas
 from tensorweld.frontends.onnx.context import OnnxNode, Unrounded, Value, as_declared, as_value
 from tensorweld.frontends.onnx.demands import Assumptions, Demands
-from tensorweld.frontends.onnx.registry import converters
+from tensorweld.frontends.onnx.operators import converters
 from tensorweld.frontends.onnx.source import (
     Attribute,
     SourceFunction,

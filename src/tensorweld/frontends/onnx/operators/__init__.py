@@ -1,1 +1,16 @@
-"""ONNX operators, a family to a module. The registry imports every module in here."""
+"""ONNX operators, a family to a module."""
+
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+
+from tensorweld.frontends.onnx.registry import CONVERTERS, Converter
+
+
+@cache
+def converters() -> Mapping[tuple[str, str], Converter]:
+    """Every converter, by domain and operator."""
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")
+    return CONVERTERS

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.operators import converters
 from tensorweld.frontends.onnx.operators.dense import transposed
 from tensorweld.frontends.onnx.operators.microsoft_attention import (
     attend_projected,
@@ -18,7 +19,6 @@ from tensorweld.frontends.onnx.operators.quantized import (
     stored,
 )
 from tensorweld.frontends.onnx.operators.recurrent import recurrent
-from tensorweld.frontends.onnx.registry import converters
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import ceil_div
