@@ -290,6 +290,7 @@ _RULES: dict[str, Callable[..., Sequence[Mask]]] = {
     "cumprod": _scanned,
     "recurrence": _scanned,
     "broadcast": _same,
+    "check": _same,
     "reshape": _reshaped,
     "transpose": lambda mask, out, x, order: [views.transpose(mask, views.inverse_order(order))],
     "slice": _sliced,
@@ -299,7 +300,7 @@ _RULES: dict[str, Callable[..., Sequence[Mask]]] = {
     "scatter": _scattered,
     "window": _windowed,
     "overlap_add": lambda mask, out, x, sizes, **attrs: [
-        window(_spread(mask, mask.shape[: -len(sizes)] + sizes), Sliding(**attrs), False)
+        window(_spread(mask, mask.shape[: -len(sizes)] + sizes), Sliding(**attrs))
     ],
     "matmul": _multiplied,
     "conv": _convolved,

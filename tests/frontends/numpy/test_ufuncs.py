@@ -88,6 +88,13 @@ def test_special_functions_of_scipy():
     assert_matches_numpy(functions, hard_values(np.dtype(np.float32)))
 
 
+def test_a_negative_power_of_an_integer_is_refused_unless_it_is_skipped():
+    x, y = np.arange(3), np.array([2, -1, 3])
+    with pytest.raises(tw.InputError, match="negative powers"):
+        tw.jit(lambda x, y: x**y)(x, y)
+    assert_matches_numpy(lambda x, y: np.power(x, y, out=x.copy(), where=y >= 0), x, y)
+
+
 def test_powers_that_numpy_computes_exactly():
     x = np.concatenate([hard_values(np.dtype(np.float32)), sample(101)])
     powers = ["x**2", "x**2.0", "x**0.5", "x**-1", "x**1", "x**0", "np.power(x, 2)", "(x > 0)**2"]

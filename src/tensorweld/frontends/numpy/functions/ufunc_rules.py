@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy.tracing.location import invalid
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ops import maps, matmul, views
@@ -63,8 +62,6 @@ def power(x: Tensor, y: Tensor) -> Tensor:
         return maps.sqrt(x)
     if y.rank == 0 and y.scalar == 1:
         return x
-    if not x.dtype.is_float and y.value is not None and (y.value < 0).any():
-        raise invalid("integers cannot be raised to negative powers. Convert them to floats.")
     return 1 / x if y.rank == 0 and y.scalar == -1 else maps.pow(x, y)
 
 

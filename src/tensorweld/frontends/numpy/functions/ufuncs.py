@@ -26,7 +26,8 @@ from tensorweld.frontends.numpy.tracing.scalars import Number, compute
 from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
-from tensorweld.ops.maps import cast
+from tensorweld.ops.checking import checked
+from tensorweld.ops.maps import cast, where
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _METHODS: dict[str, dict[np.ufunc, Any]] = {
@@ -72,6 +73,18 @@ def _loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Any], outs: Any, **options: A
     return dtypes
 
 
+def _natural(exponent: Tensor, mask: Any) -> Tensor:
+    """NumPy refuses a negative power of an integer, unless `where=` skips it."""
+    message = "integers cannot be raised to negative powers. Convert them to floats"
+    if exponent.value is not None and (exponent.value >= 0).all():
+        return exponent
+    if mask is not True:
+        exponent = where(tensor_of(mask, DType.BOOL), exponent, 0)
+    elif exponent.value is not None:
+        raise invalid(f"{message}.")
+    return checked(exponent, exponent >= 0, message)
+
+
 def _call(ufunc: np.ufunc, rule: Rule, inputs: Sequence[Any], **options: Any) -> Any:
     outs, mask = options.pop("out", (None,) * ufunc.nout), options.pop("where", True)
     if unknown := [name for name in options if name not in ("dtype", "casting")]:
@@ -82,7 +95,10 @@ def _call(ufunc: np.ufunc, rule: Rule, inputs: Sequence[Any], **options: Any) ->
     if rule is power and type(inputs[1]) is Number:
         special = compute(_special_exponent, inputs[1]).pinned()
         inputs = inputs if special is None else (inputs[0], special)
-    results = rule(*map(tensor_of, inputs, dtypes))
+    operands = list(map(tensor_of, inputs, dtypes))
+    if rule is power and dtypes[1].is_integer and dtypes[1].is_signed:
+        operands[1] = _natural(operands[1], mask)
+    results = rule(*operands)
     results = [results] if isinstance(results, Tensor) else results
     like = () if ufunc.signature else inputs
     finished = [
