@@ -9,7 +9,7 @@ import numpy as np
 from tensorweld.errors import ModelError
 from tensorweld.ir.dtype import ALL, BITS, FLOATS, INTEGERS, NUMBERS, Array, DType
 from tensorweld.ir.element import Apply, Index, load_broadcast
-from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
+from tensorweld.ir.node import Kind, Node, Op, Tensor, TensorType, primitive
 from tensorweld.ops.shapes import broadcast_shapes, common_dtype
 
 
@@ -193,6 +193,14 @@ _bitcast = _map(
     lambda g, out, x, dtype: (None,),
     cost=0,
 )
+
+
+def only_gates_gradient(node: Node) -> bool:
+    """Is it `where(condition, stop_gradient(x), x)`, whose value is just `x`?"""
+    if node.op is not where or not (stopped := node.inputs[1].node):
+        return False
+    x = node.inputs[2]
+    return stopped.op is stop_gradient and stopped.inputs[0] is x and x.shape == node.output.shape
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:

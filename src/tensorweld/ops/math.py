@@ -69,8 +69,9 @@ def with_zeros_signed(x: Tensor, like: Tensor) -> Tensor:
 
 def norm_root(total: Tensor, order: float = 2) -> Tensor:
     """The last step of a norm. Like `abs`, a norm has the derivative 0 at 0."""
-    root = maps.sqrt(total) if order == 2 else total if order == 1 else total ** (1 / order)
-    return where(equal(total, 0), 0, root) if order > 1 else root
+    if order > 1:
+        total = where(equal(total, 0), stop_gradient(total), total)
+    return maps.sqrt(total) if order == 2 else total if order == 1 else total ** (1 / order)
 
 
 def isnan(x: Tensor) -> Tensor:

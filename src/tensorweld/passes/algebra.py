@@ -80,6 +80,8 @@ def _pow(node: Node, x: Tensor, y: Tensor) -> Tensor | None:
 
 
 def _where(node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
+    if maps.only_gates_gradient(node):
+        return y
     return None if condition.scalar is None else x if condition.scalar else y
 
 

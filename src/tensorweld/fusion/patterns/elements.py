@@ -16,6 +16,7 @@ from tensorweld.fusion.fragments import FusionRole
 from tensorweld.ir.element import Axis, Index, axes_over, broadcast_index, positions
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.size import Size, atoms_of
+from tensorweld.ops.maps import only_gates_gradient
 
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
 COPIES = ("copy", "stop_gradient")
@@ -60,6 +61,8 @@ class Scope:
     def _add(self, node: Node) -> None:
         if node.op.kind in (Kind.REGION, Kind.HOST):
             self.nodes.append(node)
+        elif only_gates_gradient(node):
+            self.canonical[node.output] = self.canonical.get(node.inputs[2], node.inputs[2])
         elif node.op.name == "fma":
             product = node.inputs[0] * node.inputs[1]
             total = product + node.inputs[2]
