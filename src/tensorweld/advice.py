@@ -1,7 +1,5 @@
 """`can_fuse`: what a compilation would do with some nodes of a graph."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What lets threads compile and processes fork at any moment, without waiting for each other."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

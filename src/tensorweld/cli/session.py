@@ -1,7 +1,5 @@
 """What the commands share: a compiled model with its inputs, and the ways to show things."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

@@ -1,7 +1,5 @@
 """What a graph fixes before fusion starts: its regions, and the buffers that others must read."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection
 from typing import NamedTuple

@@ -5,8 +5,6 @@ groups that it reads. A merged group takes the place of one of the two, and only
 between depends on the one that moves, so no merge can close a cycle.
 """
 
-from __future__ import annotations
-
 import itertools
 
 from tensorweld.fusion.cost import SMALLER, STRIP, CostModel

@@ -4,8 +4,6 @@ The walk goes from the outputs back, so that each node is judged knowing every i
 is wanted, and by whom.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass

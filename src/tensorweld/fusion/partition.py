@@ -1,7 +1,5 @@
 """Fusion from end to end: a graph in, its steps out, with the reason for every boundary."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple

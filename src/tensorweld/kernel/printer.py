@@ -1,7 +1,5 @@
 """Kernels as loops that a person can read."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Stages, and the kernels and steps that are made of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias

@@ -1,7 +1,5 @@
 """Walking and rebuilding element expressions, the indices inside them included."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 

@@ -13,15 +13,7 @@ import numpy as np
 from tensorweld.errors import BadIndex, ModelError
 from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.dtype import ALL, Array, DType
-from tensorweld.ir.element import (
-    Index,
-    Load,
-    Scatter,
-    axes_over,
-    load_broadcast,
-    lookup,
-    positions,
-)
+from tensorweld.ir.element import Index, Load, Scatter, axes_over, load_broadcast, lookup, positions
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Shape, Size, minimum, product
 from tensorweld.ops import maps, reductions, views

@@ -1,7 +1,5 @@
 """A report as one HTML page, with no scripts and nothing to fetch."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape

@@ -1,7 +1,5 @@
 """The parts of a report, and the phrases for them that its text and its page share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """An NVIDIA GPU, as the plan layer sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple

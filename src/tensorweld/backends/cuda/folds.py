@@ -1,7 +1,5 @@
 """Reductions and products on a tile, at the index that a reader asks for."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from math import e, log2, prod

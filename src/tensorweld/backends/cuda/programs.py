@@ -1,7 +1,5 @@
 """What one program of a launch does: find its tile, compute the results there, and store them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import nullcontext
 

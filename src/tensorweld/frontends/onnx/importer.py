@@ -1,7 +1,5 @@
 """The walk that turns a `SourceModel` into a graph."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

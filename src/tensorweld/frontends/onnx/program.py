@@ -1,7 +1,5 @@
 """An ONNX model's plans: the general one, and those that particular calls turn out to need."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias

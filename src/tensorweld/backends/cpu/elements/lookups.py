@@ -1,7 +1,5 @@
 """Indices that come from data: brought into range, or reported at the head of the frame."""
 
-from __future__ import annotations
-
 from tensorweld.backends.cpu.convention import FAULT, FAULT_EXTENT, FAULT_INDEX
 from tensorweld.backends.cpu.elements.site import Site
 from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value

@@ -1,7 +1,5 @@
 """The loops within one row: stages that walk the same points share one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
