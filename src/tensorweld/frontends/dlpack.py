@@ -1,6 +1,7 @@
 """Arrays of other libraries, which `device="cuda"` takes where they lie."""
 
 import math
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,19 @@ from tensorweld.errors import UnsupportedError
 from tensorweld.ir.dtype import Array, DType
 
 _SHORT = 1024
+_NAMES = {dtype.value for dtype in DType}
 
 
 def is_foreign(value: object) -> bool:
     return hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray)
+
+
+def described(value: Any) -> Any:
+    """A foreign array with a `shape`, `dtype` and `tolist`, none of which DLPack promises."""
+    spelled = str(getattr(value, "dtype", "")).removeprefix("torch.")
+    if spelled in _NAMES and hasattr(value, "shape") and hasattr(value, "tolist"):
+        return value
+    return import_module("torch").from_dlpack(value)
 
 
 def dtype_of(value: Any) -> np.dtype[Any]:

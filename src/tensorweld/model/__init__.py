@@ -113,7 +113,7 @@ class Model:
             for spec in self.inputs:
                 array = feeds.get(spec.name)
                 is_plain = type(array) is np.ndarray and array.dtype == spec.dtype
-                if not is_plain and not self._stays_on_device(array, spec):
+                if not is_plain and (array := self._on_device(array, spec)) is None:
                     break
                 arrays.append(array)
             else:
@@ -151,18 +151,19 @@ class Model:
         checked = {}
         for spec in accepted:
             if spec.name in feeds:
-                value = feeds[spec.name]
-                stays = self._stays_on_device(value, spec)
-                checked[spec.name] = value if stays else spec.convert(value)
+                value = self._on_device(feeds[spec.name], spec)
+                checked[spec.name] = spec.convert(feeds[spec.name]) if value is None else value
                 spec.require_shape(tuple(checked[spec.name].shape))
         return checked
 
-    def _stays_on_device(self, value: Any, spec: Spec) -> bool:
+    def _on_device(self, value: Any, spec: Spec) -> Any:
+        """The value as an array that stays where it is, or None."""
         if self._parts.options.device == "cpu" or not dlpack.is_foreign(value):
-            return False
+            return None
+        value = dlpack.described(value)
         if (dtype := dlpack.dtype_of(value)) != spec.dtype:
             raise InputError(f"{spec.name!r} has dtype {dtype}, but the model takes {spec.dtype}.")
-        return True
+        return value
 
     def _apply_specially(
         self, action: Callable[[Executable, list[Array]], T], feeds: dict[str, Array]

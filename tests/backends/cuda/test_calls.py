@@ -10,7 +10,9 @@ import torch
 import tensorweld as tw
 from tensorweld import pipeline
 from tensorweld.ir.dtype import DType
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import placeholder
+from tensorweld.ops import checking
 from tests.backends.cuda.helpers import checked, floats
 
 
@@ -44,6 +46,36 @@ def test_a_model_takes_tensors_or_arrays_and_survives_saving(place, tmp_path):
         model(tensor.double())
     with pytest.raises(tw.InputError, match=r"has shape \(3, 33\)"):
         model(tensor[:3])
+
+
+def test_an_array_needs_no_more_than_dlpacks_two_methods(place):
+    class Bare:
+        def __init__(self, array):
+            tensor = torch.from_numpy(array).to(place)
+            self.export, self.device = tensor.__dlpack__, tensor.__dlpack_device__()
+
+        def __dlpack__(self, **options):
+            return self.export(**options)
+
+        def __dlpack_device__(self):
+            return self.device
+
+    compiled = tw.jit(lambda x: x + 1, device="cuda")
+    for x in floats((3, 5), (3, 5), (7,)):
+        np.testing.assert_array_equal(compiled(Bare(x)).cpu(), x + 1)
+    model = tw.compile(compiled.graph(x), device="cuda")
+    np.testing.assert_array_equal(model(Bare(x)).cpu(), x + 1)
+
+
+def test_a_check_fails_the_call_even_if_its_result_is_not_used(place):
+    x = placeholder("x", DType.FLOAT32, ("rows", 7))
+    checks = [checking.checked(x, x < 9, "too large"), checking.checked(x, x > -9, "too small")]
+    model = tw.compile(Graph([x], [checks[0] + 1], size_sources=checks), device="cuda")
+    [good] = floats((5, 7))
+    for value, message in (10, "too large"), (-10, "too small"):
+        with pytest.raises(tw.InputError, match=f"^{message}.$"):
+            model(np.where(np.eye(5, 7, 6), value, good))
+        np.testing.assert_array_equal(model(good), good + 1)
 
 
 def test_a_captured_array_is_read_afresh_at_each_call(place):

@@ -2,9 +2,11 @@
 
 import ctypes
 import itertools
+import weakref
 from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_size_t, c_uint, c_uint64
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -130,6 +132,28 @@ def test_no_graph_is_launched_or_destroyed_while_the_caller_records(fake, monkey
         send([])
         seen.append((fake.replays, len(fake.destroyed)))
     assert seen == [(0, 0), (1, 0), (1, 0), (2, 1)]
+
+
+def test_weights_are_lent_to_each_stream_and_scratch_goes_with_the_program(fake, monkeypatch):
+    lent, gpu = [], Gpu(0)
+    gpu.place = torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: STREAM)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, at: lent.append((x.tolist(), at)))
+    weights, _other = gpu.upload(np.int32([3, 5])), gpu.upload(np.int32([7]))
+    send = gpu.sender([Job(None, (), (0,), 5)], (c_int64 * 2)(weights.data_ptr(), 9), 0)
+    send([])
+    send([])
+    assert lent == [([3, 5], STREAM)]
+    arena = weakref.ref(gpu.arena(300))
+    assert gpu.arena(200) is arena()
+    del send
+    assert arena() is None
+
+
+@pytest.mark.parametrize(("columns", "fits"), [(512, True), (768, False)])
+def test_a_kernel_must_fit_in_tensor_memory(fake, monkeypatch, columns, fits):
+    monkeypatch.setattr(device, "compile_function", lambda *_: Binary(b"", 0, 128, {}, columns))
+    assert Gpu(0).fits(None, ()) == fits
 
 
 def test_a_refusal_is_an_error(fake):

@@ -102,6 +102,28 @@ def test_a_float32_product_keeps_every_bit_and_every_infinity(place, exact):
     assert ("mma" in multiply.report(x, w).kernels[0].source("asm")) != exact
 
 
+@pytest.mark.parametrize(("left", "right"), [(3e-38, 1e30), (1e36, 1e-36), (1.1e38, 1)])
+def test_a_float32_product_is_accurate_at_both_ends_of_the_range(place, left, right):
+    draw = np.random.default_rng(0).uniform
+    x, w = np.float32(draw(1, 2, (37, 19)) * left), np.float32(np.diag(draw(1, 1.5, 19)) * right)
+    multiply = tw.jit(np.matmul, device="cuda")
+    np.testing.assert_allclose(multiply(x, w), np.float64(x) @ w, rtol=1e-6)
+    assert "bf16" in multiply.report(x, w).kernels[0].source("asm")
+
+
+def test_a_scatter_keeps_its_order_if_torch_is_told_to_be_deterministic(place, request):
+    def summed(x, at):
+        total = np.zeros(3, np.float32)
+        np.add.at(total, at, x)
+        return total
+
+    arrays = *floats((19,)), np.arange(19) % 3
+    assert "atomic" in checked(summed, *arrays)[-1].source("triton")
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    assert "atomic" not in checked(summed, *arrays, tolerance=0)[-1].source("triton")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [40, 700, 9000])
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])

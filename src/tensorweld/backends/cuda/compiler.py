@@ -6,7 +6,7 @@ import hashlib
 import linecache
 import threading
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton
@@ -21,6 +21,7 @@ from tensorweld.backends.cuda.triton_cache import in_our_cache
 
 ALIGNMENT = 16
 """Every buffer starts at a multiple of this many bytes."""
+_MOST_BINARIES_KEPT = 1024
 
 
 class Binary(NamedTuple):
@@ -28,6 +29,7 @@ class Binary(NamedTuple):
     shared_bytes: int
     threads: int
     listings: Mapping[str, Any]
+    tensor_memory_columns: int = 0
 
 
 class _Source(ASTSource):  # type: ignore[misc]
@@ -58,7 +60,7 @@ def define(source: str, names: Mapping[str, Any]) -> Callable[..., None]:
     return function
 
 
-@cache
+@lru_cache(_MOST_BINARIES_KEPT)
 def compile_function(function: Function, aligned: tuple[bool, ...], capability: int) -> Binary:
     """`aligned` says which operands are multiples of `ALIGNMENT`."""
     hints = {(n,): [["tt.divisibility", ALIGNMENT]] for n, flag in enumerate(aligned) if flag}
@@ -73,5 +75,6 @@ def compile_function(function: Function, aligned: tuple[bool, ...], capability: 
     source = _Source(entry, dict(function.signature), attrs=hints)
     with in_our_cache():
         compiled = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
-    threads = compiled.metadata.num_warps * WARP
-    return Binary(compiled.asm["cubin"], compiled.metadata.shared, threads, compiled.asm)
+    needs = compiled.metadata
+    threads, columns = needs.num_warps * WARP, getattr(needs, "tmem_size", None) or 0
+    return Binary(compiled.asm["cubin"], needs.shared, threads, compiled.asm, columns)

@@ -103,9 +103,11 @@ def scan_recurrence(terms, factors):
 
 @JITFunction
 def _thirds(x):
-    """Three bfloat16s whose sum is `x`, two at a time. Triton's casts take three times as long.
+    """Bfloat16s for which `x` is `high + (middle + low / 64) / 64`, two at a time.
 
-    The first is cut short, since rounding would make the largest floats infinite.
+    Unscaled, the later parts of a number below 1e-33 would underflow. A larger scale would make
+    the largest products overflow. The first part is cut short, since rounding would make the
+    largest floats infinite. Triton's casts take three times as long.
     """
     return tl.inline_asm_elementwise(
         """{
@@ -115,11 +117,15 @@ def _thirds(x):
         sub.f32 a, $3, rounded;
         and.b32 rounded, $0, 0xffff0000;
         sub.f32 b, $4, rounded;
+        mul.rn.f32 a, a, 0f42800000;
+        mul.rn.f32 b, b, 0f42800000;
         cvt.rn.bf16x2.f32 $1, b, a;
         shl.b32 rounded, $1, 16;
         sub.f32 a, a, rounded;
         and.b32 rounded, $1, 0xffff0000;
         sub.f32 b, b, rounded;
+        mul.rn.f32 a, a, 0f42800000;
+        mul.rn.f32 b, b, 0f42800000;
         cvt.rn.bf16x2.f32 $2, b, a;
         }""",
         "=r,=r,=r,r,r",
@@ -137,9 +143,9 @@ def dot(left, right, total, precision: tl.constexpr):
         right, right_middle, right_low = _thirds(right)
         small = tl.dot(left_middle, right_middle)
         small = tl.dot(left, right_low, tl.dot(left_low, right, small))
-        small = tl.dot(left, right_middle, tl.dot(left_middle, right, small))
+        small = tl.dot(left, right_middle, tl.dot(left_middle, right, small * (1 / 64)))
         # An infinity makes these NaN. The maximum drops that, and the last product brings it back.
-        total += tl.dot(left, right, tl.maximum(small, -3e38))
+        total += tl.dot(left, right, tl.maximum(small * (1 / 64), -3e38))
     else:
         total = tl.dot(left, right, total, input_precision=precision)
     return total

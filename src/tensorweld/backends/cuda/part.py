@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+import torch
+
 from tensorweld.backends.cuda.target import WARP, Ceilings, Target, power_of_two
 from tensorweld.concurrency import cached_property
 from tensorweld.ir.element import Axis, Contract, Reduce, Scan, Scatter, Sort, extents, spread_over
@@ -99,7 +101,8 @@ class Part:
         if not isinstance(body, Scatter) or dtype.bits < 32:
             return False
         if dtype.is_float:
-            return body.combine is maps.add and not self.target.exact
+            in_order = self.target.exact or torch.are_deterministic_algorithms_enabled()
+            return body.combine is maps.add and not in_order
         return body.combine in (maps.add, maps.maximum, maps.minimum)
 
     def follows_fold(self, stage: Stage) -> bool:

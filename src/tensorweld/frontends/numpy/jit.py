@@ -184,7 +184,7 @@ def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[objec
         elif not by_value and is_variable(x) and not isinstance(x, ndarray):
             key.append(kind)
         elif is_foreign(x):
-            key.append((kind, x.dtype, x.shape))
+            key.append((kind, getattr(x, "dtype", None), getattr(x, "shape", None)))
         elif is_held_weakly(kind) and not by_value:
             key.append(id(x))
             continue

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, lru_cache
@@ -28,6 +29,7 @@ Sender: TypeAlias = Callable[[Collection[int]], None]
 
 _TORCH_TYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _OLDEST = 80
+_TENSOR_MEMORY_COLUMNS = 512
 _MOST_ARENA_BYTES_KEPT = 1 << 26
 _MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 512, 1 << 14
 
@@ -41,9 +43,9 @@ class Job(NamedTuple):
     programs: int
 
 
-class _Arenas(threading.local):
-    def __init__(self) -> None:
-        self.by_stream: dict[int, Buffer] = {}
+class _Arena(threading.local):
+    stream = 0
+    buffer: Buffer | None = None
 
 
 class Device(ABC):
@@ -53,11 +55,18 @@ class Device(ABC):
     def __init__(self) -> None:
         # A copy to the device waits for the stream, which costs more than a small call's kernels.
         self._remembered = lru_cache(_MOST_REMEMBERED)(self._upload_bytes)
-        self._arenas = _Arenas()
+        self._arena = _Arena()
+        self.uploads = weakref.WeakValueDictionary[int, Buffer]()
+        """By address."""
+
+    def forget(self) -> None:
+        """Give torch back the memory that is kept between calls."""
+        self._arena = _Arena()
+        self._remembered.cache_clear()
 
     @abstractmethod
     def fits(self, function: Function, aligned: tuple[bool, ...]) -> bool:
-        """Compile a function, and say whether there is enough shared memory for it."""
+        """Compile a function, and say whether there is enough shared and tensor memory."""
 
     @abstractmethod
     def sender(self, jobs: Sequence[Job], frame: Frame, awaited: int) -> Sender:
@@ -88,16 +97,17 @@ class Device(ABC):
         """
         if nbytes > _MOST_ARENA_BYTES_KEPT or self.is_recording():
             return self.empty([nbytes], DType.UINT8)
-        stream, kept = self.stream(), self._arenas.by_stream
-        if stream not in kept or kept[stream].nbytes < nbytes:
-            kept[stream] = self.empty([power_of_two(nbytes)], DType.UINT8)
-        return kept[stream]
+        stream, kept = self.stream(), self._arena
+        if kept.buffer is None or kept.stream != stream or kept.buffer.nbytes < nbytes:
+            kept.stream, kept.buffer = stream, self.empty([power_of_two(nbytes)], DType.UINT8)
+        return kept.buffer
 
     def upload(self, array: Array) -> Buffer:
         buffer = self.empty(array.shape, DType.of(array.dtype))
         if array.size:
             host = np.require(array, requirements=("C", "W")).reshape(-1).view(np.uint8)
             buffer.view(-1).view(torch.uint8).copy_(torch.from_numpy(host))
+            self.uploads[buffer.data_ptr()] = buffer
         return buffer
 
     def download(self, buffer: Buffer, dtype: DType) -> Array:
@@ -158,7 +168,8 @@ class Gpu(Device):
 
     def fits(self, function: Function, aligned: tuple[bool, ...]) -> bool:
         binary = compile_function(function, aligned, self.target.capability)
-        return binary.shared_bytes <= self.target.shared_bytes
+        is_narrow = binary.tensor_memory_columns <= _TENSOR_MEMORY_COLUMNS
+        return is_narrow and binary.shared_bytes <= self.target.shared_bytes
 
     def sender(self, jobs: Sequence[Job], frame: Frame, awaited: int) -> Sender:
         calls = []
@@ -166,7 +177,9 @@ class Gpu(Device):
             binary = compile_function(job.function, job.aligned, self.target.capability)
             words = [ctypes.addressof(frame) + 8 * slot for slot in job.slots]
             calls.append(driver.Call(self.context.load(binary), binary, job.programs, words))
-        return _Queue(self, calls, awaited).send
+        queue = _Queue(self, calls, frame, awaited)
+        weakref.finalize(queue, self.forget)
+        return queue.send
 
     def shared_words(self, count: int) -> Buffer:
         return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -191,8 +204,9 @@ class Gpu(Device):
 
 
 class _Queue:
-    def __init__(self, gpu: Gpu, calls: Sequence[driver.Call], awaited: int) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, calls: Sequence[driver.Call], frame: Frame, awaited: int) -> None:
+        self._gpu, self._streams = gpu, set[int | None]()
+        self._weights = [gpu.uploads[word] for word in frame if word in gpu.uploads]
         overlapping = gpu.target.overlaps_launches
         self._first = driver.Chain(calls[:awaited], 0, overlapping)
         self._rest = driver.Chain(calls[awaited:], awaited, overlapping)
@@ -201,6 +215,11 @@ class _Queue:
 
     def send(self, changed: Collection[int]) -> None:
         stream, is_recording = ctypes.c_void_p(self._gpu.stream()), self._gpu.is_recording()
+        if stream.value not in self._streams:
+            # Otherwise torch could reuse a freed program's weights while this stream reads them.
+            self._streams.add(stream.value)
+            for buffer in self._weights:
+                buffer.record_stream(torch.cuda.current_stream(self._gpu.place))
         with self._gpu.context:
             if self._event is None:
                 return self._rest.launch(stream, changed, is_recording)

@@ -10,13 +10,14 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
+from tensorweld.backends.cuda import library
 from tensorweld.backends.cuda.arithmetic import LIBDEVICE
 from tensorweld.backends.cuda.compiler import define
 from tensorweld.backends.cuda.launch import Function
@@ -58,7 +59,23 @@ def _lifted(function: Callable[..., Array]) -> Callable[..., Any]:
     return on_tensors
 
 
+def _thirds(x: Array) -> list[Array]:
+    """What the library's PTX computes."""
+    parts = [np.where(np.isnan(x), x, (x.view(np.uint32) & 0xFFFF0000).view(np.float32))]
+    for _ in range(2):
+        x = (x - parts[-1]) * 64
+        parts.append(x.astype(DType.BFLOAT16.numpy).astype(np.float32))
+    return parts
+
+
+_ON_ARRAYS = SimpleNamespace(dot=lambda x, y, total=0: x @ y + total, maximum=np.fmax)
+_split_dot = FunctionType(library.dot.fn.__code__, {"tl": _ON_ARRAYS, "_thirds": _thirds})
+
+
 def _dot(left: Any, right: Any, total: Any, precision: str) -> Any:
+    if precision == "split":
+        product = _split_dot(_array(left), _array(right), _array(total).copy(), precision)
+        return _tensor(product, tl.float32)
     left, right = (_tensor(_array(x).astype(np.float32), tl.float32) for x in (left, right))
     return tl.dot(left, right, total, input_precision="tf32" if precision == "tf32" else "ieee")
 

@@ -103,6 +103,7 @@ class Call:
         self.given = self.leaves = own + self.survey.leaves
         """`leaves` has a NumPy array standing in for each of `given` that is on a device."""
         if callee.takes_foreign:
+            self.given = [dlpack.described(x) if dlpack.is_foreign(x) else x for x in self.given]
             self.leaves = [dlpack.stand_in(x) if dlpack.is_foreign(x) else x for x in self.given]
         self.kinds = tuple(map(kind_of, self.leaves))
         self.twins = twins_among(self.given) if self.survey.compares_identity else ()
