@@ -11,7 +11,7 @@ from tensorweld.errors import ModelError
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import interpret
-from tensorweld.ir.node import placeholder
+from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import conv, pooling
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
@@ -59,12 +59,30 @@ def test_a_transposed_convolution_matches_torch(seed):
     expected = getattr(F, f"conv_transpose{x.ndim - 2}d")(
         *map(torch.tensor, (x, weight, bias)), strides, pads, extra, groups, dilations
     )
+    options = strides, pads, dilations, groups, extra
     results = run(
-        lambda *operands: conv.conv_transpose(*operands, strides, pads, dilations, groups, extra),
+        lambda x, w, b: [conv.conv_transpose(x, v, b, *options) for v in (w, constant(weight))],
         *(x, weight, bias),
         symbolic=[0, 2] if seed % 2 else [],
     )
-    assert_close(results, [expected])
+    assert_close(results, [expected] * 2)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("stride, dilation, groups", [(1, 1, 1), (2, 1, 4), (3, 2, 2)])
+def test_a_transposed_convolution_multiplies_no_padding(stride, dilation, groups, is_constant):
+    rng = np.random.default_rng(stride)
+    x, weight = (rng.standard_normal(shape, np.float32) for shape in [(2, 4, 5, 6), (4, 3, 3, 4)])
+    weight[0, 0, 0, 0], weight[1, 1, 2, 3], weight[3, 2, 1, 0] = np.inf, np.nan, -np.inf
+    expected = F.conv_transpose2d(
+        *map(torch.tensor, (x, weight)), None, stride, 1, stride - 1, groups, dilation
+    )
+
+    def transposed(x, given):
+        chosen = constant(weight / 2) * 2 if is_constant else given
+        return conv.conv_transpose(x, chosen, None, stride, 1, dilation, groups, stride - 1)
+
+    assert_close(run(transposed, x, weight), [expected])
 
 
 @pytest.mark.parametrize("groups", [1, 2, 6])

@@ -19,8 +19,10 @@ from tensorweld.errors import ModelError
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.element import Contract, Index, Load, Reduce, axes_over, positions
+from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
-from tensorweld.ir.size import Shape, Size, ceil_div, product
+from tensorweld.ir.size import Shape, Size, ceil_div, product, provably_at_most
 from tensorweld.ops import maps, views
 from tensorweld.ops.matmul import product_dtype, sum_of_products
 from tensorweld.ops.regions import block
@@ -29,6 +31,7 @@ from tensorweld.ops.windows import (
     Pads,
     Sliding,
     Steps,
+    overlap_add,
     pad_pairs,
     per_axis,
     span,
@@ -147,12 +150,46 @@ def _correlate(x: Tensor, grad: Tensor, sliding: Sliding, groups: int) -> Tensor
     return _merge_axis(views.move_axis(convolution(x, grad, **attrs), 0, 2), 0)
 
 
+def _is_finite(weight: Tensor) -> bool | None:
+    """None if that is not known until the call."""
+    if not weight.dtype.is_float:
+        return True
+    nodes = nodes_behind([weight])
+    sources = [x for x in (weight, *(x for node in nodes for x in node.inputs)) if not x.node]
+    if any(x.value is None for x in sources) or any(node.op.kind is Kind.HOST for node in nodes):
+        return None
+    try:
+        return bool(np.isfinite(interpret(Graph([], [weight]), [])[0]).all())
+    except KeyError:  # It depends on a size.
+        return None
+
+
+def _stamp(x: Tensor, weight: Tensor, sliding: Sliding, groups: int, sizes: Shape) -> Tensor:
+    """As `_spread`, but each input adds its products to the result, so no weight meets padding."""
+    (batch, _, *counts), outputs = x.shape, weight.shape[1]
+    channels, taps = weight.shape[0] // groups, product(sliding.kernel)
+    left = views.reshape(maps.widen(x), (batch, groups, channels, product(counts)))
+    right = views.move_axis(maps.widen(weight), 1, -1)
+    left, right = (
+        views.move_axis(left, 2, 3),
+        views.reshape(right, (groups, channels, taps * outputs)),
+    )
+    terms = left * right if channels == 1 else left @ right
+    terms = views.reshape(terms, (batch, groups, *counts, *sliding.kernel, outputs))
+    total = overlap_add(
+        views.move_axis(terms, -1, 2), replace(sliding, counts=tuple(counts)), sizes
+    )
+    return maps.cast(_merge_axis(total, 1), x.dtype)
+
+
 def _spread(x: Tensor, weight: Tensor, sliding: Sliding, groups: int, sizes: Shape) -> Tensor:
     """The transpose of a convolution by `weight` over an input of `sizes`.
 
     Along an axis of stride `s`, every `s`th output is a convolution of stride 1 by every `s`th
     tap. So no product is spent on the zeros between inputs that the textbook form has.
     """
+    if _is_finite(weight) is False:
+        return _stamp(x, weight, sliding, groups, sizes)
     rank = sliding.rank
     for axis, (stride, dilation) in enumerate(zip(sliding.strides, sliding.dilations, strict=True)):
         if stride > 1 and (dilation > 1 or not isinstance(sliding.kernel[axis], int)):
@@ -298,7 +335,12 @@ def conv_transpose(
     ]  # fmt: skip
     if any(isinstance(size, int) and size < 1 for size in sizes):
         raise ModelError(f"the padding {pads} leaves a result of sizes {tuple(sizes)}")
-    result = conv_input_gradient(x, weight, sizes, strides, pads, dilations, groups)
+    sliding = Sliding.over(tuple(sizes), weight.shape[2:], strides, pads, dilations)
+    steps = zip(sliding.kernel, dilations, strides, extra, strict=True)
+    pads_input = not all(provably_at_most(span(k, d) + more, s) for k, d, s, more in steps)
+    # A weight that is not finite would turn those zeros into NaN.
+    method = _stamp if pads_input and not _is_finite(weight) else _spread
+    result = method(x, weight, sliding, groups, tuple(sizes))
     return result if bias is None else result + per_channel(bias, result)
 
 
