@@ -16,12 +16,19 @@ from tensorweld.ir.size import Poly, Shape, Size, Symbol, as_atom, evaluate, eva
 
 S = TypeVar("S", bound=Size)
 Runner: TypeAlias = Callable[[Graph, Sequence[Array], Mapping[str, int]], list[Array]]
+NodeRunner: TypeAlias = Callable[[Node, Sequence[Array], dict[str, int]], list[Array]]
 
 
 def interpret(
-    graph: Graph, arrays: Sequence[Array], outer_sizes: Mapping[str, int] | None = None
+    graph: Graph,
+    arrays: Sequence[Array],
+    outer_sizes: Mapping[str, int] | None = None,
+    apply: NodeRunner | None = None,
 ) -> list[Array]:
-    """The outputs of `graph` for `arrays`, which are given in the order of its inputs."""
+    """The outputs of `graph` for `arrays`, which are given in the order of its inputs.
+
+    `apply` takes the place of `run_node`.
+    """
     sizes = dict(outer_sizes or {})
     bind_sizes(graph.inputs, [array.shape for array in arrays], sizes)
     checks = enforce_known(graph.checks, sizes)
@@ -35,7 +42,7 @@ def interpret(
         return values[x] if reads_left[x] else values.pop(x)
 
     for node in graph.nodes:
-        results = run_node(node, [take(x) for x in node.inputs], sizes)
+        results = (apply or run_node)(node, [take(x) for x in node.inputs], sizes)
         values.update(zip(node.outputs, results, strict=True))
         if node.op.kind is Kind.HOST:
             checks = enforce_known(checks, sizes)

@@ -96,7 +96,8 @@ class Executable:
         fused, on_host = compilation.fused, compilation.backend.on_host
         arrays = [on_host(a, x.dtype) for a, x in zip(arrays, self.source.inputs, strict=True)]
         tolerance = tolerance_of(x for node in fused.graph.nodes for x in node.outputs)
-        agree, error = compare(self.run(arrays), interpret(self.source, arrays), tolerance)
+        reference = partial(interpret, self.source, arrays, None)
+        agree, error = compare(self.run(arrays), reference, tolerance)
         if agree:
             return Verification(
                 True, error, None, f"Agrees with the reference, within {error:.1e}."

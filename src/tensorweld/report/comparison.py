@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
+import ml_dtypes
 import numpy as np
 
+from tensorweld.errors import InputError
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import Array, DType
-from tensorweld.ir.interpreter import run_node
+from tensorweld.ir.interpreter import NodeRunner
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import evaluate_shape
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.ops.views import inverse_order
+from tensorweld.report.shaking import Shaker
 
 _TOLERANCES = {DType.FLOAT64: 1e-9, DType.FLOAT32: 2e-4, DType.FLOAT16: 2e-2, DType.BFLOAT16: 1e-1}
+_MARGIN = 2
+_MOST_NOISES = 8
+"""One noise may by chance leave an element where it was. So many in a row will not."""
+
+Reference: TypeAlias = Callable[[NodeRunner], Sequence[Array]]
 
 
 def relative_error(found: Array, wanted: Array) -> float:
@@ -32,11 +44,53 @@ def relative_error(found: Array, wanted: Array) -> float:
     return float(np.nan_to_num(difference / scale, nan=np.inf, posinf=np.inf))
 
 
-def compare(found: Iterable[Array], wanted: Iterable[Array], coarsest: float) -> tuple[bool, float]:
-    """Whether all agree, and the largest error. `coarsest` is the least tolerance to apply."""
-    pairs = [(relative_error(a, b), DType.of(b.dtype)) for a, b in zip(found, wanted, strict=True)]
-    agree = all(error <= max(_TOLERANCES.get(dtype, 0), coarsest) for error, dtype in pairs)
-    return agree, max((error for error, _ in pairs), default=0.0)
+def compare(found: Sequence[Array], reference: Reference, coarsest: float) -> tuple[bool, float]:
+    """Whether all agree, and the largest error. `coarsest` is the least tolerance to apply.
+
+    An error must be small beside its array's largest element, and also beside its own element
+    plus what noise of the tolerance's size does to that element.
+    """
+    shaker = Shaker()
+    wanted = reference(shaker)
+    tolerances = [max(_TOLERANCES.get(DType.of(x.dtype), 0), coarsest) for x in wanted]
+    errors = [relative_error(a, b) for a, b in zip(found, wanted, strict=True)]
+    if any(map(operator.gt, errors, tolerances)):
+        return False, max(errors)
+    noise = max(tolerances, default=0)
+    doubts = {n: _Doubt(found[n], wanted[n], noise) for n, error in enumerate(errors) if error}
+    # Each noise is tried both ways, so that one run crosses any threshold that rounding could.
+    for seed, sign in itertools.product(range(_MOST_NOISES), (1, -1)):
+        if not any(doubt.places.size for doubt in doubts.values()):
+            break
+        shaker.restart(seed, sign * noise)
+        try:
+            shaken = reference(shaker)
+        except InputError:  # An index felt the noise, so nothing more can be told.
+            return True, max(errors)
+        for n, doubt in doubts.items():
+            doubt.excuse(shaken[n])
+    left = [doubt.error for doubt in doubts.values() if doubt.places.size]
+    return not left, max(left or errors, default=0.0)
+
+
+class _Doubt:
+    """The elements of a result whose errors nothing has explained yet."""
+
+    def __init__(self, found: Array, wanted: Array, tolerance: float) -> None:
+        self._found, self._wanted, self._tolerance = found, wanted, tolerance
+        self.places = np.flatnonzero(np.isfinite(wanted))
+        self.error = math.inf
+        """The largest of theirs, over the element's own size and sensitivity."""
+        self.excuse(wanted)
+
+    def excuse(self, shaken: Array) -> None:
+        arrays = self._found, self._wanted, shaken
+        found, wanted, moved = (x.ravel()[self.places].astype(np.float64) for x in arrays)
+        with np.errstate(all="ignore"):
+            scales = np.abs(wanted) + _MARGIN * np.abs(moved - wanted) / self._tolerance
+            errors = np.abs(found - wanted) / (scales + ml_dtypes.finfo(shaken.dtype).tiny)
+        self.places = self.places[errors > self._tolerance]
+        self.error = min(self.error, float(np.nanmax(errors, initial=0)))
 
 
 def tolerance_of(tensors: Iterable[Tensor]) -> float:
@@ -71,7 +125,10 @@ def check_step(
         except KeyError:  # The step never reads it: a guard on it is always false.
             return np.zeros(evaluate_shape(x.shape, sizes), x.dtype.numpy)
 
-    for node in step.nodes:
-        [values[node.output]] = run_node(node, [value_of(x) for x in node.inputs], dict(sizes))
-    wanted = [values[x] for x in step.results]
-    return compare(map(logical, step.results), wanted, tolerance_of(values))
+    def reference(apply: NodeRunner) -> list[Array]:
+        for node in step.nodes:
+            [values[node.output]] = apply(node, [value_of(x) for x in node.inputs], dict(sizes))
+        return [values[x] for x in step.results]
+
+    tolerance = tolerance_of(node.output for node in step.nodes)
+    return compare([logical(x) for x in step.results], reference, tolerance)
