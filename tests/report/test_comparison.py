@@ -58,3 +58,9 @@ def test_cancellation_in_rows_of_any_size_is_no_fault(dtype):
     w = normal(403, 67, dtype=dtype)
     x[:, 200:400], w[200:400, :9], w[400:, :9] = x[:, :200], -w[:200, :9], 0
     assert tw.jit(centred).verify(x, w).ok
+
+
+def test_rounding_that_tips_a_quantised_value_is_no_fault():
+    x, w = normal(301, 1403), normal(1403, 67)
+    outcome = tw.jit(lambda x, w: np.round(x @ w * 100) % 2).verify(x, w)
+    assert outcome.ok and outcome.max_error == 1

@@ -34,11 +34,11 @@ _TRANSFORM_OPERATIONS = 24
 """For each element of a transformed tile, its trips through the cache included."""
 _LEAST_GAIN = 1.15
 _WIDEST_RANGE = 16
-"""Of the sizes of a tile's pixels. Trained ResNets stay under 6."""
+"""Of the norms of a tile's pixels. Trained ResNets stay under 6."""
 _LEAST_SHARE = 1 / 32
 """Of a filter, against its channel's mean. In trained networks only dead ones are under 1/16."""
 _GAIN = 2.0**16
-"""More than the transforms magnify a value by, so its size overflows before they do."""
+"""More than the transforms magnify a value by, so the check overflows before they do."""
 _LARGEST_FILTER = 2.0**64
 
 
@@ -131,17 +131,19 @@ def _spoiled_tiles(node: Node, tile: int, strengths: Array) -> Tensor:
     x, weight = node.inputs
     assert weight.value is not None
     gain = _GAIN * float(np.abs(weight.value).sum((1, 2, 3)).max(initial=1))
-    sizes = reductions.sum(maps.abs(x) * gain * constant(strengths[:, None, None]), 1)
-    # Cut a patch into squares of four pixels, and each window holds one of them whole.
-    patches, side = _patches(sizes, node, tile), tile // 2 + 1
+    # Rounding errors add up as squares do, and float64 holds the square of any float32.
+    wide = maps.cast(x * gain, DType.FLOAT64)
+    energies = reductions.sum(wide * wide * constant(strengths[:, None, None] ** 2), 1)
+    # Cut a patch into quads of 2x2 pixels, and each window holds one of them whole.
+    patches, side = _patches(energies, node, tile), tile // 2 + 1
     tiles = patches.shape[:3]
-    squares = reductions.max(views.reshape(patches, (*tiles, side, 2, side, 2)), (4, 6))
-    # The last tiles overhang the result, and a square that serves only the overhang is ignored.
-    used = views.full([count // 2 + 1 for count in node.attrs["counts"]], 0, x.dtype)
+    quads = reductions.max(views.reshape(patches, (*tiles, side, 2, side, 2)), (4, 6))
+    # The last tiles overhang the result, and a quad that serves only the overhang is ignored.
+    used = views.full([count // 2 + 1 for count in node.attrs["counts"]], 0, wide.dtype)
     unused = window(used, Sliding((side,) * 2, (side - 1,) * 2, (1, 1), (0, 0), tiles[1:]), np.inf)
-    largest, least = reductions.max(squares, (3, 4)), reductions.min(squares + unused, (3, 4))
+    largest, least = reductions.max(quads, (3, 4)), reductions.min(quads + unused, (3, 4))
     # A difference, so that two infinities fail too.
-    return views.expand_dims(~(largest / _WIDEST_RANGE - least <= 0), (3, 4, 5))
+    return views.expand_dims(~(largest * _WIDEST_RANGE**-2 - least <= 0), (3, 4, 5))
 
 
 def _channel_strengths(weight: Tensor) -> Array | None:
@@ -155,7 +157,7 @@ def _channel_strengths(weight: Tensor) -> Array | None:
         return None
     filters = filters[filters.any(1)]
     shares = filters / filters.sum(1, keepdims=True)
-    strengths: Array = shares.mean(0).astype(np.float32)
+    strengths: Array = shares.mean(0)
     return strengths if (shares >= strengths * _LEAST_SHARE).all() else None
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import ml_dtypes
@@ -22,6 +21,8 @@ from tensorweld.ops.views import inverse_order
 from tensorweld.report.shaking import Shaker
 
 _TOLERANCES = {DType.FLOAT64: 1e-9, DType.FLOAT32: 2e-4, DType.FLOAT16: 2e-2, DType.BFLOAT16: 1e-1}
+_ROUNDING = 1 / 100
+"""Of the tolerance: about what a long sum really loses."""
 _MARGIN = 2
 _MOST_NOISES = 8
 """One noise may by chance leave an element where it was. So many in a row will not."""
@@ -45,31 +46,44 @@ def relative_error(found: Array, wanted: Array) -> float:
 
 
 def compare(found: Sequence[Array], reference: Reference, coarsest: float) -> tuple[bool, float]:
-    """Whether all agree, and the largest error. `coarsest` is the least tolerance to apply.
-
-    An error must be small beside its array's largest element, and also beside its own element
-    plus what noise of the tolerance's size does to that element.
-    """
+    """Whether all agree, and the largest error. `coarsest` is the least tolerance to apply."""
     shaker = Shaker()
     wanted = reference(shaker)
-    tolerances = [max(_TOLERANCES.get(DType.of(x.dtype), 0), coarsest) for x in wanted]
     errors = [relative_error(a, b) for a, b in zip(found, wanted, strict=True)]
-    if any(map(operator.gt, errors, tolerances)):
-        return False, max(errors)
-    noise = max(tolerances, default=0)
-    doubts = {n: _Doubt(found[n], wanted[n], noise) for n, error in enumerate(errors) if error}
-    # Each noise is tried both ways, so that one run crosses any threshold that rounding could.
-    for seed, sign in itertools.product(range(_MOST_NOISES), (1, -1)):
-        if not any(doubt.places.size for doubt in doubts.values()):
+    if math.inf in errors:
+        return False, math.inf
+    tolerance = max([coarsest, *(_TOLERANCES.get(DType.of(x.dtype), 0) for x in wanted)])
+
+    def shaken(amplitude: float) -> Iterator[Sequence[Array]]:
+        # Each noise is tried both ways, so that one run crosses any threshold that rounding could.
+        for seed, sign in itertools.product(range(_MOST_NOISES), (1, -1)):
+            shaker.restart(seed, sign * amplitude)
+            try:
+                yield reference(shaker)
+            except InputError:  # The noise put an index out of range, so any element may feel it.
+                yield [np.full(x.shape, np.nan) for x in wanted]
+
+    # An array may be far off only if the graph magnifies mere rounding, as requantising does.
+    large = {n for n, error in enumerate(errors) if error > tolerance}
+    doubts = {
+        n: _Doubt(found[n], wanted[n], tolerance)
+        for n, error in enumerate(errors)
+        if 0 < error <= tolerance
+    }
+    for results in shaken(tolerance * _ROUNDING) if large else ():
+        moves = {n: _MARGIN * relative_error(results[n], wanted[n]) for n in large}
+        if not (large := {n for n in large if not errors[n] <= moves[n] < math.inf}):
             break
-        shaker.restart(seed, sign * noise)
-        try:
-            shaken = reference(shaker)
-        except InputError:  # An index felt the noise, so nothing more can be told.
-            return True, max(errors)
+    if large:
+        return False, max(errors)
+
+    # Each element must be near, for its own size and for how far noise moves it.
+    for results in shaken(tolerance) if any(doubts.values()) else ():
         for n, doubt in doubts.items():
-            doubt.excuse(shaken[n])
-    left = [doubt.error for doubt in doubts.values() if doubt.places.size]
+            doubt.excuse(results[n])
+        if not any(doubts.values()):
+            break
+    left = [doubt.error for doubt in doubts.values() if doubt]
     return not left, max(left or errors, default=0.0)
 
 
@@ -78,18 +92,21 @@ class _Doubt:
 
     def __init__(self, found: Array, wanted: Array, tolerance: float) -> None:
         self._found, self._wanted, self._tolerance = found, wanted, tolerance
-        self.places = np.flatnonzero(np.isfinite(wanted))
+        self._places = np.flatnonzero(np.isfinite(wanted))
         self.error = math.inf
         """The largest of theirs, over the element's own size and sensitivity."""
         self.excuse(wanted)
 
+    def __bool__(self) -> bool:
+        return bool(self._places.size)
+
     def excuse(self, shaken: Array) -> None:
         arrays = self._found, self._wanted, shaken
-        found, wanted, moved = (x.ravel()[self.places].astype(np.float64) for x in arrays)
+        found, wanted, moved = (x.ravel()[self._places].astype(np.float64) for x in arrays)
         with np.errstate(all="ignore"):
             scales = np.abs(wanted) + _MARGIN * np.abs(moved - wanted) / self._tolerance
-            errors = np.abs(found - wanted) / (scales + ml_dtypes.finfo(shaken.dtype).tiny)
-        self.places = self.places[errors > self._tolerance]
+            errors = np.abs(found - wanted) / (scales + ml_dtypes.finfo(self._wanted.dtype).tiny)
+        self._places = self._places[errors > self._tolerance]
         self.error = min(self.error, float(np.nanmax(errors, initial=0)))
 
 
