@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tensorweld.errors import InputError
@@ -92,6 +91,7 @@ class _Doubt:
 
     def __init__(self, found: Array, wanted: Array, tolerance: float) -> None:
         self._found, self._wanted, self._tolerance = found, wanted, tolerance
+        self._tiny = np.finfo(wanted.dtype if wanted.dtype.kind == "f" else np.float32).tiny
         self._places = np.flatnonzero(np.isfinite(wanted))
         self.error = math.inf
         """The largest of theirs, over the element's own size and sensitivity."""
@@ -105,7 +105,7 @@ class _Doubt:
         found, wanted, moved = (x.ravel()[self._places].astype(np.float64) for x in arrays)
         with np.errstate(all="ignore"):
             scales = np.abs(wanted) + _MARGIN * np.abs(moved - wanted) / self._tolerance
-            errors = np.abs(found - wanted) / (scales + ml_dtypes.finfo(self._wanted.dtype).tiny)
+            errors = np.abs(found - wanted) / (scales + self._tiny)
         self._places = self._places[errors > self._tolerance]
         self.error = min(self.error, float(np.nanmax(errors, initial=0)))
 
