@@ -122,9 +122,14 @@ def test_a_large_channel_with_small_weights_hides_no_outlier():
     assert_true_to_each_window(model, x, weight)
 
 
-def test_outputs_that_read_different_channels_are_each_true_to_their_own():
+@pytest.mark.parametrize(
+    "ignored, is_used", [(np.s_[:30, :9], True), (~np.eye(67, 75, dtype=bool), False)]
+)
+def test_a_large_channel_hides_no_outlier_from_outputs_that_ignore_it(ignored, is_used):
     weight, x = weights_of(67, 75), rng.standard_normal((1, 75, 11, 14), np.float32)
-    weight[:30, 40:] = weight[30:, :40] = 0
-    x[:, :40] *= 1e7
-    x[0, 50, 5, 6] = 1e7
-    assert_true_to_each_window(compiled(weight), x, weight)
+    weight[ignored] = 0
+    x[:, :9] *= 1e7
+    x[0, 20, 5, 6] = 1e7
+    model = compiled(weight)
+    assert uses_winograd(model) == is_used
+    assert_true_to_each_window(model, x, weight)

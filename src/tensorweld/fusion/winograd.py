@@ -48,6 +48,13 @@ class _Transforms(NamedTuple):
     results: Matrix
 
 
+class _Strengths(NamedTuple):
+    """Each input channel's share of an output's weights: what it may be, and what it surely is."""
+
+    for_any: Array
+    for_all: Array
+
+
 @cache
 def _transforms(tile: int) -> _Transforms:
     """Toom-Cook: evaluate two polynomials at the points, multiply, interpolate; then transpose."""
@@ -78,7 +85,7 @@ def _rewrite(graph: Graph, machine: Machine) -> Graph:
 
     def rule(node: Node) -> Tensor | None:
         tile = node.op is convolution and _best_tile(node, machine, typical)
-        if tile and (strengths := _channel_strengths(node.inputs[1])) is not None:
+        if tile and (strengths := _channel_strengths(node.inputs[1])):
             with stamping(mark="winograd"):
                 spoiled = _spoiled_tiles(node, tile, strengths)
                 tiles = maps.where(spoiled, _direct_tiles(node, tile), _convolve_tiles(node, tile))
@@ -126,39 +133,46 @@ def _patches(x: Tensor, conv: Node, tile: int) -> Tensor:
     return window(x, Sliding((tile + 2,) * 2, (tile, tile), (1, 1), conv.attrs["before"], counts))
 
 
-def _spoiled_tiles(node: Node, tile: int, strengths: Array) -> Tensor:
+def _spoiled_tiles(node: Node, tile: int, strengths: _Strengths) -> Tensor:
     """Where a pixel is not finite, would overflow, or would drown another window's terms."""
     x, weight = node.inputs
     assert weight.value is not None
     gain = _GAIN * float(np.abs(weight.value).sum((1, 2, 3)).max(initial=1))
     # Rounding errors add up as squares do, and float64 holds the square of any float32.
-    wide = maps.cast(x * gain, DType.FLOAT64)
-    energies = reductions.sum(wide * wide * constant(strengths[:, None, None] ** 2), 1)
-    # Cut a patch into quads of 2x2 pixels, and each window holds one of them whole.
-    patches, side = _patches(energies, node, tile), tile // 2 + 1
-    tiles = patches.shape[:3]
-    quads = reductions.max(views.reshape(patches, (*tiles, side, 2, side, 2)), (4, 6))
+    wide, side = maps.cast(x * gain, DType.FLOAT64), tile // 2 + 1
+    squares = wide * wide
+
+    def quads(strength: Array) -> Tensor:
+        """Cut a patch into quads of 2x2 pixels, and each window holds one of them whole."""
+        energies = reductions.sum(squares * constant(strength[:, None, None] ** 2), 1)
+        patches = _patches(energies, node, tile)
+        return reductions.max(
+            views.reshape(patches, (*patches.shape[:3], side, 2, side, 2)), (4, 6)
+        )
+
+    upper = quads(strengths.for_any)
+    lower = upper if np.array_equal(*strengths) else quads(strengths.for_all)
     # The last tiles overhang the result, and a quad that serves only the overhang is ignored.
     used = views.full([count // 2 + 1 for count in node.attrs["counts"]], 0, wide.dtype)
-    unused = window(used, Sliding((side,) * 2, (side - 1,) * 2, (1, 1), (0, 0), tiles[1:]), np.inf)
-    largest, least = reductions.max(quads, (3, 4)), reductions.min(quads + unused, (3, 4))
+    sliding = Sliding((side,) * 2, (side - 1,) * 2, (1, 1), (0, 0), upper.shape[1:3])
+    least = reductions.min(lower + window(used, sliding, np.inf), (3, 4))
     # A difference, so that two infinities fail too.
-    return views.expand_dims(~(largest * _WIDEST_RANGE**-2 - least <= 0), (3, 4, 5))
+    excess = reductions.max(upper, (3, 4)) * _WIDEST_RANGE**-2 - least
+    return views.expand_dims(~(excess <= 0), (3, 4, 5))
 
 
-def _channel_strengths(weight: Tensor) -> Array | None:
-    """Each input channel's mean share of an output's weights, if every output has much the same.
-
-    Otherwise, as with an identity or a mask, no one size of a pixel holds for all outputs.
-    """
+def _channel_strengths(weight: Tensor) -> _Strengths | None:
+    """None if the outputs read mostly different channels, as with an identity or a mask."""
     assert weight.value is not None
     filters = np.abs(weight.value).sum((2, 3), np.float64)
     if not 0 < filters.max(initial=0) < _LARGEST_FILTER:
         return None
     filters = filters[filters.any(1)]
     shares = filters / filters.sum(1, keepdims=True)
-    strengths: Array = shares.mean(0)
-    return strengths if (shares >= strengths * _LEAST_SHARE).all() else None
+    means = shares.mean(0)
+    is_common = (shares >= means * _LEAST_SHARE).all(0)
+    strengths = _Strengths(np.where(is_common, means, shares.max(0)), means * is_common)
+    return strengths if strengths.for_any.sum() < 4 * strengths.for_all.sum() else None
 
 
 def _direct_tiles(node: Node, tile: int) -> Tensor:
