@@ -46,6 +46,9 @@ class GuardedRoutine(Routine):
         frame = self.native.new_frame(taken, sizes, guarded_bytes)
         walk = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 5)(executor.executor().walk_address)
         walk(address_of(frame.table), address_of(frame.words), 0, self.kernels)
+        for array, copy in zip(arrays, taken, strict=True):
+            if array.flags.writeable:  # Some are written in place.
+                array[...] = copy
         frame.raise_any_fault()
         return frame.made
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from importlib.util import find_spec
 
@@ -30,6 +30,7 @@ from tensorweld.passes.half_products import narrow_products, widen_late
 from tensorweld.passes.integer_products import integer_products
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
+from tensorweld.passes.write_backs import shorten_write_backs
 from tensorweld.plan.backend import Backend, Progress
 from tensorweld.plan.compilation import Compilation, Stored
 from tensorweld.plan.executable import Executable
@@ -45,7 +46,7 @@ def built_in_passes(options: Options) -> list[Pass]:
         rewrites.append(halve_gram_products)
         rewrites += [byte_products, *clean_up] if host_target().has_byte_products else []
         rewrites += [] if options.exact else [winograd(CPU), fold_constants]
-    return [inline_fragments, *map(inside_regions, rewrites)]
+    return [inline_fragments, shorten_write_backs, *map(inside_regions, rewrites)]
 
 
 def optimised(source: Graph, options: Options) -> Graph:
@@ -73,8 +74,12 @@ def _with_optimised_bodies(graph: Graph, options: Options, outer_sizes: Collecti
     return graph.rewrite(rule) if has_bodies else graph
 
 
-def fused(graph: Graph, options: Options) -> Partition:
-    return partition(graph, GPU if options.device == "cuda" else CPU, options.fuse)
+def fused(graph: Graph, options: Options, overwrites: Sequence[int] = ()) -> Partition:
+    return partition(graph, GPU if options.device == "cuda" else CPU, options.fuse, overwrites)
+
+
+def _fuser(options: Options) -> Callable[[Graph, Sequence[int]], Partition]:
+    return lambda graph, overwrites: fused(graph, options, overwrites)
 
 
 def backend_for(options: Options) -> Backend:
@@ -90,13 +95,16 @@ def backend_for(options: Options) -> Backend:
 
 
 def _compile(
-    options: Options, source: Graph, progress: Progress | None = None, cached: bool = True
+    options: Options,
+    overwrites: Sequence[int],
+    source: Graph,
+    progress: Progress | None = None,
+    cached: bool = True,
 ) -> Compilation:
     graph, backend = optimised(source, options), backend_for(options)
-    entry = PlanEntry(graph, backend, options.fuse) if cached else None
+    entry = PlanEntry(graph, backend, options.fuse, tuple(overwrites)) if cached else None
     stored = entry.read() if entry else None
-    fuse = partial(fused, options=options)
-    compilation = Compilation(lambda: graph, fuse, backend, stored, progress)
+    compilation = Compilation(lambda: graph, _fuser(options), backend, overwrites, stored, progress)
     if entry and not stored:
         entry.write(compilation.stored)
     if report_wanted():
@@ -105,21 +113,30 @@ def _compile(
 
 
 def compile_graph(
-    source: Graph, options: Options, progress: Progress | None = None, cached: bool = True
+    source: Graph,
+    options: Options,
+    progress: Progress | None = None,
+    cached: bool = True,
+    overwrites: Sequence[int] = (),
 ) -> Executable:
     """`progress(done, total)` is called while kernels compile.
 
     A caller that keeps the whole model on disk has no need for the plan to be `cached` too.
+
+    The last outputs are not returned, but written into the inputs at the positions `overwrites`.
+    Those must be writable, and share no memory with any other.
     """
-    first = _compile(options, source, progress, cached)
-    return Executable(lambda: source, first, partial(_compile, options))
+    first = _compile(options, overwrites, source, progress, cached)
+    return Executable(lambda: source, first, partial(_compile, options, overwrites))
 
 
 def restore(source: Callable[[], Graph], options: Options, stored: Stored) -> Executable:
     """The graph is asked for only by what the stored plan cannot do."""
-    fuse = partial(fused, options=options)
-    first = Compilation(lambda: optimised(source(), options), fuse, backend_for(options), stored)
-    return Executable(source, first, partial(_compile, options))
+    backend, overwrites = backend_for(options), stored.layout.overwrites
+    first = Compilation(
+        lambda: optimised(source(), options), _fuser(options), backend, overwrites, stored
+    )
+    return Executable(source, first, partial(_compile, options, overwrites))
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass], verbose: bool = False) -> Graph:

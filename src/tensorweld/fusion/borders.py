@@ -1,13 +1,13 @@
 """What a graph fixes before fusion starts: its regions, and the buffers that others must read."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
-from tensorweld.ops import maps
+from tensorweld.ops import maps, views
 
 _SKIP_NOTHING = ("reshape", "transpose", "broadcast", "concat", "check")
 
@@ -21,9 +21,13 @@ class Borders(NamedTuple):
     """Tensors that must be stored, and in this order of axes."""
     sources: dict[Tensor, Tensor]
     """For each output and operand of a host step, the tensor whose buffer it is."""
+    overwritten: dict[Tensor, Tensor]
+    """For some inputs, the stored tensor that is their new value."""
+    late_copies: list[Node]
 
 
-def settle_borders(graph: Graph) -> Borders:
+def settle_borders(graph: Graph, overwrites: Sequence[int], late: Collection[int]) -> Borders:
+    """Of the inputs to overwrite, those that are `late` get their values by a last copy."""
     region_of: dict[Node, int] = {}
     pinned: dict[Tensor, tuple[int, ...]] = {}
     sources: dict[Tensor, Tensor] = {}
@@ -63,13 +67,21 @@ def settle_borders(graph: Graph) -> Borders:
     outputs: dict[Tensor, None] = {}
     for x in graph.outputs:
         outputs[pin(x, outputs)] = None
-    graph = graph.with_outputs(list(outputs))
+    results, overwritten, late_copies = list(outputs), {}, list[Node]()
+    for n, position in enumerate(overwrites, len(results) - len(overwrites)):
+        x = graph.inputs[position]
+        if position in late:
+            with stamping(getattr(results[n].node, "origin", "")):
+                results[n] = pin(views.place(x, results[n], [0] * x.rank, [1] * x.rank), ())
+            late_copies += filter(None, [results[n].node])
+        overwritten[x] = sources[results[n]]
+    graph = graph.with_outputs(results)
     may_fail = [x for x in graph.size_sources if x.op and x.op.kind is not Kind.HOST]
     computed = _computed_in_full(graph) if may_fail else set()
     for x in may_fail:
         if x not in computed:
             pinned.setdefault(x, tuple(range(x.rank)))
-    return Borders(graph, region_of, pinned, sources)
+    return Borders(graph, region_of, pinned, sources, overwritten, late_copies)
 
 
 def _computed_in_full(graph: Graph) -> set[Tensor]:

@@ -18,6 +18,8 @@ TABLE_READS = 64
 """The reads of each element that repay laying a small view out in full."""
 SMALLER = 4
 """A loop this many times smaller than its reader is better run ahead of it than inside it."""
+SMALLEST_UPDATED, SMALL_SHARE = 1 << 12, 8
+"""The elements of a tensor, and how many times its part, that repay a loop for the part alone."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Machine:
     """Where tiles live in registers, how many columns of a product one can hold."""
     skips_rows: bool = False
     """A product can leave out the rows that nothing reads."""
+    reads_before_it_writes: bool = False
+    """One thread loads and then stores an element, so a loop can replace what it reads."""
 
     def caches(self, elements: float) -> bool:
         """Whether so many elements, of a typical four bytes, stay near the processor."""
@@ -78,6 +82,7 @@ CPU = Machine(
     column_chunk=32,
     product_chunk=768,
     skips_rows=True,
+    reads_before_it_writes=True,
 )
 
 # How the CPU's threads share a kernel out, and what they fetch ahead.

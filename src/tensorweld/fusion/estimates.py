@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from tensorweld.fusion.cost import CostModel
-from tensorweld.ir.element import Apply, Contract, Reduce
+from tensorweld.ir.element import Apply, Contract, Reduce, Scatter
 from tensorweld.ir.node import Kind
 from tensorweld.ir.size import Size
 from tensorweld.kernel.stage import FusedStep, Stage, Step
@@ -40,13 +40,19 @@ def flops(step: Step, value_of: Callable[[Size], int]) -> int:
 def bytes_moved(step: Step, value_of: Callable[[Size], int]) -> int:
     """What a step reads and writes, each element once. A gather reads only part of its table."""
     touched = dict.fromkeys(step.inputs, 0)
-    for stage in step.stages if isinstance(step, FusedStep) else []:
+    stages = step.stages if isinstance(step, FusedStep) else []
+    for stage in stages:
         for load in [] if stage.needed else stage.loads:
             if load.tensor in touched:
                 touched[load.tensor] += value_of(stage.points) * load.dtype.itemsize
     whole = not isinstance(step, FusedStep)
     read = (value_of(x.nbytes) if whole else min(value_of(x.nbytes), n) for x, n in touched.items())
-    return sum(read) + sum(value_of(x.nbytes) for x in step.outputs)
+    written = {x: value_of(x.nbytes) for x in step.outputs}
+    for x in step.outputs:
+        makers = [stage for stage in stages if stage.tensor is x]
+        if len(makers) == 1 and isinstance(makers[0].body, Scatter):  # It is written in place.
+            written[x] = min(written[x], value_of(makers[0].points) * x.dtype.itemsize)
+    return sum(read) + sum(written.values())
 
 
 def bytes_saved(step: Step, value_of: Callable[[Size], int]) -> int:

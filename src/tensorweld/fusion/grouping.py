@@ -6,15 +6,16 @@ between depends on the one that moves, so no merge can close a cycle.
 """
 
 import itertools
+from collections import defaultdict
 
 from tensorweld.fusion.cost import SMALLER, STRIP, CostModel
 from tensorweld.fusion.groups import Group, Match, Selection, match_rows, match_siblings
-from tensorweld.ir.element import Contract, Scatter
+from tensorweld.ir.element import Contract, Load, Scatter
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import product
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import HostStep, Stage
-from tensorweld.kernel.traverse import loads_in
+from tensorweld.kernel.traverse import loads_in, lookups_in
 
 
 def _rows_at_once(group: Group, kept: Selection) -> int:
@@ -34,6 +35,7 @@ class Grouper:
         """Why a stage is not in the kernel of a tensor that it reads."""
         self._positions = itertools.count()
         self._last_reader: dict[Tensor, Stage] = {}
+        self._readers: dict[Tensor, list[Stage]] = defaultdict(list)
         self._last_leaf: Stage | None = None
 
     def add_host(self, call: HostStep, reads: list[Tensor]) -> None:
@@ -42,11 +44,17 @@ class Grouper:
             if x in self.stage_of:
                 self.group_of[self.stage_of[x]].sealed = True
 
+    def anchor_readers(self, x: Tensor) -> None:
+        for group in map(self.group_of.__getitem__, self._readers.pop(x, ())):
+            group.sealed = group.is_anchored = True
+
     def add(self, stage: Stage, region: int | None, sealed: bool, is_leaf: bool) -> None:
         """A sealed stage is the last of its kernel. A leaf is an output that nothing reads."""
         group = self.start_group(stage, region)
         read = [self.stage_of[x] for x in stage.reads if x in self.stage_of]
         producers = sorted({self.group_of[x] for x in read}, key=lambda g: -g.position)
+        for x in stage.reads:
+            self._readers[x].append(stage)
         for producer in producers:
             producer.outside_readers.add(stage)
         self.stage_of[stage.tensor], self.group_of[stage] = stage, group
@@ -63,6 +71,8 @@ class Grouper:
         axes = stage.independent_axes
         if not isinstance(stage.body, Scatter):
             axes = self.layouts.in_memory_order(stage, axes)
+        elif not lookups_in(index := stage.body.target.index):
+            axes = self.layouts.in_reading_order([Load(stage.tensor, index)], axes)
         return Group(
             next(self._positions),
             region,
@@ -132,7 +142,7 @@ class Grouper:
         if (first.sealed or second.sealed) and not (
             are_siblings and first.is_partial and second.is_partial
         ):
-            return "a scatter, a partial sum or a host step needs its loop to finish first"
+            return "a write, a partial sum or a host step needs its loop to finish first"
         return None
 
     def unprofitable(self, first: Group, second: Group, match: Match) -> str | None:

@@ -32,6 +32,8 @@ class Group:
     is_lazy: bool
     """It is a product that computes only the rows that are needed."""
     sealed: bool = False
+    is_anchored: bool = False
+    """It reads memory that the next kernel overwrites, so it cannot run later."""
     outside_readers: set[Stage] = field(default_factory=set)
 
     def selected_dims(self, selection: Selection) -> tuple[Size, ...]:

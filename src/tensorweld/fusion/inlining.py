@@ -5,7 +5,7 @@ is wanted, and by whom.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from tensorweld.fusion.arms import lazy_arms, lower_lazily
 from tensorweld.fusion.borders import Borders
 from tensorweld.fusion.cost import GATHER_COST, MOST_PACKING_COST, TABLE_READS, CostModel
 from tensorweld.fusion.fragments import fusion_role
+from tensorweld.fusion.updates import deadlines, is_small_write, lower_update
 from tensorweld.ir.element import (
     Axis,
     Body,
@@ -73,16 +74,24 @@ class _Chain(NamedTuple):
     follows_product: bool
 
 
-def build_stages(borders: Borders, model: CostModel, fuse: bool) -> list[Stage | HostStep]:
-    """The graph as stages and host calls, in order. Without `fuse`, only views are inlined."""
-    return _Inliner(borders, model, fuse).run()
+def build_stages(
+    borders: Borders, model: CostModel, fuse: bool, writes: Collection[Node]
+) -> list[Stage | HostStep]:
+    """The graph as stages and host calls, in order. Without `fuse`, only views are inlined.
+
+    `writes` are to run in the memory of their bases.
+    """
+    return _Inliner(borders, model, fuse, writes).run()
 
 
 class _Inliner:
-    def __init__(self, borders: Borders, model: CostModel, fuse: bool) -> None:
+    def __init__(
+        self, borders: Borders, model: CostModel, fuse: bool, writes: Collection[Node]
+    ) -> None:
         self.borders, self.model, self.fuse = borders, model, fuse
         self.typical = model.typical
         self.arms = lazy_arms(borders) if model.machine.skips_rows else {}
+        self.writes, self.deadlines = set(writes), deadlines(borders.graph, writes)
         self.chains = self.estimate_chains()
         self.demands: dict[Tensor, dict[tuple[Node, Index], _Demand]] = defaultdict(dict)
         self.inlined: dict[tuple[Tensor, Index], Expr] = {}
@@ -126,7 +135,11 @@ class _Inliner:
             if node.op.kind is Kind.HOST:
                 continue
             demands = self.demands.pop(node.output, {})
-            if node.output in stored or (demands and self.is_stage(node, demands)):
+            if (
+                node.output in stored
+                or node in self.writes
+                or (demands and self.is_stage(node, demands))
+            ):
                 bodies[node] = self.start_stage(node)
             else:
                 for (root, index), demand in demands.items():
@@ -143,6 +156,10 @@ class _Inliner:
 
     def is_stage(self, node: Node, demands: dict[tuple[Node, Index], _Demand]) -> bool:
         if node.op.kind not in _INLINABLE or fusion_role(node.op) is None:
+            return True
+        if node in self.deadlines and any(
+            self.deadlines[node] < root.serial for root, _ in demands
+        ):
             return True
         if self.overfills_a_stage(node, demands):
             return True
@@ -197,7 +214,13 @@ class _Inliner:
         return False
 
     def start_stage(self, node: Node) -> Body:
-        body = self.lower(node, positions(axes_over(node.output.shape, "i")))
+        index = positions(axes_over(node.output.shape, "i"))
+        if node.op.name == "place" and (node in self.writes or is_small_write(node, self.model)):
+            body: Body = lower_update(node, index)
+            if (before := node.inputs[0].node) and is_small_write(before, self.model):
+                self.writes.add(before)
+        else:
+            body = self.lower(node, index)
         self.members[node] = {node: None}
         self.branches[node] = _branches(node)
         elements = self.typical(node.output.size)

@@ -1,16 +1,17 @@
 """Fusion from end to end: a graph in, its steps out, with the reason for every boundary."""
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorweld.fusion.borders import Borders, settle_borders
 from tensorweld.fusion.cost import SMALLER, CostModel, Machine
 from tensorweld.fusion.grouping import Grouper
 from tensorweld.fusion.groups import Group, Selection
+from tensorweld.fusion.in_place import Heirs
 from tensorweld.fusion.inlining import build_stages
 from tensorweld.fusion.long_reductions import cut_reduction
-from tensorweld.ir.element import Scatter
+from tensorweld.fusion.updates import behind_views, writes_between
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
 from tensorweld.kernel.layout import Layouts
@@ -36,28 +37,50 @@ class Partition(NamedTuple):
     layouts: Layouts
     sources: dict[Tensor, Tensor]
     """For each output and operand of a host step, the stored tensor that has the same bytes."""
+    owners: dict[Tensor, Tensor]
+    """For each result that is written in place, the first tensor in its memory."""
     crossings: tuple[Crossing, ...]
     model: CostModel
 
 
-def partition(graph: Graph, machine: Machine, fuse: bool = True) -> Partition:
-    borders = settle_borders(graph)
-    model = CostModel(machine, Typical(graph))
-    layouts = Layouts(model.typical, borders.pinned)
-    grouper = _group(borders, model, layouts, fuse)
-    steps = _assemble(grouper, borders, fuse)
+def partition(
+    graph: Graph, machine: Machine, fuse: bool = True, overwrites: Sequence[int] = ()
+) -> Partition:
+    """The last outputs go into the memory of the inputs at the positions in `overwrites`.
+
+    One that cannot be computed there is stored apart, and copied over once all else is done.
+    """
+    model, late = CostModel(machine, Typical(graph)), set[int]()
+    while True:
+        borders = settle_borders(graph, overwrites, late)
+        layouts = Layouts(model.typical, borders.pinned)
+        grouper = _group(borders, model, layouts, fuse)
+        steps = _assemble(grouper, borders, fuse)
+        heirs = Heirs(steps, layouts, machine, borders.pinned, borders.sources)
+        results = zip(overwrites, borders.overwritten.items(), strict=True)
+        if not (failed := {n for n, pair in results if not heirs.overwrite(*pair)}):
+            break
+        assert not failed <= late, "a copy at the end is always safe"
+        late |= set(overwrites) if late else failed
     crossings = _find_crossings(steps, grouper, borders)
-    return Partition(borders.graph, steps, layouts, borders.sources, crossings, model)
+    owners = heirs.owners()
+    return Partition(
+        borders.graph, heirs.steps(), layouts, borders.sources, owners, crossings, model
+    )
 
 
 def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> Grouper:
     grouper = Grouper(model, layouts, fuse)
-    items = build_stages(borders, model, fuse)
+    writes = {*borders.late_copies}
+    writes.update(x for pair in borders.overwritten.items() for x in writes_between(*pair, model))
+    items = build_stages(borders, model, fuse, writes)
     read = {x for item in items if isinstance(item, Stage) for x in item.reads}
     for item in items:
         if isinstance(item, HostStep):
             grouper.add_host(item, [borders.sources.get(x, x) for x in item.inputs])
             continue
+        if item.nodes[-1] in writes:
+            grouper.anchor_readers(behind_views(item.nodes[-1].inputs[0]))
         region = borders.region_of.get(item.nodes[-1])
         if parts := cut_reduction(item, layouts, model):
             partial, item = parts
@@ -94,12 +117,14 @@ def _assemble(grouper: Grouper, borders: Borders, fuse: bool) -> tuple[Step, ...
         kernels: list[Kernel] = []
         for group in team:
             stored = [x.tensor for x in members[group] if readers[x.tensor] - {group}]
-            kernels += _kernels_of(group, members[group], tuple(stored), grouper.layouts)
+            kernels.append(_kernel_of(group, members[group], tuple(stored)))
         steps.append((main.position, FusedStep(tuple(kernels), kernels[-1].stored)))
     return tuple(step for _, step in sorted(steps, key=lambda pair: pair[0]))
 
 
 def _prepares(group: Group, reader: Group, results: list[Tensor], fuse: bool) -> bool:
+    if group.is_anchored:
+        return False
     if all(x.node is None for x in results):  # The partial results of a long reduction.
         return True
     if group.is_lazy:  # Its result has gaps, which only its reader knows to avoid.
@@ -111,20 +136,11 @@ def _prepares(group: Group, reader: Group, results: list[Tensor], fuse: bool) ->
     return fuse and is_light and is_small and group.region == reader.region
 
 
-def _kernels_of(
-    group: Group, stages: list[Stage], stored: tuple[Tensor, ...], layouts: Layouts
-) -> list[Kernel]:
+def _kernel_of(group: Group, stages: list[Stage], stored: tuple[Tensor, ...]) -> Kernel:
     everything: Selection = [(dim,) for dim in range(len(group.dims))]
     batch = (group.batch_dims(everything) if group.product else None) or [False] * len(everything)
     group.select(sorted(everything, key=lambda dim: not batch[dim[0]]))
-    kernels = [Kernel(tuple(stages), group.dims, sum(batch), group.rows, stored)]
-    if isinstance(body := stages[0].body, Scatter):
-        # Its base is written first, in a loop of its own.
-        base = replace(stages[0], body=body.base)
-        axes = layouts.in_memory_order(base, base.independent_axes)
-        dims, rows = tuple(axis.extent for axis in axes), tuple((axis,) for axis in axes)
-        kernels.insert(0, Kernel((base,), dims, 0, {base: rows}, stored))
-    return kernels
+    return Kernel(tuple(stages), group.dims, sum(batch), group.rows, stored)
 
 
 def _find_crossings(

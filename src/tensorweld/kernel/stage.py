@@ -12,6 +12,7 @@ from tensorweld.ir.element import (
     Contract,
     Expr,
     Load,
+    Lookup,
     Reduce,
     Scan,
     Scatter,
@@ -88,8 +89,7 @@ class Stage:
             case Contract(column=bound) | Scan(axis=bound) | Sort(axis=bound):
                 axes = self.axes[:bound] + self.axes[bound + 1 :]
             case Scatter(over=over, target=target):
-                followed = [as_atom(i) for i in target.index]
-                axes = tuple(axis for axis in over if axis in followed)
+                axes = tuple(a for a in over if any(_follows(i, a) for i in target.index))
             case _:
                 axes = self.axes
         return tuple(axis for axis in axes if axis.extent != 1)
@@ -115,6 +115,13 @@ class Stage:
             unplaced.remove(fitting[0])
         in_step = flatten((axis.size for axis in axes), extents(axes)) == offset
         return axes if in_step and product(extents(axes)) == product(extents(dim)) else None
+
+
+def _follows(index: Size, axis: Axis) -> bool:
+    """Does the index take a new value at each step along the axis, whatever else varies?"""
+    step, rest = split_linear(index, axis)
+    varies = any(isinstance(atom, Axis | Lookup) for atom in atoms_of(rest))
+    return isinstance(step, int) and step != 0 and not varies
 
 
 @dataclass(frozen=True, eq=False)

@@ -86,7 +86,8 @@ def _loop_arrays(
     carried: int,
     shapes: tuple[tuple[Any, ...], ...],
 ) -> list[Array]:
-    state, captured = list(operands[:carried]), operands[carried:]
+    # With no trips these are the results, which must not share their operands' memory.
+    state, captured = [np.array(x) for x in operands[:carried]], operands[carried:]
     stacks: list[list[Array]] = [[] for _ in shapes[carried:]]
     for number in range(int(trips)):
         if not going:

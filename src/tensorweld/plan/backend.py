@@ -88,4 +88,11 @@ class Backend(ABC):
     def on_host(self, value: Any, dtype: DType) -> Array: ...
 
     @abstractmethod
+    def writable(self, value: Any, dtype: DType, copy: bool = False) -> Any:
+        """The value itself if kernels can write into it, or else a copy."""
+
+    @abstractmethod
+    def copy_into(self, target: Any, buffer: Any, dtype: DType) -> None: ...
+
+    @abstractmethod
     def seconds(self, action: Callable[[], object]) -> float: ...

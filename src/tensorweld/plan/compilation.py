@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorweld.concurrency import cached_property
@@ -35,12 +34,14 @@ class Compilation:
     def __init__(
         self,
         graph: Callable[[], Graph],
-        fuse: Callable[[Graph], Partition],
+        fuse: Callable[[Graph, Sequence[int]], Partition],
         backend: Backend,
+        overwrites: Sequence[int] = (),
         stored: Stored | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._graph, self._fuse, self.backend = graph, fuse, backend
+        self._graph, self._fuse, self._overwrites = graph, fuse, overwrites
+        self.backend = backend
         if stored is None:
             stored = Stored(lay_out(self.fused, backend, fuse)[0], backend.finish(progress))
         elif progress:
@@ -50,7 +51,7 @@ class Compilation:
 
     @cached_property
     def fused(self) -> Partition:
-        return self._fuse(self._graph())
+        return self._fuse(self._graph(), self._overwrites)
 
     @cached_property
     def _stepwise(self) -> tuple[Plan, list[Tensor]]:
@@ -72,7 +73,7 @@ class Compilation:
     def timed(self, arrays: Sequence[Any]) -> list[float]:
         """Each step's best time of a few runs, in seconds."""
         plan, steps = self._stepwise[0], len(self.fused.steps)
-        times: list[float] = []
+        arrays, times = plan.with_copies(arrays), list[float]()
         for _ in range(_PROFILED_RUNS):
             plan.run(arrays, plan.bind(arrays), lambda f, *_: times.append(self.backend.seconds(f)))
         return [min(times[step::steps]) for step in range(steps)]
@@ -82,13 +83,17 @@ class Compilation:
     ) -> None:
         """Call `after(number, read, sizes)` for each step. `read` gives a flat buffer."""
         plan, tensors = self._stepwise
-        numbers, steps = {x: n for n, x in enumerate(tensors)}, iter(range(len(self.fused.steps)))
-
-        def read(values: dict[int, Any], x: Tensor) -> Array:
-            return self.backend.on_host(values[numbers[x]], x.dtype).ravel()
+        numbers, owners = {x: n for n, x in enumerate(tensors)}, self.fused.owners
+        steps = enumerate(self.fused.steps)
 
         def watch(action: Callable[[], None], values: dict[int, Any], sizes: Sizes) -> None:
-            action()
-            after(next(steps), partial(read, values), sizes)
+            def read(x: Tensor) -> Array:
+                return self.backend.on_host(values[numbers[owners.get(x, x)]], x.dtype).ravel()
 
-        plan.run(arrays, plan.bind(arrays), watch)
+            number, step = next(steps)
+            written = {owners[x] for x in step.outputs if x in owners}
+            before = {x: read(x).copy() for x in step.inputs if owners.get(x, x) in written}
+            action()
+            after(number, lambda x: before[x] if x in before else read(x), sizes)
+
+        plan.run(plan.with_copies(arrays), plan.bind(arrays), watch)

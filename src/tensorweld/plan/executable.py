@@ -96,8 +96,10 @@ class Executable:
         fused, on_host = compilation.fused, compilation.backend.on_host
         arrays = [on_host(a, x.dtype) for a, x in zip(arrays, self.source.inputs, strict=True)]
         tolerance = tolerance_of(x for node in fused.graph.nodes for x in node.outputs)
-        reference = partial(interpret, self.source, arrays, None)
-        agree, error = compare(self.run(arrays), reference, tolerance)
+        overwrites = compilation.plan.layout.overwrites
+        own = [np.array(array) if n in overwrites else array for n, array in enumerate(arrays)]
+        found = [*self.run(own), *(own[n] for n in overwrites)]
+        agree, error = compare(found, partial(interpret, self.source, arrays, None), tolerance)
         if agree:
             return Verification(
                 True, error, None, f"Agrees with the reference, within {error:.1e}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorweld.ir.checks import Check
@@ -40,22 +40,30 @@ class Layout(NamedTuple):
 
     inputs: tuple[tuple[str, TensorType], ...]
     outputs: tuple[tuple[int, TensorType], ...]
+    overwrites: tuple[int, ...]
+    """The inputs that the graph's further outputs are written into."""
     parts: tuple[Part, ...]
     checks: tuple[Check, ...]
     tuning: Tuning
 
 
 def lay_out(
-    fused: Partition, backend: Backend, fuse: Callable[[Graph], Partition], stepwise: bool = False
+    fused: Partition,
+    backend: Backend,
+    fuse: Callable[[Graph, Sequence[int]], Partition],
+    stepwise: bool = False,
 ) -> tuple[Layout, list[Tensor]]:
     """Also gives the tensor that each number stands for. `fuse` is for subgraphs.
 
     With `stepwise`, each step is a part of its own, and all its results are values.
     """
-    graph, sources = fused.graph, fused.sources
-    outputs = [sources[x] for x in graph.outputs]
-    # A kernel's result may leave as a view of itself, which is only another shape for its bytes.
-    types = {source: x.type for x, source in sources.items()}
+    graph, owners = fused.graph, fused.owners
+    # Values are known by the first tensor in their memory. A kernel's result may leave as a view
+    # of itself, which is only another shape for its bytes.
+    sources = {x: owners.get(source, source) for x, source in fused.sources.items()}
+    types = {owner: x.type for x, owner in sources.items()} | {x: x.type for x in graph.inputs}
+    overwritten = {sources[x] for x in graph.outputs}.intersection(graph.inputs)
+    outputs = [sources[x] for x in graph.outputs if sources[x] not in overwritten]
     runs: list[list[Step]] = []
     for kind, group in itertools.groupby(fused.steps, type):
         steps = list(group)
@@ -63,19 +71,22 @@ def lay_out(
 
     def reads(step: Step) -> list[Tensor]:
         variable = (x for x in step.inputs if x.value is None)
-        return [sources.get(x, x) if isinstance(step, HostStep) else x for x in variable]
+        return [
+            sources.get(x, x) if isinstance(step, HostStep) else owners.get(x, x) for x in variable
+        ]
 
     last_read = {x: n for n, run in enumerate(runs) for step in run for x in reads(step)}
-    last_read.update(dict.fromkeys(outputs, len(runs)))
+    last_read.update(dict.fromkeys([*outputs, *overwritten], len(runs)))
     numbers = {x: n for n, x in enumerate(graph.inputs)}
     parts = []
     for position, run in enumerate(runs):
-        taken = [x for step in run for x in reads(step) if x in numbers]
-        made = [x for step in run for x in step.outputs]
+        written = list({owners.get(x, x): None for step in run for x in step.outputs})
+        taken = [x for x in (*(y for step in run for y in reads(step)), *written) if x in numbers]
+        made = [x for x in written if x not in numbers]
         work: Stretch | HostWork
         if isinstance(host := run[0], HostStep):
             bodies = [x for x in host.node.attrs.values() if isinstance(x, Graph)]
-            laid_out = tuple((x, lay_out(fuse(x), backend, fuse)[0]) for x in bodies)
+            laid_out = tuple((x, lay_out(fuse(x, ()), backend, fuse)[0]) for x in bodies)
             work = HostWork(host.node, tuple(x.value for x in host.inputs), laid_out)
         else:
             if len(runs) == 1 and not stepwise:  # Then a caller can enter it directly.
@@ -91,6 +102,7 @@ def lay_out(
     layout = Layout(
         tuple((x.name, x.type) for x in graph.inputs),
         tuple((numbers[x], types[x]) for x in outputs),
+        tuple(graph.inputs.index(sources[x]) for x in graph.outputs[len(outputs) :]),
         tuple(parts),
         graph.checks,
         Tuning.of(graph),

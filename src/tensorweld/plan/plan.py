@@ -54,6 +54,24 @@ class Plan:
         self, arrays: Sequence[Any], bound: BoundSizes, watcher: Watcher | None = None
     ) -> list[Any]:
         """Fresh outputs, which stay on the device."""
+        if not self.layout.overwrites:
+            return self._run(arrays, bound, watcher)
+        buffers = list(arrays)
+        for n in self.layout.overwrites:
+            buffers[n] = self._backend.writable(arrays[n], self._inputs[n].dtype)
+        outputs = self._run(buffers, bound, watcher)
+        for n in self.layout.overwrites:
+            if buffers[n] is not arrays[n]:
+                self._backend.copy_into(arrays[n], buffers[n], self._inputs[n].dtype)
+        return outputs
+
+    def with_copies(self, arrays: Sequence[Any]) -> list[Any]:
+        """Inputs on which it can be run without changing the caller's."""
+        pairs = enumerate(zip(arrays, self._inputs, strict=True))
+        writable, overwrites = self._backend.writable, self.layout.overwrites
+        return [writable(a, x.dtype, copy=True) if n in overwrites else a for n, (a, x) in pairs]
+
+    def _run(self, arrays: Sequence[Any], bound: BoundSizes, watcher: Watcher | None) -> list[Any]:
         if self.sole_routine and not watcher:
             return self.sole_routine.run(arrays, bound.values)
         values, sizes, checks = dict(enumerate(arrays)), dict(bound.values), bound.waiting

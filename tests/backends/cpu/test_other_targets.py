@@ -50,7 +50,7 @@ def width(request, monkeypatch):
 
 def functions_of(graph, target):
     fused, generator = partition(graph, CPU), Generator(target)
-    generator.stretch(fused.steps, graph.inputs, fused.layouts)
+    generator.stretch(fused.steps, graph.inputs, fused)
     return list(generator.functions)
 
 

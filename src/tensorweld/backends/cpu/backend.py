@@ -47,7 +47,7 @@ class CpuBackend(Backend):
     def compile(
         self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]
     ) -> NativeStretch:
-        return self.generator.stretch(steps, border, fused.layouts)
+        return self.generator.stretch(steps, border, fused)
 
     def finish(self, progress: Progress | None) -> Image:
         objects = compile_objects(self.generator.functions, progress)
@@ -63,7 +63,7 @@ class CpuBackend(Backend):
     def listing(self, fused: Partition, step: FusedStep, form: str) -> str:
         if form == "triton":
             raise InputError("Only kernels for device='cuda' have a Triton form.")
-        kernels = (self.generator.kernel(kernel, fused.layouts) for kernel in step.kernels)
+        kernels = (self.generator.kernel(kernel, fused) for kernel in step.kernels)
         functions = llvm.with_callees(function for calls, _ in kernels for function, _ in calls)
         if form == "llvm":
             return "\n\n".join(function.text for function in functions)
@@ -71,6 +71,13 @@ class CpuBackend(Backend):
 
     def on_host(self, value: Any, dtype: DType) -> Array:
         return np.asarray(value)
+
+    def writable(self, value: Any, dtype: DType, copy: bool = False) -> Array:
+        return np.asarray(value, dtype.numpy, order="C", copy=copy or None)
+
+    def copy_into(self, target: Any, buffer: Any, dtype: DType) -> None:
+        if not np.may_share_memory(target, buffer):
+            target[...] = buffer
 
     def seconds(self, action: Callable[[], object]) -> float:
         start = time.perf_counter()

@@ -19,12 +19,12 @@ from tensorweld.backends.cpu.products.constants import (
 )
 from tensorweld.backends.cpu.schedule import schedule
 from tensorweld.backends.cpu.target import Target
+from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Contract, Load
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, evaluate
 from tensorweld.kernel.faults import describe_lookups
-from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.signature import signature
 from tensorweld.kernel.stage import FusedStep, Kernel
 from tensorweld.kernel.traverse import loads_in
@@ -47,7 +47,8 @@ class Generator:
         self.functions: dict[Function, None] = {}
         self.recipes: dict[Recipe, int] = {}
 
-    def kernel(self, kernel: Kernel, layouts: Layouts) -> tuple[_Calls, Grid]:
+    def kernel(self, kernel: Kernel, fused: Partition) -> tuple[_Calls, Grid]:
+        layouts, owners = fused.layouts, fused.owners
         structure, tensors = signature(kernel, layouts)
         traits = _traits_of(kernel)
         key = structure, tuple(x in group for group in traits for x in tensors)
@@ -62,14 +63,15 @@ class Generator:
             if isinstance(x, Size):
                 return x
             assert isinstance(x, Tensor)
-            return own[x] if own[x].value is None else Dense(own[x], layouts.order(own[x]))
+            x = own[x]
+            return owners.get(x, x) if x.value is None else Dense(x, layouts.order(x))
 
         return [(x.function, list(map(slot, x.operands))) for x in sweeps], grid
 
     def stretch(
-        self, steps: Sequence[FusedStep], border: Sequence[Tensor], layouts: Layouts
+        self, steps: Sequence[FusedStep], border: Sequence[Tensor], fused: Partition
     ) -> NativeStretch:
-        by_step = [[self.kernel(kernel, layouts) for kernel in step.kernels] for step in steps]
+        by_step = [[self.kernel(kernel, fused) for kernel in step.kernels] for step in steps]
         uses = [[x for calls, _ in step for _, xs in calls for x in xs] for step in by_step]
         operands = dict.fromkeys(x for used in uses for x in used)
         recipes = [x for x in operands if isinstance(x, Recipe)]

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from tensorweld.backends.cuda.compiler import compile_function
 from tensorweld.backends.cuda.runtime.device import Buffer, current_device
@@ -70,6 +71,19 @@ class CudaBackend(Backend):
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value)
         return self._device.download(self._device.adopt(value, dtype, "An input"), dtype)
+
+    def writable(self, value: Any, dtype: DType, copy: bool = False) -> Buffer:
+        if isinstance(value, np.ndarray):  # `adopt` shares its copies of small arrays.
+            return self._device.upload(value.astype(dtype.numpy, copy=False))
+        buffer = self._device.adopt(value, dtype, "An input")
+        return buffer.detach().clone() if copy else buffer
+
+    def copy_into(self, target: Any, buffer: Any, dtype: DType) -> None:
+        if isinstance(target, np.ndarray):
+            target[...] = self._device.download(buffer, dtype)
+        else:
+            tensor = target if isinstance(target, torch.Tensor) else torch.from_dlpack(target)  # type: ignore[attr-defined]
+            tensor.detach().copy_(buffer)
 
     def seconds(self, action: Callable[[], object]) -> float:
         return self._device.seconds(action)

@@ -47,7 +47,7 @@ class Workshop:
     """Keeps what the kernels of one graph need on a device: their launches and their constants."""
 
     def __init__(self, device: Device, fused: Partition, exact: bool) -> None:
-        self.device = device
+        self.device, self.owners = device, fused.owners
         self._target = replace(
             device.target, precision="ieee" if exact else float32_precision(), exact=exact
         )
@@ -120,7 +120,10 @@ class Launches:
         self._readers: dict[int, list[int]] = defaultdict(list)
         jobs, checked = [], 0
         for number, (step, launch) in enumerate(launches):
-            keys = [(step, x.extent) if isinstance(x, Fault) else x for x in launch.operands]
+            owned = (
+                workshop.owners.get(x, x) if isinstance(x, Tensor) else x for x in launch.operands
+            )
+            keys = [(step, x.extent) if isinstance(x, Fault) else x for x in owned]
             own = tuple(slots.setdefault(key, len(slots)) for key in keys)
             aligned = alignment_of(launch, value_of)
             jobs.append(Job(launch.function, aligned, own, value_of(launch.programs)))

@@ -1,0 +1,54 @@
+"""Which `place` nodes become loops over their part, and what must be computed before each."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tensorweld.fusion.cost import SMALL_SHARE, SMALLEST_UPDATED, CostModel
+from tensorweld.ir.element import Index, Load, Scatter, axes_over, positions
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.node import Kind, Node, Tensor
+
+
+def lower_update(node: Node, index: Index) -> Scatter:
+    base, part = node.inputs
+    over = axes_over(part.shape, "r")
+    ranges = zip(node.attrs["starts"], node.attrs["steps"], positions(over), strict=True)
+    target = Load(base, tuple(start + step * i for start, step, i in ranges))
+    return Scatter(Load(base, index), over, target, Load(part, positions(over)), None)
+
+
+def is_small_write(node: Node | None, model: CostModel) -> bool:
+    """If its result is stored, choosing between base and part at each element would be waste."""
+    if not node or node.op.name != "place":
+        return False
+    whole, part = (model.typical(x.size) for x in node.inputs)
+    return whole > model.machine.serial_points and part * SMALL_SHARE <= whole
+
+
+def behind_views(x: Tensor) -> Tensor:
+    while x.node and x.node.op.name in ("reshape", "transpose"):
+        x = x.node.inputs[0]
+    return x
+
+
+def writes_between(target: Tensor, result: Tensor, model: CostModel) -> list[Node]:
+    """The writes to parts of an input that give its new value, if it is large enough to matter."""
+    writes = []
+    while (node := behind_views(result).node) and node.op.name in ("place", "scatter"):
+        writes.append(node)
+        result = node.inputs[0]
+    is_large = model.typical(target.size) >= SMALLEST_UPDATED
+    return writes if is_large and behind_views(result) is target else []
+
+
+def deadlines(graph: Graph, writes: Collection[Node]) -> dict[Node, int]:
+    """For a node that may be inlined, the serial of the first write to memory that it reads."""
+    limits = {behind_views(write.inputs[0]): write.serial for write in writes}
+    found: dict[Node, int] = {}
+    for node in graph.nodes if writes else ():
+        if node.op.kind in (Kind.MAP, Kind.VIEW, Kind.GATHER) and node not in writes:
+            own = [limits[x] for x in node.inputs if limits.get(x, 0) > node.serial]
+            if own:
+                found[node] = limits[node.output] = min(own)
+    return found
