@@ -28,6 +28,7 @@ from tensorweld.passes.folding import fold_constants
 from tensorweld.passes.gram import halve_gram_products
 from tensorweld.passes.half_products import narrow_products, widen_late
 from tensorweld.passes.integer_products import integer_products
+from tensorweld.passes.packed_weights import keep_weights_packed
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
 from tensorweld.passes.write_backs import shorten_write_backs
@@ -38,7 +39,14 @@ from tensorweld.plan.executable import Executable
 
 def built_in_passes(options: Options) -> list[Pass]:
     clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
-    rewrites: list[Pass] = [integer_products, ungroup_channels, *clean_up, fold_conv_scales]
+    packing = keep_weights_packed(has_panels=options.device != "cuda")
+    rewrites: list[Pass] = [
+        integer_products,
+        packing,
+        ungroup_channels,
+        *clean_up,
+        fold_conv_scales,
+    ]
     if options.device == "cuda":
         rewrites[:0] = [narrow_products(options.exact), widen_late(rounds=not options.exact)]
     else:

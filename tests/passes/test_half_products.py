@@ -47,6 +47,15 @@ def test_weights_stay_narrow_and_no_bit_changes(dtype, options):
     np.testing.assert_array_equal(interpret(graph, [IDS])[0], interpret(source, [IDS])[0])
 
 
+def test_weights_that_the_file_casts_to_float32_stay_narrow():
+    text = """(int64[5] ids) => (y) {
+        table = Cast<to=1>(w)  e = Gather(table, ids)  t = Transpose(table)  y = MatMul(e, t) }"""
+    source, graph = passed(parse(text, w=np.float16(normal(91, 67))), {"ids": (5,)})
+    constants = [x for node in graph.nodes for x in node.inputs if x.value is not None]
+    assert {x.dtype for x in constants} == {DType.FLOAT16}
+    np.testing.assert_array_equal(interpret(graph, [IDS])[0], interpret(source, [IDS])[0])
+
+
 def test_a_gpu_multiplies_in_the_declared_type():
     source, graph = tied(np.float16, device="cuda")
     assert operand_types(graph) == {DType.FLOAT16}

@@ -48,7 +48,7 @@ _FORMS: dict[str, _Test] = {
         "steps order": _each(_of_type(int)),
         "size length": _is_size,
         "count": _of_type(int, Poly, str),
-        "groups": _between(1, _LARGEST_STEP),
+        "groups bits block": _between(1, _LARGEST_STEP),
         "carried": _between(0, _LARGEST_STEP),
         "fill": _of_type(bool, int, float),
         "matrix": _each(_each(_of_type(int, float))),
@@ -64,6 +64,8 @@ _FORMS: dict[str, _Test] = {
 
 
 def require_well_formed(op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
+    if op.name == "packed_matmul":
+        raise ModelError(f"{op.name} is made only by the compiler")
     is_axis = _between(0, inputs[0].rank if inputs else 0)
     forms = _FORMS | {
         "axis": is_axis,

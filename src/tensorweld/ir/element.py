@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Op, Tensor
@@ -117,6 +117,21 @@ class Reduce:
     value: Expr
 
 
+class Coded(NamedTuple):
+    """A constant matrix as `(codes - zeros) * scales`. Its terms, in blocks, lie along `axis`."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | int
+    shape: tuple[int, int]
+    """Terms and columns."""
+    bits: int
+    axis: int
+    block: int
+    left_too: bool
+    """The left side is int8 codes times a scale for each block, and `over` is blocks and terms."""
+
+
 @dataclass(frozen=True, eq=False)
 class Contract:
     """The sum over `over` of `left * right`. `left` does not vary along the result's `column`."""
@@ -127,6 +142,16 @@ class Contract:
     column: int
     needed: Expr | None = None
     """Nothing reads the rows where this is false, so they may be left unwritten."""
+    coded: Coded | None = None
+    """What `right` is made of, for a back end that can multiply by codes."""
+
+    @property
+    def left_blocks(self) -> tuple[Expr, Expr]:
+        """The left side's code and scale, where `coded.left_too`."""
+        assert isinstance(self.left, Apply)
+        widened, scale = self.left.operands
+        assert isinstance(widened, Apply)
+        return widened.operands[0], scale
 
 
 @dataclass(frozen=True, eq=False)

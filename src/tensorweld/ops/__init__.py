@@ -1,6 +1,17 @@
 """Primitives and blocks, a family to a module. Importing the package registers the primitives."""
 
-from tensorweld.ops import conv, indexing, maps, matmul, mixing, reductions, regions, views, windows
+from tensorweld.ops import (
+    conv,
+    indexing,
+    maps,
+    matmul,
+    mixing,
+    packed,
+    reductions,
+    regions,
+    views,
+    windows,
+)
 
 __all__ = [
     "conv",
@@ -8,6 +19,7 @@ __all__ = [
     "maps",
     "matmul",
     "mixing",
+    "packed",
     "reductions",
     "regions",
     "views",

@@ -30,6 +30,8 @@ def _fold(node: Node) -> Tensor | None:
         return None
     if node.op.name == "broadcast" and size > 1:
         return None
+    if node.op.name == "dequantize" and size > _ALWAYS_FOLDED:  # Weights stay packed.
+        return None
     if size > max(_ALWAYS_FOLDED, 2 * sum(array.size for array in arrays)):
         return None
     if size * node.output.dtype.itemsize > MOST_FOLDED_BYTES and size > max(x.size for x in arrays):

@@ -57,6 +57,17 @@ def _narrow(x: Tensor) -> Tensor | None:
     return _before_views(x, _unwidened)
 
 
+def _kept_as(node: Node) -> DType | None:
+    """The 16-bit type of the weights that a matrix product or a gather reads, if they have one."""
+    if node.op.name not in ("matmul", "gather"):
+        return None
+    x = node.inputs[node.op.name == "matmul"]
+    while x.node and _is_rearranged(x.node):
+        [x] = x.node.inputs
+    weights = _unwidened(x)
+    return None if weights is None or weights.value is None else weights.dtype
+
+
 def _rounded(x: Tensor, half: DType) -> Tensor:
     """Rounded where it is computed, so that the views need no loop of their own."""
     result = _before_views(x, lambda source: maps.cast(source, half))
@@ -71,14 +82,18 @@ def _summed_in_float32(node: Node, operands: list[Tensor]) -> Tensor:
 def widen_late(rounds: bool) -> Pass:
     """Widen a declared 16-bit value after it is moved, or within the product that reads it.
 
-    With `rounds`, a product also rounds its other operands to their declared type.
+    With `rounds`, a product also rounds its other operands to their declared type. Without it,
+    16-bit weights that the graph casts to float32 are widened late too.
     """
+
+    def half_of(node: Node) -> DType | None:
+        return _declared(node) or (None if rounds else _kept_as(node))
 
     def rewrite(node: Node) -> Tensor | None:
         if node.op is _CAST and (maker := node.inputs[0].node):
             half = _declared(maker)
             return _rounded(node.inputs[0], half) if half is node.output.dtype else None
-        half, is_product = _declared(node), node.op.kind is Kind.CONTRACT
+        half, is_product = half_of(node), node.op.kind is Kind.CONTRACT
         if not half or not (is_product or _only_moves(node)):
             return None
         if any(x.dtype.is_float and x.dtype is not DType.FLOAT32 for x in node.inputs):
@@ -95,7 +110,7 @@ def widen_late(rounds: bool) -> Pass:
 
     @graph_pass
     def late_widening(graph: Graph) -> Graph:
-        if not any(map(_declared, graph.nodes)):
+        if not any(map(half_of, graph.nodes)):
             return graph
         # Folding would otherwise make a wide copy of a constant for each of its readers.
         return share_subexpressions(graph.rewrite(rewrite))

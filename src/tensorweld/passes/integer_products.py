@@ -14,6 +14,8 @@ from tensorweld.ir.size import Shape, Size, product
 from tensorweld.ops import maps, views
 from tensorweld.ops.conv import convolution
 from tensorweld.ops.matmul import widening_matmul
+from tensorweld.ops.packed import dequantize_blocks, unpack
+from tensorweld.ops.quantization import dequantize
 from tensorweld.passes.runner import graph_pass
 
 # The longest sum of products of centred bytes that cannot overflow int32.
@@ -64,11 +66,21 @@ def _through_view(view: Node, source: _Scaled) -> _Scaled | None:
     return None if scale is None else _Scaled(view.op(source.steps, **view.attrs), scale)
 
 
+def _spelled_out(node: Node) -> Tensor:
+    """Packed weights as maps, unless their scales or zero points are for blocks."""
+    (codes, scales, zeros), attrs = node.inputs, node.attrs
+    if zeros.dtype.is_float or (attrs["block"] > 1 and scales.size * zeros.size != 1):
+        return node.output
+    return dequantize(unpack(codes, attrs["bits"], attrs["length"]), maps.widen(scales), zeros)
+
+
 def _as_scaled(x: Tensor) -> _Scaled | None:
     path = []
     while x.node and x.op in (_RESHAPE, _TRANSPOSE, _SLICE):
         path.append(x.node)
         [x] = x.node.inputs
+    if x.node and x.op is dequantize_blocks:
+        x = _spelled_out(x.node)
     if not x.node or x.op is not maps.mul:
         return None
     steps, scale = _cast_from(x.node.inputs[0]), x.node.inputs[1]

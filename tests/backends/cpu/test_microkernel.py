@@ -5,7 +5,8 @@ import re
 import pytest
 
 from tensorweld.backends.cpu.loop_ir import llvm
-from tensorweld.backends.cpu.products.microkernel import choose_tile, register_tiles
+from tensorweld.backends.cpu.products.microkernel import register_tiles
+from tensorweld.backends.cpu.products.tiles import choose_tile
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
 from tensorweld.ir.dtype import DType
 
@@ -24,7 +25,7 @@ def busiest_loop(assembly, instruction):
 @pytest.mark.parametrize("windows", [False, True], ids=["block", "windows"])
 def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype, windows):
     target, register = TARGETS[name]
-    tile = choose_tile(target, dtype, dtype, 1000)._replace(halved=dtype is DType.BFLOAT16)
+    tile = choose_tile(target, dtype, 1000).keeping(dtype)
     fma = rf"(?:vfmadd\w+\s.*%|fmla\s+){register}\d"
     function = register_tiles(target, tile, windows, tile.vectors)
     loop = busiest_loop(llvm.assembly(function, target), fma)
@@ -38,7 +39,7 @@ def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype, windo
 
 
 def test_int16_products_use_the_pairwise_multiply_add():
-    tile = choose_tile(AVX2, DType.INT16, DType.INT32, 1000)
+    tile = choose_tile(AVX2, DType.INT32, 1000, group=2)
     loop = busiest_loop(llvm.assembly(register_tiles(AVX2, tile, False, 2), AVX2), "vpmaddwd")
     assert loop.count("vpmaddwd") == 4 * tile.rows * tile.vectors
     assert "%rsp" not in loop

@@ -5,6 +5,7 @@ import pytest
 
 import tensorweld as tw
 from tests.frontends.onnx.peer import run_peer
+from tests.frontends.onnx.test_packed_weights import language_model
 from tests.frontends.onnx.text import normal, parse
 
 
@@ -21,3 +22,9 @@ def test_float16_attention_between_products(place, exact):
     np.testing.assert_allclose(got, run_peer(proto, feeds)[0], atol=3e-3, strict=True)
     one_pass = any("quick_exp2(" in kernel.source("triton") for kernel in model.report().kernels)
     assert one_pass != exact
+
+
+def test_packed_weights_in_a_gather_and_in_products(place):
+    proto, feeds = language_model(67), {"ids": np.int64([[66, 0, 17]])}
+    got, [wanted] = tw.compile(proto, device="cuda")(**feeds), run_peer(proto, feeds)
+    assert np.linalg.norm(got - wanted) < 0.02 * np.linalg.norm(wanted)

@@ -14,14 +14,15 @@ from tensorweld.backends.cpu.products.constants import (
     Dense,
     Panels,
     Recipe,
-    fits_bfloat16,
+    fits_16_bits,
     is_finite,
+    panels_of_codes,
 )
 from tensorweld.backends.cpu.schedule import schedule
 from tensorweld.backends.cpu.target import Target
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.element import Contract, Load
+from tensorweld.ir.element import Coded, Contract, Load
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, evaluate
 from tensorweld.kernel.faults import describe_lookups
@@ -44,13 +45,15 @@ class Generator:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._scheduled: dict[Hashable, tuple[list[Sweep], Grid, list[Tensor]]] = {}
+        self._tied: dict[Tensor, Panels] = {}
         self.functions: dict[Function, None] = {}
         self.recipes: dict[Recipe, int] = {}
 
     def kernel(self, kernel: Kernel, fused: Partition) -> tuple[_Calls, Grid]:
         layouts, owners = fused.layouts, fused.owners
         structure, tensors = signature(kernel, layouts)
-        traits = _traits_of(kernel)
+        tied = {x: self._tied[x] for x in tensors if x in self._tied}
+        traits = _traits_of(kernel)._replace(tied=tied)
         key = structure, tuple(x in group for group in traits for x in tensors)
         if key not in self._scheduled:
             self._scheduled[key] = (*schedule(kernel, layouts, self._target, traits), tensors)
@@ -71,6 +74,9 @@ class Generator:
     def stretch(
         self, steps: Sequence[FusedStep], border: Sequence[Tensor], fused: Partition
     ) -> NativeStretch:
+        for body in (stage.body for step in steps for stage in step.stages):
+            if isinstance(body, Contract) and (coded := body.coded) and _is_in_words(coded):
+                self._tied[coded.codes] = panels_of_codes(coded, self._target)
         by_step = [[self.kernel(kernel, fused) for kernel in step.kernels] for step in steps]
         uses = [[x for calls, _ in step for _, xs in calls for x in xs] for step in by_step]
         operands = dict.fromkeys(x for used in uses for x in used)
@@ -99,14 +105,23 @@ class Generator:
         )
 
 
+def _is_in_words(coded: Coded) -> bool:
+    """Do panels hold every byte of the codes unchanged?"""
+    bits = coded.shape[0] * coded.bits
+    return coded.axis == 1 and bits % 32 == 0 and coded.codes.shape[1] == bits // 8
+
+
 def _traits_of(kernel: Kernel) -> Traits:
     narrow: set[Tensor] = set()
     sparse: set[Tensor] = set()
     for stage in kernel.stages:
         if not isinstance(body := stage.body, Contract):
             continue
+        if body.coded:
+            narrow.update(x for x in [body.coded.scales] if fits_16_bits(x, fewest=1))
+            continue
         weights = [body.right.tensor] if isinstance(body.right, Load) else []
-        narrow.update(filter(fits_bfloat16, weights))
+        narrow.update(filter(fits_16_bits, weights))
         lefts = [load.tensor for load in loads_in(body.left)]
         has_zeros = body.left.dtype is DType.FLOAT32 and any(map(is_often_zero, lefts))
         if (

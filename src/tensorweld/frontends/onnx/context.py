@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.demands import Demands
-from tensorweld.frontends.onnx.source import Attribute, SourceGraph, SourceNode
+from tensorweld.frontends.onnx.source import Attribute, Nibbles, SourceGraph, SourceNode
 from tensorweld.frontends.onnx.weights import dtype_of
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, constant
@@ -33,14 +33,16 @@ class Unrounded:
     rounded: Tensor
 
 
-Value: TypeAlias = "Tensor | Unrounded | TensorList | Array | None"
+Value: TypeAlias = "Tensor | Unrounded | TensorList | Array | Nibbles | None"
 """An array is a constant of a type that is not among our dtypes, such as int4."""
 
 _REQUIRED: Any = object()
 _DTYPES = {str(dtype): dtype for dtype in DType}
 
 
-def as_value(array: Array, name: str = "") -> Value:
+def as_value(array: Array | Nibbles, name: str = "") -> Value:
+    if isinstance(array, Nibbles):
+        return array
     dtype = _DTYPES.get(array.dtype.name)
     return constant(array, dtype, name) if dtype else array
 
@@ -131,15 +133,18 @@ class OnnxNode:
         if not self.has_input(position):
             raise ModelError(f"its input {position} is missing")
         value = as_declared(self.operands[position])
-        if isinstance(value, np.ndarray):
-            raise UnsupportedError(f"the element type {value.dtype}")
+        if (raw := self.foreign(position)) is not None:
+            raise UnsupportedError(f"the element type {raw.dtype}")
         if not isinstance(value, Tensor):
             raise ModelError(f"its input {position} is a sequence, not a tensor")
         return value
 
-    def rounded(self, x: Tensor) -> Tensor:
-        """Rounded to the first input's declared type, so that it can be held at that size."""
-        return maps.widen(maps.cast(x, self.declared(0).dtype))
+    def foreign(self, position: int) -> Array | None:
+        """The input, if it is a constant of a type that is not among our dtypes."""
+        value = self.operands[position] if self.has_input(position) else None
+        if isinstance(value, Nibbles):
+            return value.expanded()
+        return value if isinstance(value, np.ndarray) else None
 
     def optional(self, position: int) -> Tensor | None:
         return self.input(position) if self.has_input(position) else None
@@ -157,7 +162,7 @@ class OnnxNode:
 
         This also reads constants of types that are not our dtypes.
         """
-        if self.has_input(position) and isinstance(raw := self.operands[position], np.ndarray):
+        if (raw := self.foreign(position)) is not None:
             return raw
         return self.scope.demands.value(self.input(position))
 

@@ -177,7 +177,7 @@ def _node(proto: NodeProto, weights: WeightReader) -> SourceNode:
 
 def _graph(proto: GraphProto, weights: WeightReader) -> SourceGraph:
     _require_few(proto.input, proto.output, proto.node, proto.initializer)
-    initializers = {_text(t.name): weights.read(t) for t in proto.initializer}
+    initializers = {_text(t.name): weights.read_initializer(t) for t in proto.initializer}
     initializers |= {_text(t.values.name): weights.read_sparse(t) for t in proto.sparse_initializer}
     inputs, outputs = ([_declared(x) for x in side] for side in (proto.input, proto.output))
     return link_graph(inputs, outputs, initializers, [_node(node, weights) for node in proto.node])

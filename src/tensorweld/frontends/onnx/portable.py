@@ -11,11 +11,14 @@ from tensorweld.frontends.onnx.source import (
     Attribute,
     Declared,
     Metadata,
+    Nibbles,
     SourceFunction,
     SourceGraph,
     SourceModel,
     SourceNode,
 )
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ops.packed import BYTES
 
 
 class SourceEncoder(Encoder):
@@ -33,6 +36,8 @@ class SourceEncoder(Encoder):
     def value(self, value: Any) -> Any:
         if isinstance(value, SourceGraph):
             return {"onnx_graph": self._graph(value)}
+        if isinstance(value, Nibbles):
+            return {"nibbles": super().value(value.codes)}
         return super().value(value)
 
     def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,6 +68,14 @@ class SourceDecoder(Decoder):
     def tagged(self, tag: str, content: Any) -> Any:
         return self._graph(content) if tag == "onnx_graph" else super().tagged(tag, content)
 
+    def _initializer(self, data: dict[str, Any]) -> Array | Nibbles:
+        if "nibbles" not in data:
+            return self.array(data)
+        codes = self.array(data["nibbles"])
+        if not codes.ndim or DType.of(codes.dtype) not in BYTES:
+            raise ModelError("4-bit integers must be packed in rows of bytes")
+        return Nibbles(codes)
+
     def _attributes(self, data: dict[str, Any]) -> dict[str, Attribute]:
         return {name: Attribute(*self.value(fields)) for name, fields in data.items()}
 
@@ -71,7 +84,7 @@ class SourceDecoder(Decoder):
             [Declared(*fields) for fields in self.value(data[side])]
             for side in ("inputs", "outputs")
         )
-        initializers = {name: self.array(array) for name, array in data["initializers"].items()}
+        initializers = {name: self._initializer(x) for name, x in data["initializers"].items()}
         nodes = [
             SourceNode._make([*self.value(fields), self._attributes(attributes)])
             for *fields, attributes in data["nodes"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorweld.ir.dtype import Array, DType
+from tensorweld.ops.packed import unpack_array
 
 
 class Declared(NamedTuple):
@@ -17,6 +18,19 @@ class Declared(NamedTuple):
     shape: tuple[int | str | None, ...] | None
     foreign_type: str = ""
     """What it is instead, if not a tensor of one of our dtypes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Nibbles:
+    """An int4 or uint4 initialiser as the file has it: two to a byte of int8 or uint8."""
+
+    codes: Array
+
+    def expanded(self) -> Array:
+        import ml_dtypes  # Slow to load, and few models need it.
+
+        narrow = ml_dtypes.int4 if self.codes.dtype.kind == "i" else ml_dtypes.uint4
+        return unpack_array(self.codes, 4).astype(narrow)
 
 
 class Attribute(NamedTuple):
@@ -55,7 +69,7 @@ class SourceNode(NamedTuple):
 class SourceGraph:
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
-    initializers: Mapping[str, Array]
+    initializers: Mapping[str, Array | Nibbles]
     nodes: tuple[SourceNode, ...]
     """Each after the nodes that it reads from."""
     captures: frozenset[str]

@@ -11,11 +11,16 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.formats.fingerprints import SourceFiles
+from tensorweld.frontends.onnx.source import Nibbles
 from tensorweld.frontends.onnx.spilling import SPILLED
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.spill import Spill
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
+_NIBBLE_BYTES: dict[int, int] = {
+    TensorProto.INT4: TensorProto.INT8,
+    TensorProto.UINT4: TensorProto.UINT8,
+}
 _MOST_SPARSE_ELEMENTS = 1 << 30
 
 Fetch = Callable[[str], object]
@@ -66,6 +71,17 @@ class WeightReader:
             raise ModelError(
                 f"The data of the tensor {tensor.name!r} is not {kind} of shape {shape}: {error}."
             ) from None
+
+    def read_initializer(self, tensor: TensorProto) -> Array | Nibbles:
+        """4-bit integers stay packed, unless a byte would lie across two rows."""
+        is_raw = tensor.data_location == TensorProto.EXTERNAL or tensor.HasField("raw_data")
+        *rows, length = tensor.dims or [1]
+        if tensor.data_type not in _NIBBLE_BYTES or length % 2 or not is_raw:
+            return self.read(tensor)
+        pairs = TensorProto()
+        pairs.CopyFrom(tensor)
+        pairs.data_type, pairs.dims[:] = _NIBBLE_BYTES[tensor.data_type], [*rows, length // 2]
+        return Nibbles(self.read(pairs))
 
     def read_sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices = self.read(tensor.values), self.read(tensor.indices)

@@ -14,9 +14,9 @@ from tensorweld.concurrency import cached_property
 from tensorweld.fusion.custom_ops import role_mark
 from tensorweld.fusion.fragments import FusionRole
 from tensorweld.ir.element import Axis, Index, axes_over, broadcast_index, positions
-from tensorweld.ir.node import Kind, Node, Tensor
+from tensorweld.ir.node import Kind, Node, Tensor, TensorType
 from tensorweld.ir.size import Size, atoms_of
-from tensorweld.ops.maps import only_gates_gradient
+from tensorweld.ops.maps import cast, only_gates_gradient
 
 _VIEWS = ("reshape", "transpose", "broadcast", "slice")
 COPIES = ("copy", "stop_gradient")
@@ -42,6 +42,17 @@ def only_moves(node: Node) -> bool:
     return node.op.kind is not Kind.REGION and node.op.name in (*_VIEWS, *COPIES)
 
 
+def _spelled_out(node: Node) -> list[Tensor]:
+    """The steps that formulas know, for an operation that stands for them."""
+    if node.op.name == "fma":
+        return [product := node.inputs[0] * node.inputs[1], product + node.inputs[2]]
+    if node.op.name != "packed_matmul":
+        return []
+    given, (dtype, shape) = node.inputs[3], node.output.type
+    left, weights = cast(given, dtype), Tensor(TensorType(dtype, (given.shape[-1], shape[-1])))
+    return [left @ weights] if left is given else [left, left @ weights]
+
+
 class Scope:
     """The nodes of one kernel. Equal subexpressions are taken for one, and fma for x·y + z."""
 
@@ -63,14 +74,12 @@ class Scope:
             self.nodes.append(node)
         elif only_gates_gradient(node):
             self.canonical[node.output] = self.canonical.get(node.inputs[2], node.inputs[2])
-        elif node.op.name == "fma":
-            product = node.inputs[0] * node.inputs[1]
-            total = product + node.inputs[2]
-            for x in (product, total):
+        elif parts := _spelled_out(node):
+            for x in parts:
                 assert x.node
                 x.node.provenance = node.provenance
                 self._add(x.node)
-            self.canonical[node.output] = self.canonical[total]
+            self.canonical[node.output] = self.canonical[parts[-1]]
         else:
             operands = [
                 self.canonical.get(x, x) if x.scalar is None else x.scalar for x in node.inputs

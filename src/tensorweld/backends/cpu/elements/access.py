@@ -34,7 +34,8 @@ def load(point: Site, x: Tensor, index: Index) -> Value:
 def _channel(point: Site, x: Tensor, index: Index) -> Value | None:
     """A gather from a pixel whose channels fit one word, if this load is one."""
     storage = point.sweep.storage
-    if point.lanes == 1 or not x.rank or x in storage.scratch or x.dtype is DType.BOOL:
+    is_moved = x in storage.scratch or x in storage.traits.tied
+    if point.lanes == 1 or not x.rank or is_moved or x.dtype is DType.BOOL:
         return None
     axis = storage.layouts.order(x)[-1]
     channels = x.shape[axis]

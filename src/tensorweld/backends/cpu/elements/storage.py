@@ -68,13 +68,24 @@ class Scratch(NamedTuple):
         return inner * self.lanes + LANE.size if self.lanes > 1 else inner
 
 
+class Packed(Protocol):
+    """A constant in a layout of a schedule's own."""
+
+    @property
+    def source(self) -> Tensor: ...
+
+    def offset(self, index: Index) -> Size: ...
+
+
 class Traits(NamedTuple):
     """What is known of a kernel's values, besides their shapes."""
 
     narrow: Collection[Tensor] = ()
-    """The constant right sides of products that bfloat16 holds exactly."""
+    """The constant weights and scales of products that a 16-bit float holds exactly."""
     sparse: Collection[Tensor] = ()
     """The products whose left side may be mostly zeros, and whose constants are finite."""
+    tied: Mapping[Tensor, Packed] = {}
+    """The codes that some product packs. Their other readers find them there too."""
 
 
 @dataclass
@@ -90,20 +101,14 @@ class Storage:
         return self.layouts.in_memory_order(stage, self.kernel.inner_axes(stage))
 
     def offset(self, x: Tensor, index: Index) -> Size:
-        return self.scratch[x].offset(index) if x in self.scratch else self.layouts.offset(x, index)
+        place = self.scratch.get(x) or self.traits.tied.get(x)
+        return place.offset(index) if place else self.layouts.offset(x, index)
 
     def keeps(self, x: Tensor) -> bool:
         return x in self.scratch or x in self.kernel.stored
 
     def with_scratch(self, more: Mapping[Tensor, Scratch]) -> Storage:
         return replace(self, scratch={**self.scratch, **more})
-
-
-class Packed(Protocol):
-    """A constant in a layout of a schedule's own."""
-
-    @property
-    def source(self) -> Tensor: ...
 
 
 Operand: TypeAlias = Tensor | Packed | Size
@@ -141,7 +146,7 @@ class SweepCode:
     def base(self, x: Tensor) -> Value:
         scratch = self.storage.scratch.get(x)
         if scratch is None:
-            return self.operand(x)
+            return self.operand(self.storage.traits.tied.get(x, x))
         if scratch.pitch is None:
             return self.code.offset(self.private, self.size(scratch.start))
         return self.code.offset(self._tile, self._capacity * self.operand(scratch.start))

@@ -12,9 +12,9 @@ from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import Register, Scratch, Storage, round_up
 from tensorweld.backends.cpu.loop_ir.values import Value
 from tensorweld.backends.cpu.products.blocks import Block
-from tensorweld.backends.cpu.products.microkernel import Tile
 from tensorweld.backends.cpu.products.packing import FIRST_ROW
 from tensorweld.backends.cpu.products.product import Product
+from tensorweld.backends.cpu.products.tiles import Tile
 from tensorweld.backends.cpu.rows.row_loops import finish_stage, lanes_for, stage_probes
 from tensorweld.backends.cpu.sweeps import ProductStages
 from tensorweld.ir.element import (

@@ -1,7 +1,7 @@
 """The register-tiled matrix product that every contraction calls.
 
-Each result is summed in order of depth, in blocks of a fixed length, so its bits do not depend
-on how rows and columns were shared out.
+Each result is summed in order of depth, in runs of a fixed length, so its bits do not depend on
+how rows and columns were shared out.
 """
 
 from __future__ import annotations
@@ -11,106 +11,37 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from tensorweld.backends.cpu.loop_ir.code import Code, Function
+from tensorweld.backends.cpu.loop_ir.code import Function
 from tensorweld.backends.cpu.loop_ir.values import POINTER, Type, Value
 from tensorweld.backends.cpu.products.blocks import Block, Left, Pointer, Wanted, receive
+from tensorweld.backends.cpu.products.instructions import as_floats, multiply_add
+from tensorweld.backends.cpu.products.panels import Right, Unpacking, unpack_lines, unpacked
+from tensorweld.backends.cpu.products.tiles import RUN, Tile
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.size import Size
 
 DEPTH_BLOCK = 768
 """The rows and a panel of this depth stay in the second-level cache."""
-RUN = 384
-"""Terms that are summed from zero before they join the total. Longer runs round more."""
-_UNROLL = 4
-_BLOCK_COLUMNS = 64
+_UNROLL, _SCALED_UNROLL = 4, 8
 _FEW_ROWS = 2
+RUN_FACTORS = 2
+"""The floats that follow each run of a scaled left side: its scale, and what zero points add."""
 
 
-class Tile(NamedTuple):
-    """The accumulators: `rows` by `vectors` registers."""
-
-    dtype: DType
-    rows: int
-    vectors: int
-    lanes: int
-    group: int
-    """Terms in each element, neighbours in depth: two of int16, or four of uint8 by int8."""
-    halved: bool = False
-    """The right side is kept as bfloat16: a word holds the same lane of two vectors."""
-
-    @property
-    def operands(self) -> DType:
-        return {1: self.dtype, 2: DType.INT16, 4: DType.UINT8}[self.group]
-
-    @property
-    def columns(self) -> int:
-        """The width of a panel: the right side is packed as [panel, depth, column]."""
-        return self.vectors * self.lanes
-
-    @property
-    def line_bytes(self) -> int:
-        return self.columns * self.dtype.itemsize // (2 if self.halved else 1)
-
-    @property
-    def block_columns(self) -> int:
-        return max(_BLOCK_COLUMNS // self.columns, 1) * self.columns
-
-    def widths(self, columns: Size) -> frozenset[int]:
-        """How many of its vectors a panel may fill, when there are so many columns in all."""
-        if not isinstance(columns, int):
-            return frozenset(range(1, self.vectors + 1))
-        vectors = -(-columns // self.lanes)
-        return frozenset({min(vectors, self.vectors), vectors % self.vectors} - {0})
+def unpacked_depth(tile: Tile) -> int:
+    """The steps of a panel that are unpacked at a time, or 0 if it is always read as it lies."""
+    if not tile.format.bits and tile.format.element is not DType.FLOAT16:
+        return 0
+    return RUN
 
 
-def choose_tile(target: Target, operands: DType, result: DType, columns: Size) -> Tile:
-    dtype = result.widened
-    lanes, vectors = target.vector_bytes // dtype.itemsize, target.vector_registers // 8
-    while vectors > 1 and isinstance(columns, int) and columns <= vectors // 2 * lanes:
-        vectors //= 2
-    # Left over: a row of the panel, and a broadcast with temporaries. Arm multiplies by a lane
-    # instead of broadcasting, which takes a register for each row.
-    group = result.itemsize // operands.itemsize if result is DType.INT32 else 1
-    adds_apart = group > 1 and not target.has_byte_products
-    spare = target.vector_registers - vectors - (1 + vectors if adds_apart else 2)
-    rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
-    return Tile(dtype, rows, vectors, lanes, group)
+def _most_unpacking_rows(tile: Tile) -> int:
+    """So many rows unpack in registers, each tile of them for itself.
 
-
-def load_line(code: Code, tile: Tile, line: Value) -> list[Value]:
-    vector = Type(DType.UINT32 if tile.halved else tile.dtype, tile.lanes)
-    starts = range(0, tile.line_bytes, code.target.vector_bytes)
-    loaded = [code.load(code.offset(line, start), vector) for start in starts]
-    if not tile.halved:
-        return loaded
-    return [half.bits_as(tile.dtype) for x in loaded for half in (x << 16, x & 0xFFFF0000)]
-
-
-def _multiply_add(code: Code, tile: Tile, left: Value, right: Value, total: Value) -> Value:
-    if tile.group == 1:
-        return code.multiply_add(left, right, total)
-    if code.target.has_byte_products:
-        name = f"llvm.x86.avx512.vpdp{'wssd' if tile.group == 2 else 'busd'}.{32 * tile.lanes}"
-        return code.intrinsic(name, total.type, total, left, right)
-    a, b = (
-        left.bits_as(tile.operands),
-        right.bits_as(DType.INT16 if tile.group == 2 else DType.INT8),
-    )
-    feature, name = _PAIRWISE[code.target.vector_bytes]
-    if tile.group == 2 and code.target.has(feature):
-        # Left alone, LLVM regroups the unrolled sums, and runs out of registers.
-        return code.pinned(total + code.intrinsic(name, total.type, a, b))
-    products = a.to(DType.INT32) * b.to(DType.INT32)
-    members = (range(start, a.lanes, tile.group) for start in range(tile.group))
-    return sum((code.shuffle(products, None, lanes) for lanes in members), total)
-
-
-_PAIRWISE = {
-    16: ("sse2", "llvm.x86.sse2.pmadd.wd"),
-    32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-    64: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}
+    Writing a panel out for all to read was measured to pay from about 32, but codes take more
+    instructions and registers to become floats.
+    """
+    return 4 if tile.format.bits and not tile.is_scaled else 32
 
 
 class _Strip(NamedTuple):
@@ -119,10 +50,9 @@ class _Strip(NamedTuple):
     left: Left
     result: Block
     wanted: Wanted
-    panel: Pointer
-    panel_bytes: Value
+    right: Right
     ahead: Pointer
-    """Prefetched from here on, `ahead_step` bytes for every two terms."""
+    """Prefetched from here on, `ahead_step` bytes for every two steps."""
     ahead_step: Value
     tiles: Value
     depth: Value
@@ -135,53 +65,87 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
     """Multiplies a `_Strip`, by the first `vectors` of its panels' columns."""
     code, strip = receive(target, _Strip, windows)
     left, result, depth = strip.left, strip.result, strip.depth
-    dtype, vector = tile.dtype, Type(tile.dtype, tile.lanes)
-    starts = [strip.panel_bytes * n for n in range(-(-vectors // tile.vectors))]
+    dtype, vector, length = tile.dtype, Type(tile.dtype, tile.lanes), tile.run(target)
+    word = Type(DType.INT32 if tile.is_scaled else dtype)
+    summed = Type(tile.sums(target), tile.lanes * dtype.itemsize // tile.sums(target).itemsize)
+    unroll = max(min(length, _SCALED_UNROLL) if tile.is_scaled else _UNROLL, tile.line_steps)
+    panels = [strip.right.at(tile, n) for n in range(-(-vectors // tile.vectors))]
+    starts = [strip.right.depth * (n * tile.line_bytes) for n in range(len(panels))]
     coming = code.variable(strip.ahead)
-    sums = [[code.variable(0, vector) for _ in range(vectors)] for _ in range(tile.rows)]
+    sums = [[code.variable(0, summed) for _ in range(vectors)] for _ in range(tile.rows)]
 
-    def step(rows: Sequence[Value], k: Value, extra: int) -> None:
-        line = code.offset(code.offset(strip.panel, k * tile.line_bytes), extra * tile.line_bytes)
-        weights = [x for start in starts for x in load_line(code, tile, code.offset(line, start))]
-        offset = left.term_offset(k, extra, dtype)
+    def step(rows: Sequence[Value], term: Value, k: Value, extra: int | None) -> None:
+        weights = [x for panel in panels for x in panel.weights(tile, k, extra)]
+        offset = left.term_offset(term, extra or 0, dtype)
         for row, totals in zip(rows, sums, strict=True):
-            factor = code.splat(code.load(code.offset(row, offset), Type(dtype)), tile.lanes)
+            factor = code.splat(code.load(code.offset(row, offset), word), tile.lanes)
             for weight, total in zip(weights[:vectors], totals, strict=True):
-                total.set(_multiply_add(code, tile, factor, weight, total.get()))
+                total.set(multiply_add(tile, factor, weight, total.get()))
 
-    def run(top: Value, first: Value, end: Value) -> None:
-        # Left alone, LLVM works out each row's address from its neighbour's, inside the loop.
-        rows = [code.pinned(left.at(top, 0, dtype).row_start(n, dtype)) for n in range(tile.rows)]
-        whole = end & -_UNROLL
+    def steps(rows: Sequence[Value], term: Value, k: Value) -> None:
+        """From word `term` of the rows, and step `k` of the panels."""
+        for extra in range(unroll):
+            if extra % 2 == 0 and not tile.format.bits:  # Codes are prefetched as they are read.
+                for start in starts:
+                    code.prefetch(code.offset(coming.get(), start), nearness=2)
+                coming.set(code.offset(coming.get(), strip.ahead_step))
+            step(rows, term, k, extra)
+
+    def begin_run(top: Value, start: Value | int) -> list[Value]:
         for total in itertools.chain(*sums):
             total.set(0)
-        with code.loop(first, whole, _UNROLL) as k:
-            for extra in range(_UNROLL):
-                if extra % 2 == 0:
-                    for start in starts:
-                        code.prefetch(code.offset(coming.get(), start), nearness=2)
-                    coming.set(code.offset(coming.get(), strip.ahead_step))
-                step(rows, k, extra)
-        with code.loop(whole, end) as k:
-            step(rows, k, 0)
+        # Left alone, LLVM works out each row's address from its neighbour's, inside the loop.
+        corner = left.at(top, start, dtype)
+        return [code.pinned(corner.row_start(n, dtype)) for n in range(tile.rows)]
+
+    def cells(top: Value) -> list[list[Value]]:
+        corner = Block(code.pinned(left.results(result, top, dtype).start), result.pitch)
+        rows = map(left.at(top, 0, dtype).result_row, range(tile.rows))
+        return [[corner.at(x, n * tile.lanes, dtype).start for n in range(vectors)] for x in rows]
+
+    def run(top: Value, first: Value) -> None:
+        rows, end = begin_run(top, 0), code.minimum(first + length, depth)
+        with code.loop(first, end & -unroll, unroll) as k:
+            steps(rows, k, k)
+        with code.loop(end & -unroll, end) as k:
+            step(rows, k, k, None)
+        pairs = list(zip(itertools.chain(*cells(top)), itertools.chain(*sums), strict=True))
+        with code.when((strip.resume | first).differs(0)):
+            for address, total in pairs:
+                total.set(code.load(address, vector) + total.get())
+        for address, total in pairs:
+            code.store(address, total.get())
+
+    def scaled_run(top: Value, first: Value) -> None:
+        rows = begin_run(top, _left_position(first, tile, target))
+        with code.loop(0, length, unroll) as k:
+            steps(rows, k, first + k)
+        parameters = [panel.parameters(tile, first, prefetches=True) for panel in panels]
+        scales = [x for part, _ in parameters for x in part]
+        zeros = [x for _, part in parameters for x in part or ()]
+        for row, addresses, totals in zip(rows, cells(top), sums, strict=True):
+            places = (code.offset(row, length + n, dtype) for n in range(RUN_FACTORS))
+            scale, offset = (code.load(place, Type(dtype)) for place in places)
+            for n, (address, total) in enumerate(zip(addresses, totals, strict=True)):
+                shift = zeros[n] * offset if zeros else offset
+                part = code.multiply_add(as_floats(total.get()), scale, shift)
+                code.store(address, code.multiply_add(part, scales[n], code.load(address, vector)))
 
     with code.loop(0, strip.tiles * tile.rows, tile.rows) as top:
         strip.wanted.prefetch(top, tile.rows, vectors * tile.lanes, dtype)
-        with code.loop(0, code.maximum(depth, 1), RUN) as first:
-            run(top, first, code.minimum(first + RUN, depth))
-            corner = Block(code.pinned(left.results(result, top, dtype).start), result.pitch)
-            rows = map(left.at(top, 0, dtype).result_row, range(tile.rows))
-            cells = [
-                (corner.at(row, n * tile.lanes, dtype).start, total)
-                for row, totals in zip(rows, sums, strict=True)
-                for n, total in enumerate(totals)
-            ]
-            with code.when((strip.resume | first).differs(0)):
-                for address, total in cells:
-                    total.set(code.load(address, vector) + total.get())
-            for address, total in cells:
-                code.store(address, total.get())
+        if tile.is_scaled:
+            with code.when(strip.resume.equals(0)):
+                for address in itertools.chain(*cells(top)):
+                    code.store(address, code.constant(0, vector))
+        with code.loop(0, code.maximum(depth, 1), length) as first:
+            (scaled_run if tile.is_scaled else run)(top, first)
     return code.finish(f"tile{tile.rows}x{vectors * tile.lanes}")
+
+
+def _left_position(k: Value, tile: Tile, target: Target) -> Value:
+    """The word of a left side's row at which a run starts."""
+    shift = tile.run(target).bit_length() - 1
+    return k + (k >> shift) * RUN_FACTORS if tile.is_scaled else k
 
 
 class BlockProduct(NamedTuple):
@@ -192,58 +156,76 @@ class BlockProduct(NamedTuple):
     """Whole vectors are written, so it needs room for them."""
     wanted: Wanted
     rows: Value
-    panels: Pointer
+    right: Right
     columns: Value
-    depth: Value
     upcoming: Pointer
     """As many bytes as the panels hold are prefetched from here, or if null, the next panel."""
+    scratch: Pointer
+    """For `unpacked_depth` steps of a panel."""
+
+
+def _forms(tile: Tile, widths: frozenset[int]) -> list[tuple[Tile, int]]:
+    """Each tile that may be called, with the vectors that it fills."""
+    heights, paired = range(1, tile.rows + 1), range(1, _FEW_ROWS + 1)
+    tiles = [tile._replace(rows=n) for n in heights]
+    if unpacked_depth(tile):
+        most = _most_unpacking_rows(tile)
+        lowest = min(n // -(-n // tile.rows) for n in range(most + 1, most + tile.rows + 1))
+        tiles[most:] = map(unpacked, tiles[lowest - 1 :])
+    forms = [(x, width) for x in tiles for width in sorted(widths)]
+    has_pairs = tile.vectors in widths and not tile.is_scaled
+    return forms + [(tile._replace(rows=n), 2 * tile.vectors) for n in paired if has_pairs]
 
 
 @cache
 def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[int]) -> Function:
     """Multiplies a `BlockProduct` whose columns fill one of `widths` vectors of each panel."""
     code, job = receive(target, BlockProduct, windows)
-    rows, depth = job.rows, job.depth
+    rows, right, depth, dtype = job.rows, job.right, job.right.depth, tile.dtype
     vectors = (job.columns + tile.lanes - 1) // tile.lanes
     panel_count = (vectors + tile.vectors - 1) // tile.vectors
-    dtype, line_bytes = tile.dtype, tile.line_bytes
     # A tile of one or two rows cannot hide the multiplier's latency. So rows are shared evenly,
-    # and if there are no more than that, two panels are taken together.
+    # and if there are no more than that, two panels are taken together. Scaled runs are short
+    # enough to overlap by themselves.
     tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
     short, taller = rows // tiles, rows % tiles
-    pair = 2 * tile.vectors
-    together = code.select((rows <= _FEW_ROWS) & (vectors % pair).equals(0), 2, 1)
-    ahead_step = code.minimum((2 * line_bytes + tiles - 1) // tiles, CACHE_LINE)
-    forms = [(n + 1, width) for n in range(tile.rows) for width in sorted(widths)]
-    forms += [(n + 1, pair) for n in range(_FEW_ROWS) if tile.vectors in widths]
+    are_few = rows <= (0 if tile.is_scaled else _FEW_ROWS)
+    together = code.select(are_few & (vectors % (2 * tile.vectors)).equals(0), 2, 1)
+    step_bytes = tile.line_bytes // tile.line_steps
+    ahead_step = code.minimum((2 * step_bytes + tiles - 1) // tiles, CACHE_LINE)
+    unpacks, depth_block = rows > _most_unpacking_rows(tile), code.constant(DEPTH_BLOCK)
+    if unpacked_depth(tile):
+        depth_block = code.select(unpacks, unpacked_depth(tile), code.maximum(depth, 1))
 
-    with code.loop(0, code.maximum(depth, 1), DEPTH_BLOCK) as k:
-        length = code.minimum(depth - k, DEPTH_BLOCK)
+    with code.loop(0, code.maximum(depth, 1), depth_block) as k:
+        length = code.minimum(depth - k, depth_block)
         is_last = k + length >= depth
         with code.loop(0, panel_count, together) as number:
-            start, column = number * depth + k, number * tile.columns
+            panel, column = right.at(tile, number, k), number * tile.columns
             filled = code.minimum(vectors - number * tile.vectors, together * tile.vectors)
             following = code.select(
                 number + together < panel_count,
-                start + together * depth,
-                code.select(is_last, panel_count * depth, k + length),
+                right.at(tile, number + together, k).lines,
+                code.select(
+                    is_last, right.at(tile, panel_count).lines, right.at(tile, 0, k + length).lines
+                ),
             )
-            ahead = code.select(
-                job.upcoming.equals(0),
-                code.offset(job.panels, following * line_bytes),
-                code.offset(job.upcoming, (k * panel_count + number * length) * line_bytes),
-            )
+            upcoming = code.offset(job.upcoming, (k * panel_count + number * length) * step_bytes)
+            ahead = code.select(job.upcoming.equals(0), following, upcoming)
+            if unpacked_depth(tile):
+                with code.when(unpacks):
+                    code.call(unpack_lines(target, tile), Unpacking(panel, length, job.scratch))
+                panel = panel._replace(lines=code.select(unpacks, job.scratch, panel.lines))
             # First the taller tiles, if there are any, and then the rest.
             with code.loop(taller.equals(0).to(DType.INT64), 2) as part:
                 is_taller = part.equals(0)
                 done, height = code.select(is_taller, 0, taller), short + is_taller.to(DType.INT64)
                 row, resume = done * (short + 1), k.differs(0).to(DType.INT64)
                 strip = _Strip(
-                    left=job.left.at(row, k, dtype),
+                    left=job.left.at(row, _left_position(k, tile, target), dtype),
                     result=job.left.results(job.result, row, dtype).at(0, column, dtype),
                     wanted=job.wanted.only_if(is_last)._replace(row=row, column=column),
-                    panel=code.offset(job.panels, start * line_bytes),
-                    panel_bytes=depth * line_bytes,
+                    right=panel,
                     ahead=code.offset(ahead, done * (length >> 1) * ahead_step),
                     ahead_step=ahead_step,
                     tiles=code.select(is_taller, taller, tiles - taller),
@@ -251,9 +233,11 @@ def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[i
                     resume=resume,
                 )
                 chosen = code.constant(0, POINTER)
-                for count, width in forms:
-                    function = register_tiles(target, tile._replace(rows=count), windows, width)
-                    fits = height.equals(count) & filled.equals(width)
+                for form, width in _forms(tile, widths):
+                    fits = height.equals(form.rows) & filled.equals(width)
+                    if unpacked_depth(tile):
+                        fits &= ~unpacks if form.format == tile.format else unpacks
+                    function = register_tiles(target, form, windows, width)
                     chosen = code.select(fits, code.address_of(function), chosen)
                 with code.when(rows > 0):
                     code.call(chosen, strip)

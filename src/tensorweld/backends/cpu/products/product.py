@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorweld.backends.cpu.elements.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.elements.storage import Storage, row_pitch
-from tensorweld.backends.cpu.products.constants import Panels
-from tensorweld.backends.cpu.products.microkernel import Tile
+from tensorweld.backends.cpu.products.constants import Panels, panels_of_codes
+from tensorweld.backends.cpu.products.tiles import Format, Tile, choose_tile, terms_in_a_step
+from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Axis,
     Contract,
@@ -47,6 +49,38 @@ class Product:
     row: Axis
     column: Axis
     storage: Storage
+    target: Target
+
+    @staticmethod
+    def of(
+        stage: Stage,
+        binding: Mapping[Atom, Size],
+        loops: tuple[Axis, Axis],
+        storage: Storage,
+        target: Target,
+    ) -> Product:
+        """With the tile that suits it, and the narrowest format that holds constant weights."""
+        body, result = stage.body, stage.tensor.dtype
+        assert isinstance(body, Contract)
+
+        def kept_as(x: Tensor) -> DType:
+            if x not in storage.traits.narrow:
+                return x.dtype.widened
+            return DType.BFLOAT16 if x.dtype is DType.FLOAT32 else x.dtype
+
+        group = result.itemsize // body.left.dtype.itemsize if result is DType.INT32 else 1
+        if (coded := body.coded) and coded.left_too:
+            group = terms_in_a_step(target, coded.bits)
+        tile = choose_tile(target, result, loops[1].extent, group)
+        x = Product(stage, body, binding, tile, *loops, storage, target)
+        if coded:
+            zeros = coded.zeros if isinstance(coded.zeros, int) else coded.zeros.dtype
+            offset = coded.codes.dtype.is_signed << coded.bits - 1
+            form = Format(None, coded.bits, offset, coded.block, kept_as(coded.scales), zeros)
+            return replace(x, tile=tile._replace(format=form))
+        if x.packed_constant and (element := kept_as(x.packed_constant[0].source)).is_float:
+            return replace(x, tile=tile.keeping(element))
+        return x
 
     @cached_property
     def over(self) -> tuple[Axis, ...]:
@@ -64,6 +98,11 @@ class Product:
     @property
     def depth(self) -> Size:
         return ceil_div(self.terms, self.tile.group)
+
+    @property
+    def cost(self) -> Size:
+        """For one result. Codes are worth sharing out sooner: they must be unpacked as well."""
+        return self.terms if self.body.coded else self.depth
 
     @property
     def left_pitch(self) -> Size:
@@ -104,17 +143,37 @@ class Product:
     def packed_constant(self) -> tuple[Panels, Size] | None:
         """The right side packed once, if it is a constant, and where the batch's bytes start."""
         right = self.body.right
+        if coded := self.body.coded:
+            return panels_of_codes(coded, self.target), 0
         if not isinstance(right, Load) or (value := right.tensor.value) is None:
             return None
         column = self.stage.axes[self.body.column]
-        real = [(i, size) for i, size in zip(right.index, value.shape, strict=True) if size != 1]
-        axes = [a for i, size in real if isinstance(a := as_atom(i), Axis) and a.extent == size]
-        if len(set(axes)) != len(real) or not {*self.over, column} <= set(axes):
+        lone = [n for n, size in enumerate(value.shape) if size == 1]
+        axes = {
+            a: n
+            for n, (i, size) in enumerate(zip(right.index, value.shape, strict=True))
+            if isinstance(a := as_atom(i), Axis) and a.extent == size != 1
+        }
+        if len(axes) + len(lone) != value.ndim or not {*self.over, column} <= set(axes):
             return None
         batch = [axis for axis in axes if axis != column and axis not in self.over]
-        order = tuple(axes.index(axis) for axis in (*batch, *self.over, column))
+        order = (*lone, *(axes[axis] for axis in (*batch, *self.over, column)))
         sizes = product(extents(batch)), self.terms, column.extent
         batches, terms, columns = map(self.storage.layouts.typical, sizes)
-        each = self.depth * ceil_div(columns, self.tile.columns) * self.tile.line_bytes
+        each = ceil_div(columns, self.tile.columns) * self.tile.panel_bytes(self.depth)
         panels = Panels(right.tensor, order, (batches, terms, columns), self.tile)
         return panels, flatten(positions(batch), extents(batch)) * each
+
+    @property
+    def packed_parameters(self) -> list[Panels | None]:
+        """The scales and the zero points of a coded right side."""
+        if not (coded := self.body.coded):
+            return [None, None]
+        form, (terms, columns), axis = self.tile.format, coded.shape, coded.axis
+        shape = 1, -(-terms // coded.block), columns
+        return [
+            Panels(x, (axis, 1 - axis), shape, self.tile.keeping(kept))
+            if isinstance(x, Tensor) and isinstance(kept, DType)
+            else None
+            for x, kept in ((coded.scales, form.scales), (coded.zeros, form.zeros))
+        ]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import takewhile
 
 from tensorweld.backends.cpu.elements.point import Point
@@ -19,14 +18,16 @@ from tensorweld.backends.cpu.elements.storage import (
     Sweep,
     SweepCode,
     round_up,
+    row_pitch,
 )
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loop_ir.values import BOOL, POINTER, Value
-from tensorweld.backends.cpu.products import sparse, windows
+from tensorweld.backends.cpu.products import scaled, sparse, windows
 from tensorweld.backends.cpu.products.blocks import Block, Part, Wanted, Windows
 from tensorweld.backends.cpu.products.epilogue import Epilogue
-from tensorweld.backends.cpu.products.microkernel import BlockProduct, block_product, choose_tile
+from tensorweld.backends.cpu.products.microkernel import BlockProduct, block_product, unpacked_depth
 from tensorweld.backends.cpu.products.packing import FIRST_ROW, pack_left, pack_right
+from tensorweld.backends.cpu.products.panels import Right
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.backends.cpu.sweeps import ProductStages
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
@@ -62,12 +63,9 @@ class ProductSweep:
         for stage, dim in plan.columns.items():
             binding = self.bindings[stage] = kernel.bind_rows(stage, index)
             binding.update(spread_over(dim, self.column.size))
-            if isinstance(body := stage.body, Contract):
-                tile = choose_tile(target, body.left.dtype, stage.tensor.dtype, plan.width)
-                x = Product(stage, body, binding, tile, self.row, self.column, storage)
-                if (packed := x.packed_constant) and packed[0].source in storage.traits.narrow:
-                    x = replace(x, tile=tile._replace(halved=tile.vectors > 1))
-                self.products.append(x)
+            if isinstance(stage.body, Contract):
+                loops = self.row, self.column
+                self.products.append(Product.of(stage, binding, loops, storage, target))
         self.tile = self.products[0].tile
         first = self.products[0].stage
         self.free_axes = [a for a in storage.inner_axes(first) if a not in plan.columns[first]]
@@ -109,7 +107,7 @@ class ProductSweep:
             columns = code.maximum(sweep.column - start, 0), code.minimum(stop - start, width)
             self._tile(point.at(FIRST_ROW, first).at(repeat, number), count, *columns)
 
-        costs = [x.cost for x in self.plan.stages if x.is_map] + [x.depth for x in self.products]
+        costs = [x.cost for x in self.plan.stages if x.is_map] + [x.cost for x in self.products]
         shape = SweepShape(
             work_per_row=repeats * self.plan.width * sum(costs),
             row_step=self.tile.rows,
@@ -154,6 +152,8 @@ class ProductSweep:
         rows = point.loops[FIRST_ROW], point.loops[FIRST_ROW] + count
         blocks = [self._new_block() for _ in self.products]
         rights = [self._right_side(x) for x in self.products]
+        unpacked_steps = max(unpacked_depth(x.tile) for x in self.products)
+        scratch = self.reserve(fixed=unpacked_steps * tile.columns * tile.dtype.itemsize)
         lefts: dict[Hashable, list[Part]] = {}
         marks: dict[Hashable, sparse.Marks] = {}
         for x in self.products:
@@ -178,11 +178,13 @@ class ProductSweep:
                 wanted = Wanted.of(code, finishing.values() if x is self.products[-1] else ())
                 done = code.constant(0, BOOL)
                 if x.may_be_sparse:
-                    done = marks[_left_key(x)].try_product(x, panels, width, block, wanted)
+                    done = marks[_left_key(x)].try_product(x, panels.lines, width, block, wanted)
                 result = direct or Block(block, code.constant(tile.block_columns))
-                depth, widths = sweep.size(x.depth), x.tile.widths(self.plan.width)
+                widths = x.tile.widths(self.plan.width)
                 for left, height in lefts[_left_key(x)]:
-                    job = BlockProduct(left, result, wanted, height, panels, width, depth, upcoming)
+                    job = BlockProduct(
+                        left, result, wanted, height, panels, width, upcoming, scratch
+                    )
                     multiply = block_product(self.target, x.tile, isinstance(left, Windows), widths)
                     with code.when(~done):
                         code.call(multiply, job)
@@ -202,6 +204,12 @@ class ProductSweep:
         return self.code.offset(self.sweep.base(right.tensor), offset, right.dtype)
 
     def _left_side(self, point: Point, x: Product, rows: tuple[Value, Value]) -> list[Part]:
+        if x.tile.is_scaled:
+            pitch = row_pitch(scaled.row_words(x), x.tile.dtype)
+            runs = self.reserve(per_row=pitch * x.tile.dtype.itemsize)
+            left = Block(runs, self.sweep.size(pitch))
+            scaled.pack_runs(x, point, left, rows)
+            return [(left, rows[1] - rows[0])]
         if in_place := x.left_in_place(self.tile_row):
             tensor, start, pitch = in_place
             step = point.index(pitch)
@@ -215,27 +223,33 @@ class ProductSweep:
         pack_left(x, point, scratch, rows)
         return [(Block(scratch, self.sweep.size(x.left_pitch)), rows[1] - rows[0])]
 
-    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Value]:
+    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Right]:
         """A function that gives the panels for a block of columns."""
-        constant = x.packed_constant
+        sweep, code, constant = self.sweep, self.code, x.packed_constant
         self.packs_right |= constant is None
         block_bytes = (x.depth + 1) * x.tile.block_columns * x.tile.dtype.itemsize
-        scratch = self.sweep.private if constant else self.reserve(fixed=block_bytes)
+        scratch = sweep.private if constant else self.reserve(fixed=block_bytes)
+        null = code.constant(0, POINTER)
+        scales, zeros = (sweep.operand(part) if part else null for part in x.packed_parameters)
+        right = Right(scratch, scales, zeros, sweep.size(x.depth), code.constant(0))
 
-        def panels(point: Point, columns: tuple[Value, Value]) -> Value:
+        def panels(point: Point, columns: tuple[Value, Value]) -> Right:
             if constant is None:
                 pack_right(x, point, scratch, columns)
-                return scratch
-            column_bytes = self.sweep.size(x.depth * (x.tile.line_bytes // x.tile.columns))
-            start = point.bind(x.binding).index(constant[1]) + columns[0] * column_bytes
-            return self.code.offset(self.sweep.operand(constant[0]), start)
+                return right
+            batch = point.bind(x.binding).index(constant[1])
+            lines = code.offset(sweep.operand(constant[0]), batch)
+            return right._replace(lines=lines).at(x.tile, columns[0] // x.tile.columns)
 
         return panels
 
 
 def _left_key(x: Product) -> Hashable:
     """Equal for products that can share one packed left side."""
-    left = x.body.left
-    if not isinstance(left, Load):
-        return left, x.stage
-    return left.tensor, left.index, x.over, frozenset(x.binding.items()), x.may_be_sparse
+    parts = x.body.left_blocks if x.tile.is_scaled else (x.body.left,)
+    loads = tuple((load.tensor, load.index) for load in parts if isinstance(load, Load))
+    if len(loads) < len(parts):
+        return x.stage
+    form = x.tile.format  # Scaled runs are laid out for the codes, and hold what their zero adds.
+    runs = (form.bits, form.offset, form.zeros) if x.tile.is_scaled else None
+    return loads, x.over, frozenset(x.binding.items()), x.may_be_sparse, runs

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Type, Value
 from tensorweld.backends.cpu.products.blocks import Block, Pointer, Wanted, receive
-from tensorweld.backends.cpu.products.microkernel import RUN, Tile, load_line
+from tensorweld.backends.cpu.products.panels import load_line
 from tensorweld.backends.cpu.products.product import Product
+from tensorweld.backends.cpu.products.tiles import RUN, Tile
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size, ceil_div
@@ -137,7 +138,7 @@ def _sparse_product(target: Target, tile: Tile) -> Function:
             k = code.intrinsic("llvm.cttz.i64", INT64, bits, code.constant(1, BOOL))
             factor = code.load(code.offset(terms, k, _F32), Type(_F32))
             here = (code.offset(line, k * tile.line_bytes) for line in lines)
-            weights = (weight for line in here for weight in load_line(code, tile, line))
+            weights = (weight for line in here for weight in load_line(tile, line))
             for weight, total in zip(weights, sums.values(), strict=True):
                 total.set(code.multiply_add(factor, weight, total.get()))
             unvisited.set(bits := bits & bits - 1)

@@ -173,8 +173,8 @@ def _converted(node: OnnxNode, dtype: DType) -> Value:
     stored = node.operands[0]
     if isinstance(stored, Unrounded) and stored.rounded.dtype is dtype:
         return stored  # It converts nothing. Tools leave such casts where the source had upcasts.
-    if isinstance(stored, np.ndarray) and stored.dtype != object:  # Such as float8 weights.
-        return maps.cast(constant(stored.astype(np.float32)), dtype)
+    if (raw := node.foreign(0)) is not None and raw.dtype != object:  # Such as float8 weights.
+        return maps.cast(constant(raw.astype(np.float32)), dtype)
     return maps.cast(node.input(0), dtype)
 
 

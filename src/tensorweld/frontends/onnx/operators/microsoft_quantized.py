@@ -13,20 +13,23 @@ from tensorweld.frontends.onnx.operators.microsoft_attention import (
 from tensorweld.frontends.onnx.operators.quantized import (
     along,
     centered_input,
+    packed,
     repeated,
     requantized,
     scale_input,
     stored,
 )
 from tensorweld.frontends.onnx.operators.recurrent import recurrent
+from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import ceil_div
 from tensorweld.ops import indexing, nn, quantization, views
-from tensorweld.ops.maps import cast, where
+from tensorweld.ops.maps import cast, where, widen
 from tensorweld.ops.matmul import widening_matmul
+from tensorweld.ops.packed import dequantize_blocks, round_to_byte_blocks, unpack
 from tensorweld.ops.quantization import centered
-from tensorweld.ops.shapes import normalize_axis, replace_at
+from tensorweld.ops.shapes import normalize_axis
 
 
 def _rescaled(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -130,65 +133,74 @@ def lstm(node: OnnxNode) -> list[Tensor]:
     return recurrent(replace(node, source=node.source._replace(op_type="LSTM"), operands=operands))
 
 
-def _unpacked(x: Tensor, bits: int) -> Tensor:
-    """Bytes as a longer last axis of narrow numbers, the low bits first."""
+def _code_bits(node: OnnxNode, codes: Tensor) -> int:
+    bits: int = node.attr("bits", 4)
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"weights of {bits} bits")
-    if x.dtype is not DType.UINT8:
-        raise ModelError(f"packed weights must be uint8, not {x.dtype}")
-    shifts = cast(views.iota(8 // bits) * bits, DType.UINT8)
-    fields = (views.expand_dims(x, -1) >> shifts) & (1 << bits) - 1
-    return views.reshape(fields, (*x.shape[:-1], x.shape[-1] * (8 // bits)))
+    if codes.dtype is not DType.UINT8:
+        raise ModelError(f"packed weights must be uint8, not {codes.dtype}")
+    return bits
 
 
 @microsoft("MatMulNBits")
 def matmul_narrow(node: OnnxNode) -> Tensor:
-    """The product is in floats, which is at least as accurate as any `accuracy_level`."""
+    """The activations become int8 at `accuracy_level` 4. Float32 serves every other level."""
     node.refuse_flags("weight_prepacked")
     depth, columns, block = node.attr("K"), node.attr("N"), node.attr("block_size")
-    bits, blocks = node.attr("bits", 4), ceil_div(depth, block)
-    if node.has_input(4) or node.input(1).size == 0:
-        raise UnsupportedError("g_idx" if node.has_input(4) else "weights that are left out")
-    x, zero = node.input(0), node.optional(3)
-    wide = x.dtype
-    steps = cast(views.reshape(_unpacked(node.input(1), bits), (columns, blocks, block)), wide)
-    if zero is None:
-        steps = steps - (1 << bits - 1)
+    if block < 16 or block.bit_count() != 1:
+        raise ModelError(f"its block_size must be a power of two from 16 up, not {block}")
+    x, codes, zeros = node.input(0), node.input(1), node.optional(3)
+    bits, blocks = _code_bits(node, codes), ceil_div(depth, block)
+    require_equal(x.shape[-1], depth, "the input's rows must have K elements")
+    if codes.size == 0:  # A projection that is left out.
+        nothing = views.full((*x.shape[:-1], columns), 0, x.dtype)
+        return nothing + node.input(5) if node.has_input(5) else nothing
+    codes = views.reshape(codes, (columns, blocks * block * bits // 8))
+    scales = views.reshape(node.declared(2), (columns, blocks))
+    if zeros is None:
+        zeros = views.full(scales.shape if node.has_input(4) else (), 1 << bits - 1, codes.dtype)
+    elif zeros.dtype.is_float:
+        zeros = views.reshape(node.declared(3), (columns, blocks))
     else:
-        zero = views.reshape(zero, (columns, -1))
-        zero = zero if zero.dtype.is_float else views.narrow(_unpacked(zero, bits), 1, 0, blocks)
-        steps = steps - views.reshape(cast(zero, wide), (columns, blocks, 1))
-    weight = node.rounded(steps * views.reshape(cast(node.input(2), wide), (columns, blocks, 1)))
-    weight = views.narrow(views.reshape(weight, (columns, blocks * block)), 1, 0, depth)
+        zeros = unpack(views.reshape(zeros, (columns, -1)), _code_bits(node, zeros), blocks)
+    length = depth
+    if node.has_input(4):  # Each term names the block whose scale and zero point it has.
+        groups, block = views.narrow(node.input(4), 0, 0, depth), 1
+        scales, zeros = (indexing.take(part, groups, 1) for part in (scales, zeros))
+    elif node.attr("accuracy_level", 0) == 4:
+        x, length = round_to_byte_blocks(x, block), blocks * block
+    weight = dequantize_blocks(codes, scales, zeros, bits=bits, length=length, axis=1, block=block)
     return nn.linear(x, views.matrix_transpose(weight), node.optional(5))
 
 
 @microsoft("GatherBlockQuantized")
 def gather_blocks(node: OnnxNode) -> Tensor:
-    """Rows are picked before they are dequantised, so the table stays narrow."""
-    table, scales = stored(node, 0), node.input(2)
+    """Only the rows that are picked are dequantised, so the table stays narrow."""
+    (table, bits), scales = packed(node, 0), node.declared(2)
     gathered = normalize_axis(node.attr("gather_axis", 0), table.rank)
     blocked = normalize_axis(node.attr("quantize_axis", 1), table.rank)
-    block, bits = node.attr("block_size", 128), node.attr("bits", 4)
-    if gathered >= blocked:
-        raise UnsupportedError("blocks that do not lie within the rows that are gathered")
+    block, zeros = node.attr("block_size", 128), stored(node, 3) if node.has_input(3) else None
+    if table.dtype.is_float:  # Then one scale may serve a whole row.
+        block = block or node.literal(table.shape[blocked])
+    if block < 1:
+        raise ModelError(f"its block_size cannot be {block}")
+    middle = 0
+    if isinstance(node.operands[0], Tensor) and not table.dtype.is_float:
+        bits = _code_bits(node, table)
+        middle = 1 << bits - 1
+        zeros = None if zeros is None else unpack(zeros, bits, scales.shape[-1])
+    if table.dtype.is_float:
+        table = table * repeated(widen(scales), blocked, block, table)
+    else:
+        zeros = views.full((), middle, table.dtype) if zeros is None else zeros
+        length = table.shape[-1] * (8 // bits)
+        table = dequantize_blocks(
+            table, scales, zeros, bits=bits, length=length, axis=blocked, block=block
+        )
     index, count = cast(node.input(1), DType.INT64), table.shape[gathered]
     # Unlike Gather's, an index that is out of range gives zeros.
     index = where(index < 0, index + count, index)
     inside = views.reshape(
         (index >= 0) & (index < count), index.shape + (1,) * (table.rank - 1 - gathered)
     )
-    if table.dtype.is_float:  # Then a scale may be shared along any axis.
-        scales = views.broadcast_to(scales, replace_at(table.shape, blocked, scales.shape[blocked]))
-        block = block or node.literal(table.shape[blocked])
-    if block < 1:
-        raise ModelError(f"its block_size cannot be {block}")
-    parts = [table, scales, *([stored(node, 3)] if node.has_input(3) else [])]
-    rows, scales, *zeros = (indexing.take(x, index, gathered, clamp=True) for x in parts)
-    blocked += index.rank - 1
-    if table.dtype is DType.UINT8:
-        rows = _unpacked(rows, bits)
-        zeros = [views.narrow(_unpacked(x, bits), -1, 0, scales.shape[-1]) for x in zeros]
-        zeros = zeros or [views.full(scales.shape, 1 << bits - 1, DType.UINT8)]
-    spread = (repeated(x, blocked, block, rows) for x in (scales, *zeros))
-    return where(inside, quantization.dequantize(rows, *spread), 0)
+    return where(inside, indexing.take(table, index, gathered, clamp=True), 0)

@@ -6,6 +6,7 @@ from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode
 from tensorweld.frontends.onnx.operators.conv import conv_options
 from tensorweld.frontends.onnx.registry import operator
+from tensorweld.frontends.onnx.source import Nibbles
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, constant
@@ -13,6 +14,7 @@ from tensorweld.ir.size import ceil_div
 from tensorweld.ops import conv, quantization, repeating, views
 from tensorweld.ops.maps import cast
 from tensorweld.ops.matmul import widening_matmul
+from tensorweld.ops.packed import BYTES, dequantize_blocks
 from tensorweld.ops.quantization import centered, saturate
 from tensorweld.ops.shapes import normalize_axis, replace_at
 
@@ -45,8 +47,7 @@ def centered_input(node: OnnxNode, data: int, zero_point: int, axis: int) -> Ten
 
 def stored(node: OnnxNode, position: int) -> Tensor:
     """An input that may be a constant of a narrow type, which is widened without loss."""
-    raw = node.operands[position]
-    if not isinstance(raw, np.ndarray):
+    if (raw := node.foreign(position)) is None:
         return node.declared(position)
     if raw.dtype.name.startswith(("int", "uint")):
         return constant(raw.astype(np.int8))
@@ -55,11 +56,25 @@ def stored(node: OnnxNode, position: int) -> Tensor:
     raise UnsupportedError(f"the element type {raw.dtype}")
 
 
-def _spread(node: OnnxNode, parameter: Tensor, x: Tensor) -> Tensor:
-    axis, block = node.attr("axis", 1), node.attr("block_size", 0)
+def packed(node: OnnxNode, position: int) -> tuple[Tensor, int]:
+    """`stored`, except that 4-bit integers stay two to a byte, and the bits of an element."""
+    if isinstance(value := node.operands[position], Nibbles):
+        return constant(value.codes, name=node.source.inputs[position]), 4
+    x = stored(node, position)
+    return x, x.dtype.bits
+
+
+def _block_size(node: OnnxNode, parameter: Tensor) -> int:
+    """0 unless a scale or zero point is given for each block."""
+    block: int = node.attr("block_size", 0)
     if block < 0 or (not block and parameter.rank > 1 and parameter.size != 1):
         raise ModelError(f"a scale of {parameter.rank} axes needs a positive block_size")
-    if block and parameter.size != 1:
+    return 0 if parameter.size == 1 else block
+
+
+def _spread(node: OnnxNode, parameter: Tensor, x: Tensor) -> Tensor:
+    axis, block = node.attr("axis", 1), _block_size(node, parameter)
+    if block:
         return repeated(parameter, normalize_axis(axis, x.rank), block, x)
     return along(parameter, x, axis)
 
@@ -79,10 +94,20 @@ def quantize(node: OnnxNode) -> Tensor:
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", domain="com.microsoft")
 def dequantize(node: OnnxNode) -> Tensor:
-    x, scale = stored(node, 0), stored(node, 1)
-    scale = _spread(node, cast(scale, node.dtype_attr("output_dtype", scale.dtype)), x)
-    zero = _spread(node, stored(node, 2), x) if node.has_input(2) else None
-    return quantization.dequantize(x, scale, zero)
+    (x, bits), scale = packed(node, 0), stored(node, 1)
+    scale = cast(scale, node.dtype_attr("output_dtype", scale.dtype))
+    zero = stored(node, 2) if node.has_input(2) else None
+    if x.value is None or x.dtype not in BYTES or not x.rank:
+        zero = None if zero is None else _spread(node, zero, x)
+        return quantization.dequantize(x, _spread(node, scale, x), zero)
+    length, block = x.shape[-1] * (8 // bits), _block_size(node, scale)
+    like = views.full((*x.shape[:-1], length), 0, x.dtype)
+    axis = normalize_axis(node.attr("axis", 1), x.rank) if scale.size != 1 else 0
+    scale, zero = (
+        parameter if block else along(parameter, like, axis)
+        for parameter in (scale, views.full((), 0, x.dtype) if zero is None else zero)
+    )
+    return dequantize_blocks(x, scale, zero, bits=bits, length=length, axis=axis, block=block or 1)
 
 
 @operator("DynamicQuantizeLinear")
