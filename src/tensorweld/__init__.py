@@ -18,6 +18,7 @@ _HOMES = {
     "Graph": "tensorweld.ir.graph",
     "Model": "tensorweld.model",
     "Pass": "tensorweld.passes.runner",
+    "State": "tensorweld.model.state",
     "can_fuse": "tensorweld.advice",
     "compile": "tensorweld.model",
     "custom_op": "tensorweld.frontends.numpy.custom",
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from tensorweld.model import Model as Model
     from tensorweld.model import compile as compile
     from tensorweld.model import load as load
+    from tensorweld.model.state import State as State
     from tensorweld.ops.regions import FusionPolicy as FusionPolicy
     from tensorweld.ops.regions import unfuse as unfuse
     from tensorweld.passes.runner import Pass as Pass

@@ -53,7 +53,7 @@ def test_one_compilation_of_minilm_matches_onnx_runtime_at_every_size():
     for feeds in all_feeds[2:]:
         feeds["attention_mask"][1::2, 41:] = 0
     model = assert_matches_peer(minilm.path(), *all_feeds, tolerance=1e-4)
-    assert model._latest is model._executable
+    assert model._dispatcher.latest is model._dispatcher.general
     assert len(model.report().kernels) <= 50
 
 

@@ -109,7 +109,7 @@ def test_a_model_enters_native_code_directly_from_its_second_call(monkeypatch):
     x, y = pair(9)
     model = tw.compile(chain(2, 1).source)
     model(x, y)
-    monkeypatch.delattr("tensorweld.model.Model._apply")
+    monkeypatch.delattr("tensorweld.model.dispatch.Dispatcher.apply")
     np.testing.assert_array_equal(model(y, x), chain_in_numpy(2, y, x))
 
 

@@ -4,37 +4,31 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.errors import InputError, ModelError
 from tensorweld.formats.container import is_container
 from tensorweld.formats.fingerprints import SourceFiles, read_steadily
-from tensorweld.frontends import dlpack
-from tensorweld.frontends.signature import Spec, checked_hints, require_names, typical_sizes
-from tensorweld.ir.checks import SizeMismatch
+from tensorweld.frontends.signature import Spec, checked_hints, typical_sizes
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
 from tensorweld.limits import within_memory
 from tensorweld.model import hub, saved
+from tensorweld.model.dispatch import Dispatcher, Feeds
 from tensorweld.model.plan_cache import PlanSlot
+from tensorweld.model.state import State
 from tensorweld.ops.regions import FusionPolicy
 from tensorweld.options import Options
 from tensorweld.passes.runner import Pass
 from tensorweld.pipeline import compile_graph
 from tensorweld.plan.backend import Progress
-from tensorweld.plan.executable import Executable
 
 if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.program import OnnxProgram
     from tensorweld.report import FusionReport, Verification
 
-T = TypeVar("T")
-Feeds = Mapping[str, Any]
 Hints = Mapping[str, Sequence[int]]
 
 
@@ -47,10 +41,7 @@ class Model:
     def __init__(self, parts: saved.Parts) -> None:
         self._parts = parts
         self.inputs, self.outputs = parts.inputs, parts.outputs
-        self._input_names = tuple(x.name for x in self.inputs)
-        self._output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
-        self._executable = self._latest = parts.executable
-        self._program = parts.program
+        self._dispatcher = Dispatcher(parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (saved.as_bytes(self._parts), self._parts.options.threads)
@@ -61,16 +52,18 @@ class Model:
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
         """The outputs by name, in the graph's order, for the inputs by name."""
-        return dict(zip(self._output_names, self._results(feeds), strict=True))
+        return dict(
+            zip(self._dispatcher.output_names, self._dispatcher.results(feeds), strict=True)
+        )
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """The output, or a tuple of them, for inputs by position or by name."""
-        feeds = dict(zip(self._input_names, arrays, strict=False))
+        feeds = dict(zip(self._dispatcher.input_names, arrays, strict=False))
         if len(feeds) < len(arrays):
             raise InputError(f"The model takes {len(feeds)} inputs, but got {len(arrays)}.")
         if named and (twice := feeds.keys() & named):
             raise InputError(f"The input {min(twice)!r} is given both by position and by name.")
-        results = self._results(feeds | named)
+        results = self._dispatcher.results(feeds | named)
         return results[0] if len(results) == 1 else tuple(results)
 
     def report(self, feeds: Feeds | None = None) -> FusionReport:
@@ -79,114 +72,38 @@ class Model:
         A model that is compiled for each call's parameters reports on its latest plan.
         """
         if feeds is not None:
-            return self._apply(lambda executable, arrays: executable.report(arrays), feeds)
-        if executable := self._executable or self._latest:
+            return self._dispatcher.apply(
+                lambda executable, arrays: executable.report(arrays), feeds
+            )
+        if executable := self._dispatcher.general or self._dispatcher.latest:
             return executable.report()
-        return self._onnx_program().plan_without_call().report()
+        return self._dispatcher.onnx_program().plan_without_call().report()
 
     def verify(self, feeds: Feeds) -> Verification:
         """Compare each kernel with the reference interpreter, and name the first that differs."""
-        return self._apply(lambda executable, arrays: executable.verify(arrays), feeds)
+        return self._dispatcher.apply(lambda executable, arrays: executable.verify(arrays), feeds)
 
     def profile(self, feeds: Feeds) -> FusionReport:
         """The report, with each kernel's time, GFLOP/s and GB/s on these inputs."""
-        return self._apply(lambda executable, arrays: executable.profile(arrays), feeds)
+        return self._dispatcher.apply(lambda executable, arrays: executable.profile(arrays), feeds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, the weights and the native code to one file, for `tw.load`."""
         saved.save(self._parts, _as_path(path))
 
-    def _onnx_program(self) -> OnnxProgram:
-        assert self._program
-        return self._program()
+    def state(
+        self,
+        pairs: Mapping[str, str] | None = None,
+        *,
+        capacity: int = 0,
+        last: Collection[str] = (),
+    ) -> State:
+        """Calls that keep some outputs as the next call's inputs. `pairs` names one for each input.
 
-    def _results(self, feeds: Feeds) -> list[Array]:
-        if self._executable and type(feeds) is dict and len(feeds) == len(self.inputs):
-            results = self._executable.latest(*map(feeds.get, self._input_names))
-            if results is not None:
-                return results
-        return self._apply(_run, feeds)
-
-    def _apply(self, action: Callable[[Executable, list[Array]], T], feeds: Feeds) -> T:
-        if self._executable and type(feeds) is dict and len(feeds) == len(self.inputs):
-            arrays: list[Any] = []
-            for spec in self.inputs:
-                array = feeds.get(spec.name)
-                is_plain = type(array) is np.ndarray and array.dtype == spec.dtype
-                if not is_plain and (array := self._on_device(array, spec)) is None:
-                    break
-                arrays.append(array)
-            else:
-                try:
-                    return action(self._executable, arrays)
-                except SizeMismatch:
-                    return self._apply_specially(action, self._checked(feeds))
-        if action is _run and isinstance(feeds, Mapping):
-            for value in feeds.values():
-                if hasattr(type(value), "__tensorweld_inline__"):
-                    return cast(T, self._inlined(value, feeds))
-        checked = self._checked(feeds)
-        if self._executable and len(checked) == len(self.inputs):
-            return self._apply(action, checked)
-        return self._apply_specially(action, checked)
-
-    def _inlined(self, traced: Any, feeds: Feeds) -> Any:
-        """Called inside `tw.jit`, the model becomes part of the caller's graph."""
-        require_names(list(feeds), self.inputs, self.inputs)
-        if not self._executable:
-            raise UnsupportedError(
-                "This model is compiled for the values of each call's inputs, which a traced "
-                "function does not have. Call it outside the jitted function."
-            )
-        operands = [feeds[name] for name in self._input_names]
-        return traced.__tensorweld_inline__(self._executable.source, operands)
-
-    def _checked(self, feeds: Feeds) -> dict[str, Array]:
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"The inputs must be a dict by name, not {type(feeds).__name__}.")
-        accepted = self.inputs
-        if feeds.keys() != set(self._input_names):
-            accepted += self._program().overridable if self._program else ()
-            require_names(list(feeds), accepted, self.inputs)
-        checked = {}
-        for spec in accepted:
-            if spec.name in feeds:
-                value = self._on_device(feeds[spec.name], spec)
-                checked[spec.name] = spec.convert(feeds[spec.name]) if value is None else value
-                spec.require_shape(tuple(checked[spec.name].shape))
-        return checked
-
-    def _on_device(self, value: Any, spec: Spec) -> Any:
-        """The value as an array that stays where it is, or None."""
-        if self._parts.options.device == "cpu" or not dlpack.is_foreign(value):
-            return None
-        value = dlpack.described(value)
-        if (dtype := dlpack.dtype_of(value)) != spec.dtype:
-            raise InputError(f"{spec.name!r} has dtype {dtype}, but the model takes {spec.dtype}.")
-        return value
-
-    def _apply_specially(
-        self, action: Callable[[Executable, list[Array]], T], feeds: dict[str, Array]
-    ) -> T:
-        """Serve a call that the general plan does not fit, or say why nothing could."""
-
-        def on(executable: Executable) -> T:
-            self._latest = executable
-            return action(executable, [feeds[name] for name in executable.input_names])
-
-        if self._program is None:
-            assert self._executable
-            return action(self._executable, list(feeds.values()))
-        program, known = self._program(), {k: dlpack.readable(v) for k, v in feeds.items()}
-        plan = program.plan_for(known, self._executable)
-        try:
-            return on(plan)
-        except SizeMismatch:  # From a subgraph, whose checks are made only when it runs.
-            return on(program.plan_for(known, concrete=True))
-
-
-def _run(executable: Executable, arrays: list[Array]) -> list[Array]:
-    return executable.run(arrays)
+        By default it pairs a decoder's caches, and `capacity` reserves room for their length. The
+        outputs in `last` give only the last position of their second axis.
+        """
+        return State(self._dispatcher, pairs, capacity, last)
 
 
 def compile(

@@ -110,10 +110,10 @@ class InferenceSession:
         return list(map(_node_arg, self.model.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.model._onnx_program().overridable))
+        return list(map(_node_arg, self.model._dispatcher.onnx_program().overridable))
 
     def get_modelmeta(self) -> Metadata:
-        return self.model._onnx_program().model.metadata
+        return self.model._dispatcher.onnx_program().model.metadata
 
     def get_session_options(self) -> SessionOptions:
         return self._options

@@ -28,6 +28,7 @@ from tensorweld.pipeline import compile_graph
 from tensorweld.plan.executable import Executable
 from tensorweld.plan.sizes import SizeBinder
 from tensorweld.plan.variants import Variants
+from tensorweld.printable import printable
 
 MOST_PLANS = 16
 MOST_SPECIALISED_ELEMENTS = 4096
@@ -182,9 +183,9 @@ class OnnxProgram:
                 owner, wanted = first.setdefault(str(name), (spec.name, size))
                 if size != wanted:
                     raise InputError(
-                        f"The inputs disagree on the size {name}: it is {wanted} in {owner!r}, of "
-                        f"shape {actual[owner]}, but {size} in {spec.name!r}, of shape "
-                        f"{actual[spec.name]}."
+                        f"The inputs disagree on the size {printable(str(name))}: it is {wanted} "
+                        f"in {owner!r}, of shape {actual[owner]}, but {size} in {spec.name!r}, "
+                        f"of shape {actual[spec.name]}."
                     ) from cause
 
     def _import_for(

@@ -61,7 +61,9 @@ assert os.sched_getaffinity(int(worker)) == cores
 
 
 def test_linkers_are_freed_with_the_last_of_their_libraries():
-    objects = tw.compile(tw.jit(np.sin).graph(np.ones(3)))._executable.first.stored.image.objects
+    objects = tw.compile(
+        tw.jit(np.sin).graph(np.ones(3))
+    )._parts.executable.first.stored.image.objects
     linkers = weakref.WeakSet()
     for _ in range(10 * llvm._LIBRARIES_PER_LINKER):
         library = llvm.Library(objects)

@@ -19,6 +19,7 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Size, maximum, minimum
 from tensorweld.ops import indexing, maps, nn, views
+from tensorweld.ops.caches import updated_cache
 from tensorweld.ops.maps import cast, where
 from tensorweld.ops.nn.transformer import causal_mask, merge_heads, split_heads
 
@@ -125,19 +126,6 @@ def multi_head_attention(node: OnnxNode) -> list[Tensor]:
     return [result, key, value]
 
 
-def _appended(cache: Tensor | None, new: Tensor, starts: Tensor, length: Size) -> Tensor:
-    """A cache of `length`, with each sample's new rows at its own start and zeros after them."""
-    batch, heads, count, depth = new.shape
-    step = views.iota(length, 1) - starts
-    shape = (batch, heads, length, depth)
-    moved = indexing.gather(new, [step], (0, 1, None, 3), shape, clamp=True)
-    fresh = where(step < count, moved, 0)
-    if cache is None:
-        return fresh
-    grown = views.pad(cache, [(0, 0), (0, 0), (0, length - cache.shape[2]), (0, 0)])
-    return where(step < 0, grown, fresh)
-
-
 def _grouped_heads(node: OnnxNode) -> list[Tensor]:
     heads, groups = node.attr("num_heads"), node.attr("kv_num_heads")
     if node.has_input(1):
@@ -171,7 +159,9 @@ def group_query_attention(node: OnnxNode) -> list[Tensor]:
     length = maximum(total, node.input(3).shape[2]) if node.has_input(3) else total
     dtype = node.declared(0).dtype  # The cache is stored in it, and read back from there.
     key, value = (
-        _appended(node.declared(n) if node.has_input(n) else None, cast(x, dtype), starts, length)
+        updated_cache(
+            node.declared(n) if node.has_input(n) else None, cast(x, dtype), starts, length
+        )
         for n, x in ((3, key), (4, value))
     )
     behind = distances(count, total, starts)

@@ -1,0 +1,243 @@
+"""Outputs that are the next call's inputs, kept between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorweld.concurrency import ProcessLock
+from tensorweld.errors import InputError
+from tensorweld.frontends import dlpack
+from tensorweld.frontends.signature import Spec, require_names
+from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.interpreter import named_sizes
+from tensorweld.ir.size import Size, evaluate, symbols_of
+from tensorweld.limits import within_memory
+from tensorweld.model.carrying import Cache, carrying
+from tensorweld.model.dispatch import Dispatcher
+from tensorweld.pipeline import compile_graph
+from tensorweld.plan.executable import Executable
+
+_LEAST_CAPACITY = 256
+_GROWING_NAMES = "past", "seq", "len"
+
+
+class _Held(NamedTuple):
+    """Replaced whole after a call. A buffer starts with its value, and changes only beyond it."""
+
+    values: dict[str, Array]
+    buffers: dict[str, Array]
+
+
+class _Stateful(NamedTuple):
+    executable: Executable
+    outputs: tuple[str, ...]
+    caches: dict[str, Cache]
+    lengths: list[str]
+
+
+class State:
+    """One sequence of calls. A model's states are independent, and may run on any threads."""
+
+    def __init__(
+        self,
+        model: Dispatcher,
+        pairs: Mapping[str, str] | None,
+        capacity: int,
+        last: Collection[str],
+    ) -> None:
+        if not isinstance(capacity, int) or capacity < 0:
+            raise InputError(f"capacity must be a whole number from 0 up, not {capacity!r}.")
+        self._model, self._pairs = model, _checked_pairs(model, pairs)
+        self._last, self._capacity = tuple(last), max(capacity, _LEAST_CAPACITY)
+        self.inputs = tuple(x for x in model.inputs if x.name not in self._pairs)
+        self.outputs = tuple(x for x in model.outputs if x.name not in self._pairs.values())
+        self._output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
+        ranks = {x.name: 2 if x.shape is None else len(x.shape) for x in self.outputs}
+        if wrong := [name for name in self._last if ranks.get(name, 0) < 2]:
+            raise InputError(f"last names {wrong[0]!r}, which is no output with a second axis.")
+        self._lock = ProcessLock()
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again, empty or at zero."""
+        with self._lock():
+            self._held = _Held({}, {})
+
+    def copy(self) -> State:
+        """A state that goes on from here on its own."""
+        twin = object.__new__(State)
+        # The values can be shared, since they never change. The room after them cannot.
+        vars(twin).update(vars(self), _held=_Held(self._held.values, {}), _lock=ProcessLock())
+        return twin
+
+    def __deepcopy__(self, memo: object = None) -> State:
+        return self.copy()
+
+    __copy__ = __deepcopy__
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """As `Model.run`, without what is carried. If it fails, nothing has changed."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"The inputs must be a dict by name, not {type(feeds).__name__}.")
+        if carried := self._pairs.keys() & feeds:
+            raise InputError(f"The state carries {min(carried)!r}, so leave it out.")
+        if any(x.name not in feeds for x in self.inputs):
+            require_names(list(feeds), self.inputs, self.inputs)
+        with self._lock(), within_memory():
+            values = self._held.values or self._first_values(feeds)
+            results, held = self._model.apply(self._step, {**feeds, **values})
+            outputs = {name: results[name] for name in self._output_names}
+            self._held = held
+        return outputs
+
+    def _step(self, plain: Executable, arrays: list[Array]) -> tuple[dict[str, Array], _Held]:
+        sizes = plain.first.plan.bind(arrays).values
+        stateful = self._model.derived.obtain(self._key(plain), partial(self._compile, plain))
+        if stateful:
+            try:
+                return self._in_place(stateful, arrays, sizes)
+            except InputError:
+                pass  # The call does more than append, or is wrong: the plain plan knows which.
+        results = dict(zip(self._model.output_names, plain.run(arrays), strict=True))
+        results |= {name: results[name][:, -1:] for name in self._last}
+        return results, _Held(self._carried(plain, results, self._pairs), {})
+
+    def _key(self, plain: Executable) -> Hashable:
+        return plain, tuple(self._pairs.items()), self._last
+
+    def _compile(self, plain: Executable) -> _Stateful | tuple[()]:
+        graph, caches, lengths = carrying(plain.source, plain.input_names, self._pairs, self._last)
+        if not caches and not self._last:
+            return ()
+        overwrites = [cache.position for cache in caches.values()]
+        executable = compile_graph(graph, self._model.options, overwrites=overwrites)
+        return _Stateful(executable, graph.output_names, caches, lengths)
+
+    def _in_place(
+        self, stateful: _Stateful, arrays: list[Array], sizes: Mapping[str, int]
+    ) -> tuple[dict[str, Array], _Held]:
+        arrays, held, lengths = list(arrays), _Held({}, {}), dict[Size, int]()
+        for name, (position, axis, length) in stateful.caches.items():
+            if length not in lengths:
+                lengths[length] = evaluate(length, sizes)
+            buffer = self._held.buffers.get(name)
+            if buffer is None or buffer.shape[axis] < lengths[length]:
+                buffer = self._with_room(arrays[position], axis, lengths[length])
+            arrays[position] = held.buffers[name] = buffer
+            held.values[name] = buffer[(*[slice(None)] * axis, slice(lengths[length]))]
+        arrays += [np.empty((sizes[name], 0), np.uint8) for name in stateful.lengths]
+        results = dict(zip(stateful.outputs, stateful.executable.run(arrays), strict=False))
+        if len(held.values) < len(self._pairs):
+            others = self._pairs.keys() - stateful.caches
+            held.values.update(self._carried(stateful.executable, results, others))
+        return results, held
+
+    def _with_room(self, value: Array, axis: int, length: int) -> Array:
+        """Doubling makes the copies cost a constant for each position."""
+        capacity = self._capacity if length <= self._capacity else 2 * length
+        buffer = np.zeros((*value.shape[:axis], capacity, *value.shape[axis + 1 :]), value.dtype)
+        buffer[tuple(map(slice, value.shape))] = value
+        return buffer
+
+    def _carried(
+        self, executable: Executable, results: Mapping[str, Any], names: Collection[str]
+    ) -> dict[str, Array]:
+        on_host, found = (
+            executable.first.backend.on_host,
+            {x: results[self._pairs[x]] for x in names},
+        )
+        return {name: on_host(x, DType.of(dlpack.dtype_of(x))) for name, x in found.items()}
+
+    def _first_values(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        given = {x.name: _shape_of(x, feeds[x.name]) for x in self.inputs}
+        batch = next((shape[0] for shape in given.values() if shape), 1)
+        named = {
+            name: size
+            for x in self.inputs
+            for name, size in zip(x.shape or (), given[x.name], strict=False)
+        }
+        outputs = {x.name: x for x in self._model.outputs}
+        values = {}
+        for x in (x for x in self._model.inputs if x.name in self._pairs):
+            found = self._sizes_in_graph(x.name, given)
+            shape = _first_shape(x, outputs[self._pairs[x.name]], found, named, batch)
+            values[x.name] = np.zeros(shape, x.dtype)
+        return values
+
+    def _sizes_in_graph(self, name: str, given: Mapping[str, tuple[int, ...]]) -> dict[int, int]:
+        """What the compiled graph shows of a carried input's first sizes, by axis."""
+        if not (general := self._model.general):
+            return {}
+        layout = general.first.plan.layout
+        inputs = {
+            key: x.shape for key, (_, x) in zip(general.input_names, layout.inputs, strict=True)
+        }
+        sizes = named_sizes([inputs[key] for key in given], given.values())
+        after = layout.outputs[self._model.output_names.index(self._pairs[name])][1].shape
+        found = {}
+        for axis, (old, new) in enumerate(zip(inputs[name], after, strict=False)):
+            if known := [s for s in (old, new) if sizes.keys() >= set(symbols_of(s))]:
+                found[axis] = evaluate(known[0], sizes)
+            elif old != new and set(symbols_of(old)) & set(symbols_of(new)):
+                found[axis] = 0
+        return found
+
+
+def _shape_of(x: Spec, value: Any) -> tuple[int, ...]:
+    shape = tuple((value if hasattr(value, "shape") else x.convert(value)).shape)
+    x.require_shape(shape)
+    return shape
+
+
+def _first_shape(
+    x: Spec, output: Spec, found: Mapping[int, int], named: Mapping[int | str, int], batch: int
+) -> list[int]:
+    """A size that grows starts at 0. One that nothing else settles is the batch's."""
+    if x.shape is None:
+        raise InputError(f"The file gives {x.name!r} no rank, so a state cannot start it.")
+    after = output.shape if output.shape and len(output.shape) == len(x.shape) else x.shape
+
+    def first(axis: int, old: int | str, new: int | str) -> int:
+        if axis in found or isinstance(old, int):
+            return found[axis] if axis in found else int(old)
+        if old in named or isinstance(new, int):
+            return named[old] if old in named else int(new)
+        is_unnamed = old == f"{x.name}_dim{axis}"
+        return (
+            0 if not is_unnamed and any(word in old.lower() for word in _GROWING_NAMES) else batch
+        )
+
+    return [first(axis, *sizes) for axis, sizes in enumerate(zip(x.shape, after, strict=True))]
+
+
+def _cache_pairs(model: Dispatcher) -> dict[str, str]:
+    """The output for each input that is named as exporters name a key/value cache."""
+    return {
+        x.name: name
+        for x in model.inputs
+        for name in (x.name.replace(past, "present", 1) for past in ("past", "past_key_values"))
+        if name != x.name and name in model.output_names
+    }
+
+
+def _checked_pairs(model: Dispatcher, pairs: Mapping[str, str] | None) -> dict[str, str]:
+    if pairs is None and not (pairs := _cache_pairs(model)):
+        raise InputError(
+            "The model has no inputs named past… with outputs named present…. Say which output "
+            'feeds each input, as in model.state({"state": "stateN"}).'
+        )
+    if not isinstance(pairs, Mapping):
+        raise InputError(f"A state takes a dict of outputs by input name, not {pairs!r}.")
+    require_names(list(pairs), model.inputs, ())
+    outputs = {x.name: x for x in model.outputs}
+    for x in (x for x in model.inputs if x.name in pairs):
+        if (y := outputs.get(pairs[x.name])) is None:
+            raise InputError(f"The model has no output {pairs[x.name]!r} to feed {x.name!r}.")
+        ranks = {len(shape) for shape in (x.shape, y.shape) if shape is not None}
+        if len(ranks) > 1 or (y.dtype is not None and y.dtype != x.dtype):
+            raise InputError(f"The output {y} cannot feed the input {x}.")
+    return dict(pairs)
