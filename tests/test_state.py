@@ -224,3 +224,16 @@ def test_a_carried_input_cannot_be_fed():
     state = tw.compile(parsed(RECURRENT)).state({"state": "stateN"})
     with pytest.raises(tw.InputError, match="carries 'state'"):
         state.run({"x": np.ones((1, 5), "f"), "state": np.ones((2, 1, 5), "f")})
+
+
+def test_a_models_plans_share_its_packed_weights():
+    proto = parsed(SIGNATURE + GROUPED)
+    proto.graph.initializer[2].CopyFrom(
+        onnx.numpy_helper.from_array(np.random.default_rng(1).random((WIDTH, 999), "f"), "head")
+    )
+    state = tw.compile(proto).state()
+    state.run(*calls(3))
+    plain = state._model.general
+    plans = plain, next(state._model.derived.under(state._key(plain))).executable
+    first, second = (max(x.first.stored.image.constants, key=np.size) for x in plans)
+    assert first is second

@@ -76,7 +76,7 @@ def carrying(
                 continue
             [length] = symbols_of(x.shape[axis])
             caches[name] = appends[node] = Cache(position, axis, node.output.shape[axis])
-            lengths.setdefault(length, placeholder(length, DType.UINT8, [length, 0]))
+            lengths.setdefault(length, placeholder(length, DType.UINT8, [0, length]))
             shape = replace_at(x.shape, axis, symbol(f"room for {length}"))
             inputs[position] = placeholder(name, x.dtype, shape)
             operands[position] = views.narrow(inputs[position], axis, 0, x.shape[axis])

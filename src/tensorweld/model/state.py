@@ -129,7 +129,7 @@ class State:
                 buffer = self._with_room(arrays[position], axis, lengths[length])
             arrays[position] = held.buffers[name] = buffer
             held.values[name] = buffer[(*[slice(None)] * axis, slice(lengths[length]))]
-        arrays += [np.empty((sizes[name], 0), np.uint8) for name in stateful.lengths]
+        arrays += [np.empty((0, sizes[name]), np.uint8) for name in stateful.lengths]
         results = dict(zip(stateful.outputs, stateful.executable.run(arrays), strict=False))
         if len(held.values) < len(self._pairs):
             others = self._pairs.keys() - stateful.caches

@@ -28,6 +28,7 @@ class Tuning(NamedTuple):
     """The sizes whose typical value is more than a guess."""
     elements: tuple[Size, ...]
     """Of the values whose size follows from the inputs."""
+    is_tiny: bool = False
 
     @staticmethod
     def of(graph: Graph) -> Tuning:
@@ -36,24 +37,21 @@ class Tuning(NamedTuple):
             x.shape for node in graph.nodes for x in (*node.inputs, *node.outputs)
         )
         varying = (s for s in shapes if (own := symbols_of(*s)) and set(own).issubset(names))
-        return Tuning(
+        tuning = Tuning(
             {name: likely.of_symbol(name) for name in names},
             tuple(name for name in graph.typical if name in names),
             tuple(dict.fromkeys(map(math.prod, varying))),
         )
+        return tuning._replace(is_tiny=tuning._largest(tuning.typical) <= _TINY)
 
     def better_for(self, sizes: Sizes) -> dict[str, int] | None:
         """Other typical sizes, if these would not suit the call."""
-        if not self._is_far(sizes):
+        far = [name for name, size in self.typical.items() if sizes[name] > _FAR * size]
+        small = [name for name in self.seen if sizes[name] * _FAR < self.typical[name]]
+        if not (far or small or self.is_tiny) or (largest := self._largest(sizes)) < _LARGE:
             return None
-        return {name: _rounded(sizes[name]) for name in self.typical}
-
-    def _is_far(self, sizes: Sizes) -> bool:
-        if (largest := self._largest(sizes)) < _LARGE:
-            return False
-        grew = any(sizes[name] > _FAR * size for name, size in self.typical.items())
-        shrank = any(sizes[name] * _FAR < self.typical[name] for name in self.seen)
-        return grew or (shrank and largest >= _HUGE) or self._largest(self.typical) <= _TINY
+        changed = list(self.typical) if self.is_tiny else far + small * (largest >= _HUGE)
+        return self.typical | {name: _rounded(sizes[name]) for name in changed} if changed else None
 
     def _largest(self, sizes: Sizes) -> int:
         return max([evaluate(count, sizes) for count in self.elements], default=0)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorweld.backends.cpu.convention import NativeStretch
 from tensorweld.backends.cpu.loop_ir import llvm
-from tensorweld.backends.cpu.products.constants import Constants
+from tensorweld.backends.cpu.products.constants import Constants, shared
 from tensorweld.backends.cpu.runtime import memory, system
 from tensorweld.backends.cpu.runtime.objects import compile_objects
 from tensorweld.backends.cpu.runtime.routine import NativeRoutine
@@ -57,6 +57,8 @@ class CpuBackend(Backend):
         if image.recipes:
             memory.release_idle()
             image = image._replace(constants=tuple(map(self._constants.make, image.recipes)))
+        else:
+            image = image._replace(constants=tuple(map(shared, image.constants)))
         library = llvm.Library(image.objects)
         return image, lambda x: self.routine(x, library, image.constants, self._threads)
 

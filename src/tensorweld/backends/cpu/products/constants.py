@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from tensorweld.pages import copy_in_pieces, pieces, release_mapped_pages
 _HUGE_PAGE = 2 << 20
 _SLAB = 16 * _HUGE_PAGE
 _WORTH_HALVING = 1 << 14
+_WORTH_SHARING = 1 << 14
+_in_use: WeakValueDictionary[object, Array] = WeakValueDictionary()
 
 
 class Panels(NamedTuple):
@@ -61,13 +64,16 @@ class Constants:
 
     def __init__(self) -> None:
         self._made: dict[Recipe, Array] = {}
-        self._free: Array = np.empty(0, np.uint8)
+        self._slab = self._free = np.empty(0, np.uint8)
         self._given = 0
 
     def make(self, recipe: Recipe) -> Array:
         if recipe not in self._made:
+            slab, free = self._slab, self._free
             made = self._pack(recipe) if isinstance(recipe, Panels) else _in_order(*recipe)
-            self._made[recipe] = made
+            self._made[recipe] = shared(made)
+            if self._made[recipe] is not made:  # Its room serves the next one.
+                self._free = free if slab is self._slab else self._slab
         return self._made[recipe]
 
     def _pack(self, panels: Panels) -> Array:
@@ -100,10 +106,21 @@ class Constants:
             large = self._given + size >= _HUGE_PAGE
             alignment = _HUGE_PAGE if large else CACHE_LINE
             slab = np.empty(max(size, _SLAB * large) + alignment, np.uint8)
-            self._free = slab[-slab.ctypes.data % alignment :]
+            self._free = self._slab = slab[-slab.ctypes.data % alignment :]
         array, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         self._given += size
         return array.view(dtype.numpy).reshape(shape)
+
+
+def shared(array: Array) -> Array:
+    """An equal constant of another plan, if there is one. A model's plans all pack its weights."""
+    if array.nbytes < _WORTH_SHARING:
+        return array
+    flat = array.reshape(-1).view(np.uint8)
+    sample = flat[:: len(flat) // 61].tobytes()
+    twin = _in_use.setdefault((array.shape, array.dtype, sample), array)
+    pairs = zip(pieces(flat), pieces(twin.reshape(-1).view(np.uint8)), strict=True)
+    return twin if twin is array or all(np.array_equal(a, b) for (_, a), (_, b) in pairs) else array
 
 
 def _in_order(x: Tensor, order: tuple[int, ...]) -> Array:
