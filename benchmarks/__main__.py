@@ -30,6 +30,7 @@ def parser() -> argparse.ArgumentParser:
     add("--rounds", type=positive, default=7, help="turns for each engine (%(default)s)")
     add("--seconds", type=float, default=0.1, help="the length of a turn (%(default)s)")
     add("--threads", type=positive, default=2, help="for every engine (%(default)s)")
+    add("--targets", action="store_true", help="show the ratio that each row aims for")
     add("--json", type=Path, metavar="FILE", help="keep every sample, for benchmarks.chart")
     return parser
 
@@ -86,7 +87,7 @@ def main() -> int:
                 record["groups"][name] = [asdict(result) for result in results]
                 if options.json:
                     options.json.write_text(json.dumps(record, indent=1))
-        print(table.table(groups.load(name), results, host), flush=True)
+        print(table.table(groups.load(name), results, host, options.targets), flush=True)
     return int(failed)
 
 

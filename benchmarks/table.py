@@ -21,7 +21,7 @@ def describe(machine: Machine) -> str:
     )
 
 
-def table(group: Group, results: Sequence[Result], machine: Machine) -> str:
+def table(group: Group, results: Sequence[Result], machine: Machine, targets: bool = False) -> str:
     engines = list(dict.fromkeys(e for r in results for e in (*r.samples, *r.faults)))
     ratio = "Ours over peer's" if group.as_cost else "Speed-up over best peer"
     lines = [["Workload", *engines, ratio, "Target", "Share of peak"]]
@@ -41,6 +41,7 @@ def table(group: Group, results: Sequence[Result], machine: Machine) -> str:
         label = f"Geometric mean of the first {len(speed_ups)}" if left_out else "Geometric mean"
         lines.append([f"**{label}**", *[""] * len(engines), *mean, ""])
     columns = [column for column in zip(*lines, strict=True) if any(column[1:])]
+    columns = [column for column in columns if targets or column[0] != "Target"]
     lines = [list(line) for line in zip(*columns, strict=True)]
     lines.insert(1, ["---", *["--:"] * (len(columns) - 1)])
     faults = [f"- {r.name}, {engine}: {why}" for r in results for engine, why in r.faults.items()]

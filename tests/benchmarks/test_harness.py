@@ -92,7 +92,9 @@ def result(name, speed_up, **fields):
 
 def test_the_table_shows_misses_the_mean_and_the_share_of_the_binding_peak():
     results = [result("a", 8, flops=1e6, bytes_moved=1e3), result("b", 0.5)]
-    text = table(Group("T", [], target=1.5), results, Machine("cpu", 2, 1e9, 1e9))
+    group, machine = Group("T", [], target=1.5), Machine("cpu", 2, 1e9, 1e9)
+    assert "| b, ms | 1 | 2 | 0.50x |  |" in table(group, results, machine).replace(TIMES, "x")
+    text = table(group, results, machine, targets=True)
     assert text.replace(TIMES, "x").splitlines()[4:] == [
         "| a, ms | 16 | 2 | 8.00x | ≥ 1 | 50% FMA |",
         "| b, ms | 1 | 2 | 0.50x | ≥ 1, missed |  |",
