@@ -11,14 +11,6 @@ import tensorweld as tw
 from tests.frontends.numpy.helpers import assert_same, sample
 
 
-def add_in_place(x):
-    x += 1
-
-
-def assign_through_view(x):
-    x.T[0] = 1
-
-
 class Library:
     """It would notice a subclass, so its methods see NumPy's own names and real arrays."""
 
@@ -64,9 +56,6 @@ UNSUPPORTED = [
     (lambda x: x[x > 0], r"boolean mask.*np\.where"),
     (lambda x: np.where(x > 0), "size depends on data"),
     (lambda x: x[: x.argmax()], r"start \+ np\.arange"),
-    (add_in_place, r"the argument 'x'.*x = x \+ y"),
-    (assign_through_view, r"the argument 'x'.*x\.copy\(\)"),
-    (lambda x: np.exp(x, out=x), "the argument 'x'"),
     (lambda x: x.dtype.type(x), r"x\.astype"),
     (lambda x: ndimage.gaussian_filter(x, 1), "needs the data of an array"),
     (lambda x: np.apply_along_axis(np.sum, 1, np.tile(x, (99, 1))), "297 times.*axis="),

@@ -72,7 +72,7 @@ class CpuBackend(Backend):
         return "\n".join(llvm.assembly(function, llvm.host_target()) for function in functions)
 
     def on_host(self, value: Any, dtype: DType) -> Array:
-        return np.asarray(value)
+        return np.asarray(value, dtype.numpy)
 
     def writable(self, value: Any, dtype: DType, copy: bool = False) -> Array:
         return np.asarray(value, dtype.numpy, order="C", copy=copy or None)

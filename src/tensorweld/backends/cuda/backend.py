@@ -69,7 +69,7 @@ class CudaBackend(Backend):
 
     def on_host(self, value: Any, dtype: DType) -> Array:
         if isinstance(value, np.ndarray | np.generic):
-            return np.asarray(value)
+            return np.asarray(value, dtype.numpy)
         return self._device.download(self._device.adopt(value, dtype, "An input"), dtype)
 
     def writable(self, value: Any, dtype: DType, copy: bool = False) -> Buffer:

@@ -14,7 +14,7 @@ from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
 from tensorweld.frontends.numpy.tracing.operands import layout_of, tensor_of
 from tensorweld.frontends.numpy.tracing.scalars import plain
 from tensorweld.frontends.numpy.tracing.trace import active_trace
-from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
+from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak, refusing_writes
 from tensorweld.fusion.fragments import Fragment, FusionRole, register_fusion_fragment
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Tensor
@@ -66,7 +66,8 @@ def custom_op(
 
 
 def _operand(x: Tensor, like: Any = None) -> Tracer:
-    tracer = Tracer(x, layout_of(like), is_scalar=True, owner="an operand of a custom op")
+    refuse = refusing_writes("an operand of a custom op")
+    tracer = Tracer(x, layout_of(like), is_scalar=True, before_write=refuse)
     tracer.weak = is_weak(like) and x.dtype.is_float
     return tracer
 
@@ -85,8 +86,11 @@ def _apply(
         pairs = zip(tensors, args, strict=False)
         return [plain(like) if like.__class__ is int else _operand(x, like) for x, like in pairs]
 
+    writes = len(active_trace().targets)
     with lowering_blocks(FusionPolicy.FUSABLE):
         result = function(*stand_ins(parameters), **attrs)
+    if len(active_trace().targets) > writes:
+        raise unsupported(f"{name} writes to an array that it captures. Return the new value.")
     several = isinstance(result, tuple | list)
     outputs = [tensor_of(x) for x in (result if several else [result])]
     nodes = nodes_behind(outputs)

@@ -13,12 +13,12 @@ from tensorweld.frontends.numpy.calls.compiler import Compiler
 from tensorweld.frontends.numpy.captures.copies import Copies
 from tensorweld.frontends.numpy.captures.survey import Identity, Root, Survey
 from tensorweld.frontends.numpy.jit import JitFunction
-from tensorweld.frontends.numpy.tracing import tree
+from tensorweld.frontends.numpy.tracing import hints, tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
-from tensorweld.frontends.numpy.tracing.location import invalid
+from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
 from tensorweld.frontends.numpy.tracing.operands import dtype_of, layout_of, tensor_of
 from tensorweld.frontends.numpy.tracing.trace import ACTIVE, active_trace
-from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
+from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak, refusing_writes
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.node import Tensor
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
@@ -27,6 +27,7 @@ from tensorweld.options import Options
 Function: TypeAlias = Callable[..., Any]
 
 _DEFAULTS = Options()
+_DIFFERENTIATED = "an argument that is differentiated"
 
 
 def grad(
@@ -89,7 +90,13 @@ def _compiled(transform: Function, function: Function, *settings: object) -> Jit
 
 
 def _forward(function: Function, /, *args: Any) -> Any:
-    return _traced_vjp(function, args)[0]
+    result, _ = _traced_vjp(function, args)
+    if active_trace().targets:
+        raise unsupported(
+            "outside tw.jit, tw.vjp runs its function twice, so that must not write to a captured "
+            "array. Call tw.vjp inside a jitted function."
+        )
+    return result
 
 
 def _backward(function: Function, /, *args: Any) -> Any:
@@ -140,8 +147,8 @@ def _watched(leaf: Any) -> Any:
             "it to a float, or leave that argument out of those that are differentiated."
         )
     is_scalar = not isinstance(leaf, np.ndarray)
-    owner = "" if is_scalar else "an argument that is differentiated"
-    x = Tracer(watch(tensor_of(leaf)), layout_of(leaf), is_scalar=is_scalar, owner=owner)
+    refuse = None if is_scalar else refusing_writes(_DIFFERENTIATED)
+    x = Tracer(watch(tensor_of(leaf)), layout_of(leaf), is_scalar=is_scalar, before_write=refuse)
     x.weak = is_weak(leaf)
     return x
 
@@ -162,10 +169,13 @@ def _traced_vjp(function: Function, args: Sequence[Any]) -> tuple[Any, Any]:
     with at_user_line():
         watched = tree.map_leaves(_watched, tuple(args))
     inputs = [x.tensor for x in tree.leaves_of(watched) if x is not None]
+    sources = [(x, x.tensor) for x in tree.leaves_of(tuple(args)) if type(x) is Tracer]
     trace.watched.update(inputs)
     with lowering_blocks(FusionPolicy.for_autodiff()):
         result = function(*tree.map_leaves(lambda x: x, watched))
     trace.watched.difference_update(inputs)
+    if any(x.tensor is not before for x, before in sources):
+        raise unsupported(hints.write_to(f"the memory of {_DIFFERENTIATED}"))
     leaves: list[Any] = []
     structure = tree.flatten(result, leaves, records=True)
     outputs = {n: x.tensor for n, x in enumerate(leaves) if type(x) is Tracer}

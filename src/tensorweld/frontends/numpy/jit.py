@@ -99,7 +99,10 @@ class JitFunction(Wrapper):
         return list(self._compiler.reasons)
 
     def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
-        """The graph of this call, before any pass. Its inputs are the array arguments."""
+        """The graph of this call, before any pass. Its inputs are the array arguments.
+
+        The new value of each array that is written to follows the results, as `new_` and its name.
+        """
         call = Call(self._callee, args, kwargs)
         return Recorder(call, call.shapes, self._options.policy, closed=True).record().graph
 

@@ -137,7 +137,7 @@ class Device(ABC):
         """An array or a tensor as a dense buffer here. One that already is so is not copied."""
         if not isinstance(value, torch.Tensor):
             if isinstance(value, np.ndarray | np.generic):
-                return self._brought_over(np.asarray(value), name)
+                return self._brought_over(np.asarray(value, dtype.numpy), name)
             value = torch.from_dlpack(value)  # type: ignore[attr-defined]
         tensor: Buffer = value
         if tensor.dtype is not _TORCH_TYPES[dtype]:

@@ -60,6 +60,8 @@ class Bound:
 
     def replay(self, leaves: Sequence[Any]) -> list[Any]:
         """The tape's slots for these leaves. Raises `Stale` if a guard fails."""
+        if self.recording.write_guard:
+            self.recording.write_guard.check(leaves)
         values = [*leaves, self.sizes]
         try:
             for function, operands in self.recording.steps:
@@ -92,7 +94,7 @@ class Bound:
         recording = self.recording
         passes_leaves = list(recording.feeds) == list(range(len(recording.shapes)))
         one_array = recording.structure is None and recording.results[0].source == "array"
-        usable = passes_leaves and one_array and not recording.steps
+        usable = passes_leaves and one_array and not (recording.steps or recording.write_guard)
         return self._entry if usable and self._entry is not declining else None
 
 

@@ -66,13 +66,14 @@ class Compiler:
         reason = misfits[0] if misfits else _difference(call, changed, kinds)
         history = [variant.recorded_at for variant in self._variants.under(self._key(call))]
         recording = record(call, history, self.options.policy)
-        executable = compile_graph(recording.graph, self.options)
+        executable = compile_graph(recording.graph, self.options, overwrites=recording.overwrites)
         executable.on_retuning = self.reasons.append
         variant = CompiledRecording(recording, executable, call)
         try:
             found = variant.serve(call)
         except Stale:  # Only the function itself can have changed a value since it was traced.
-            raise unsupported(hints.write_to("a captured array"), call.callee.origin) from None
+            message = hints.write_to_constant("a captured array")
+            raise unsupported(message, call.callee.origin) from None
 
         after = call.surveyed()
         if effect := _lasting_effect(call.survey, after):

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from enum import Enum
-from operator import methodcaller
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tensorweld.errors import TensorweldError, UnsupportedError
-from tensorweld.frontends.numpy.calls.call import Call, memory_order
+from tensorweld.frontends.numpy.calls.call import Call
+from tensorweld.frontends.numpy.calls.memory import Memory
+from tensorweld.frontends.numpy.calls.writes import WriteGuard
 from tensorweld.frontends.numpy.captures.copies import Copies, out_of_reach
 from tensorweld.frontends.numpy.captures.survey import COLLECTIONS, Restless
 from tensorweld.frontends.numpy.functions.stand_ins import random_states, stand_in_for
@@ -17,15 +18,13 @@ from tensorweld.frontends.numpy.tracing.location import unsupported
 from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS, TRACEABLE, tensor_of
 from tensorweld.frontends.numpy.tracing.scalars import Number
 from tensorweld.frontends.numpy.tracing.trace import ACTIVE, Reach, Step, Trace
-from tensorweld.frontends.numpy.tracing.tracer import Layout, Tracer
+from tensorweld.frontends.numpy.tracing.tracer import Tracer
 from tensorweld.ir.checks import Check, collecting_checks
-from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.interpreter import named_sizes
-from tensorweld.ir.node import Tensor, constant
+from tensorweld.ir.node import Tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Shape, symbols_of
-from tensorweld.ops import views
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, type, Enum)
@@ -49,6 +48,9 @@ class Recording(NamedTuple):
     results: Sequence[Result]
     open_ended: Collection[int]
     """The leaves whose first size is literal here, but can be expected to change."""
+    overwrites: tuple[int, ...]
+    """The inputs whose new values are the graph's last outputs."""
+    write_guard: WriteGuard | None
 
 
 class Recorder:
@@ -64,14 +66,33 @@ class Recorder:
         # A method that asks for the type of a traced value would go wrong without being refused.
         asks_types = any(value is type for value in self.call.survey.others)
         reach = Reach.METHODS if asks_types else Reach.NONE
+        targets: set[int] = set()
+        self.guard = WriteGuard(self.call, targets)
         while True:
             self.trace = Trace(self.call.leaves, dict(self.sizes), reach)
+            self.memory = Memory(self.trace, self.call, self.shapes, self.guard, self.closed)
             try:
-                return self._attempt()
+                recording = self._attempt()
             except UnsupportedError:
                 if not self.trace.withheld:
                     raise
                 reach |= next(iter(self.trace.withheld))
+                continue
+            # Only a run tells what is written, and so which overlaps the next one has to follow.
+            targets.update(self.trace.targets)
+            if self.closed or not targets:
+                return recording
+            assumed, self.guard = self.guard, WriteGuard(self.call, targets)
+            self._refuse_written_constants()
+            if self.guard.groups == assumed.groups:
+                return recording._replace(write_guard=self.guard)
+
+    def _refuse_written_constants(self) -> None:
+        """Code that holds the real array would not see the write."""
+        shared = {slot for group in self.guard.groups for slot in group.members}
+        if slots := self.constants & (self.guard.written | shared):
+            label = f"the captured array {self.call.labels[min(slots)]!r}"
+            raise unsupported(hints.write_to_constant(label), self.call.callee.origin)
 
     def _attempt(self) -> Recording:
         token = ACTIVE.set(self.trace)
@@ -99,6 +120,7 @@ class Recorder:
         arguments = [self._stand_in(slot) for slot in range(count)]
         twins = () if self.closed else call.twins  # A closed graph's inputs are independent.
         arguments = [arguments[first] for first in twins[:count]] or arguments
+        self.constants: set[int] = set()
         for slot, found in enumerate(survey.found, count):
             is_array = type(found) in PLAIN_ARRAYS and found.dtype.name in TRACEABLE
             if is_array or type(found) is Restless:
@@ -106,6 +128,7 @@ class Recorder:
                 stand_ins[id(found)] = arguments[first] if first < count else self._stand_in(slot)
             if id(found) in unreachable or id(found) not in stand_ins:
                 self.trace.pin(slot, call.labels[slot], origin)
+                self.constants.add(slot)
         has_classes = any(isinstance(holder.value, type) for holder in survey.holders.values())
         methods = has_classes and self.trace.reaches(Reach.METHODS)
         copies = Copies(survey.holders, stand_ins, methods)
@@ -138,44 +161,44 @@ class Recorder:
 
     def _stand_in(self, slot: int) -> Any:
         trace, leaf, label = self.trace, self.call.leaves[slot], self.call.labels[slot]
-        is_argument = slot < self.call.argument_count
         if hasattr(leaf, "dtype") and leaf.dtype.name not in TRACEABLE:
             where = f" It is the dtype of {label!r}, for the function at {self.call.callee.origin}."
             raise unsupported(hints.dtype(leaf.dtype) + where)
         if not isinstance(leaf, np.ndarray):
             return leaf if self.closed else Number(trace, slot, label)
-        dtype, shape, order = DType.of(leaf.dtype), self.shapes[slot], memory_order(leaf)
-        layout = Layout.DENSE if order is None else Layout.UNKNOWN
-        owner = f"the {'argument' if is_argument else 'captured array'} {label!r}"
-        if self.closed and not is_argument:
-            return Tracer(constant(np.array(leaf, order="C"), dtype, label), layout, owner=owner)
-        if self.closed or not order:
-            order = tuple(range(leaf.ndim))
-        else:  # Its memory is passed as it lies, and the graph transposes it.
-            slot = trace.record(methodcaller("transpose", order), slot)
-        if not leaf.dtype.isnative:
-            slot = trace.record(methodcaller("astype", dtype.numpy), slot)
-        x = trace.feed(slot, dtype, [shape[axis] for axis in order], label)
-        if is_argument:
-            trace.data.add(x)
-        return Tracer(views.transpose(x, views.inverse_order(order)), layout, owner=owner)
+        return self.memory.stand_in(slot)
 
     def _finish(self, returned: Any, checks: list[Check]) -> Recording:
-        trace = self.trace
+        trace, changes = self.trace, self.memory.changes()
         leaves: list[Any] = []
         structure = tree.flatten(returned, leaves, records=True)
-        outputs: list[Tensor] = []
-        results = [self._result(leaf, outputs) for leaf in leaves]
+        arrays: list[Tensor] = []
+        written = {id(self.memory.stand_ins[n]): n for n in trace.targets if not self.closed}
+        results = [
+            Result("slot", written[id(leaf)]) if id(leaf) in written else self._result(leaf, arrays)
+            for leaf in leaves
+        ]
+        outputs = {f"output_{n}": x for n, x in enumerate(arrays)}
+        for x, new in changes.items():  # A captured array can have an argument's label.
+            outputs[f"new_{x.name}" + f"_{len(outputs)}" * (f"new_{x.name}" in outputs)] = new
         nodes = Graph([], outputs, size_sources=trace.size_sources).nodes
-        read = {*outputs, *trace.data, *(x for node in nodes for x in node.inputs)}
+        read = {*outputs.values(), *changes, *trace.data, *(x for n in nodes for x in n.inputs)}
         inputs = [x for x in trace.feeds if x in read or symbols_of(*x.shape)]
+        typical = self.sizes | self.memory.typical
         graph = Graph(
-            inputs, outputs, checks=checks, size_sources=trace.size_sources, typical=self.sizes
+            inputs, outputs, checks=checks, size_sources=trace.size_sources, typical=typical
         )
-        feeds = [trace.feeds[x] for x in inputs]
-        lists = self._open_ended()
         return Recording(
-            graph, self.shapes, trace.guards, trace.steps, feeds, structure, results, lists
+            graph,
+            self.shapes,
+            trace.guards,
+            trace.steps,
+            [trace.feeds[x] for x in inputs],
+            structure,
+            results,
+            self._open_ended(),
+            overwrites=() if self.closed else tuple(map(inputs.index, changes)),
+            write_guard=None,
         )
 
     def _open_ended(self) -> set[int]:

@@ -30,8 +30,10 @@ class CodeFacts(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]
     """The names that it reads, from objects or otherwise."""
-    rebinds: bool
-    """Whether it assigns to a `global` or `nonlocal` name."""
+    rebound: frozenset[str]
+    """The `global` and `nonlocal` names that it assigns to."""
+    augmented: frozenset[str]
+    """Those that it applies `+=` or the like to, which leaves an array's name as it was."""
     stepped: frozenset[Name]
     """The names that one line reads and writes, as `self.count += 1` does."""
     used: frozenset[Name]
@@ -49,19 +51,30 @@ def facts_of(code: CodeType) -> CodeFacts:
     ]
     loaded = [name for op, name, _ in steps if op in _GLOBAL_READS]
     reads, writes = _accesses(steps)
+    local = set(code.co_cellvars)
     return CodeFacts(
         tuple(dict.fromkeys([*loaded, *(name for facts in inner for name in facts.globals)])),
         frozenset(x.text for x, _ in reads if not x.is_key and x.text in code.co_names).union(
             *(facts.attributes for facts in inner)
         ),
-        any(facts.rebinds for facts in inner)
-        or any(op == "STORE_GLOBAL" for op, *_ in steps)
-        or any(op == "STORE_DEREF" and name in code.co_freevars for op, name, _ in steps),
+        _outer_stores(code, False).union(*(facts.rebound - local for facts in inner)),
+        _outer_stores(code, True).union(*(facts.augmented - local for facts in inner)),
         frozenset(name for name, _ in reads & writes).union(*(facts.stepped for facts in inner)),
         frozenset(name for name, _ in reads - writes).union(*(facts.used for facts in inner)),
         any(facts.compares_identity for facts in inner)
         or "id" in loaded
         or any(b.op == "IS_OP" and a.op != "LOAD_CONST" for a, b in pairwise(steps)),
+    )
+
+
+def _outer_stores(code: CodeType, augmented: bool) -> frozenset[str]:
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return frozenset(
+        store.argval
+        for before, store in pairwise(steps)
+        if store.opname == "STORE_GLOBAL"
+        or (store.opname == "STORE_DEREF" and store.argval in code.co_freevars)
+        if (before.opname == "BINARY_OP" and before.argrepr.endswith("=")) == augmented
     )
 
 

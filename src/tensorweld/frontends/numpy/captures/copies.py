@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy.captures.survey import Holder, Wrapper, is_pure_python
+from tensorweld.frontends.numpy.captures.bytecode import facts_of
+from tensorweld.frontends.numpy.captures.survey import Holder, Wrapper, content_of, is_pure_python
 from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.scalars import plain
 from tensorweld.frontends.numpy.tracing.tracer import Tracer
@@ -57,7 +58,17 @@ def _shallow_copy(value: Any) -> Any:
     return twin
 
 
+def _cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 def _contents(value: Any) -> dict[Any, Any]:
+    if isinstance(value, FunctionType):
+        cells = _cells(value)
+        return {
+            name: content_of(cells[name]) if name in cells else value.__globals__.get(name)
+            for name in facts_of(value.__code__).augmented
+        }
     if isinstance(value, list | dict):
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
     slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())]
@@ -73,6 +84,10 @@ def _put(target: Any, items: Iterable[tuple[Any, Any]]) -> None:
             target[name : name + 1] = [item]
         elif isinstance(target, dict):
             target[name] = item
+        elif isinstance(target, FunctionType) and name in _cells(target):
+            _cells(target)[name].cell_contents = item
+        elif isinstance(target, FunctionType):
+            target.__globals__[name] = item
         else:
             object.__setattr__(target, name, item)
 
@@ -80,7 +95,7 @@ def _put(target: Any, items: Iterable[tuple[Any, Any]]) -> None:
 def _restore_arrays(holder: Holder) -> Iterator[str]:
     """Undo a function's assignments of traced arrays to `global` and `nonlocal` arrays."""
     function = holder.value
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells = _cells(function)
     for name, before in holder.parts.items():
         if not isinstance(before, np.ndarray):
             continue
@@ -186,8 +201,7 @@ class Copies:
         return self._subclasses[kind]
 
     def _copy_function(self, value: FunctionType, parts: dict[str, Any], names: list[str]) -> Any:
-        code = value.__code__
-        cells = dict(zip(code.co_freevars, value.__closure__ or (), strict=True))
+        code, cells = value.__code__, _cells(value)
         cells |= {name: CellType() for name in names if name in cells}
         scope = dict(value.__globals__)
         twin = FunctionType(code, scope, value.__name__, None, tuple(cells.values()))
@@ -200,6 +214,7 @@ class Copies:
                 cells[name].cell_contents = self.of(parts[name])
             else:
                 scope[name] = self.of(parts[name])
+        self._written.append((value, twin, _contents(twin)))
         return twin
 
     def write_back(self) -> str | None:
@@ -217,6 +232,7 @@ class Copies:
             changed = _changes(twin, before)
             for name, item in changed.items():
                 if _holds_tracer(item):
-                    return f"{type(original).__name__}'s {name!r}"
+                    is_variable = isinstance(original, FunctionType)
+                    return repr(name) if is_variable else f"{type(original).__name__}'s {name!r}"
             _put(original, tree.map_leaves(plain, changed).items())
         return None

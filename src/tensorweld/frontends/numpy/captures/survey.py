@@ -26,9 +26,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorweld.frontends.numpy.captures.bytecode import Name, facts_of
+from tensorweld.frontends.numpy.captures.bytecode import CodeFacts, Name, facts_of
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
 from tensorweld.frontends.numpy.tracing.location import INSTALLED
+from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS
 
 _ATOMS = frozenset({type(None), bool, str, bytes, range, np.bool_})
 _UNCHANGING = (BuiltinMethodType, np.ufunc, type(np.sum), np.dtype, frozenset)
@@ -36,6 +37,7 @@ _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
 _SEQUENCES = (list, deque, UserList)
 COLLECTIONS = (*_MAPPINGS, *_SEQUENCES, set)
+_UPDATED_IN_PLACE = (*PLAIN_ARRAYS, list)
 _BUILTINS_WITH_STAND_INS = ("len", "type")
 
 
@@ -119,11 +121,20 @@ def _frozen(keywords: dict[str, Any] | None) -> tuple[tuple[str, Any], ...]:
     return tuple(keywords.items()) if keywords else ()
 
 
-def _content(cell: CellType) -> Any:
+def content_of(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
         return None
+
+
+def _keeps_bindings(facts: CodeFacts, parts: dict[str, Any]) -> bool:
+    """A copy has globals of its own, so other functions would miss what it assigns to them.
+
+    They cannot miss a counter's step, since a function that steps one and uses it is refused.
+    """
+    updated = map(parts.get, facts.augmented)
+    return not facts.rebound and all(_is_number(x) or type(x) in _UPDATED_IN_PLACE for x in updated)
 
 
 def is_pure_python(kind: Any) -> bool:
@@ -295,7 +306,7 @@ class Survey:
         code = function.__code__
         parts: dict[str, Any] = {}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        readers = {name: partial(_content, cell) for name, cell in cells}
+        readers = {name: partial(content_of, cell) for name, cell in cells}
         module = function.__globals__.get("__name__") or ""
         library = is_library(module, self._home)
         # A library's closure is walked because it may be a decorator around the user's function.
@@ -319,7 +330,7 @@ class Survey:
             if isinstance(value, type) and name != "__class__" and not library:
                 self._names.add("__init__")  # It may make an instance.
         own = {f".{name}": part for name, part in self._own_attributes(function).items()}
-        can_copy = not own and (library or not facts.rebinds)
+        can_copy = not own and (library or _keeps_bindings(facts, parts))
         return _Opened(code, parts | own, _Label.VARIABLE, can_copy)
 
     def _own_attributes(self, function: Any) -> dict[str, Any]:

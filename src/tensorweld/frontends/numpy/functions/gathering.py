@@ -34,6 +34,8 @@ from tensorweld.frontends.numpy.tracing.scalars import (
 )
 from tensorweld.frontends.numpy.tracing.tracer import Tracer
 from tensorweld.ir.dtype import DType
+from tensorweld.ir.node import Tensor
+from tensorweld.ir.size import Size
 from tensorweld.ops import indexing, maps, repeating, views
 from tensorweld.ops import math as derived
 from tensorweld.ops.shapes import normalize_axis
@@ -160,6 +162,43 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
 
 @implements(np.put_along_axis)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
-    if type(arr) is not Tracer:
+    if axis is None:
+        put(arr, indices, np.broadcast_to(tracer_of(values), np.shape(indices)))
+    else:
+        _target(arr)[_along_key(arr, indices, axis)] = values
+
+
+@implements(np.put)
+def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
+    x, index = _target(a).tensor, index_tensor(ind)
+    index = views.reshape(maps.cast(index, DType.INT64), [index.size])
+    if mode not in ("raise", "wrap", "clip"):
+        raise invalid(f"mode is 'raise', 'wrap' or 'clip', not {mode!r}.")
+    if np.size(v):
+        index = derived.mod(index, x.size) if mode == "wrap" else index
+        flat, values = views.reshape(x, [x.size]), _repeated_to(v, index.size, x.dtype)
+        flat = indexing.scatter(flat, values, [index], (None,), clamp=mode == "clip")
+        a.assign(views.reshape(flat, x.shape))
+
+
+@implements(np.putmask)
+def putmask(a: Any, mask: Any, values: Any) -> None:
+    x = _target(a).tensor
+    if np.size(values):
+        chosen = views.reshape(tensor_of(mask, DType.BOOL), x.shape)
+        new = views.reshape(_repeated_to(values, x.size, x.dtype), x.shape)
+        a.assign(maps.where(chosen, new, x))
+
+
+def _target(array: Any) -> Tracer:
+    if type(array) is not Tracer:
         raise unsupported(hints.untraced_target())
-    arr[_along_key(arr, indices, axis)] = values
+    return array
+
+
+def _repeated_to(values: Any, count: Size, dtype: DType) -> Tensor:
+    x = tensor_of(values, dtype)
+    x = views.reshape(x, [x.size])
+    if x.size in (1, count):
+        return views.broadcast_to(x, [count])
+    return indexing.take(x, derived.mod(views.iota(count), x.size), 0, clamp=True)

@@ -25,7 +25,7 @@ from tensorweld.frontends.numpy.tracing.operands import (
 from tensorweld.frontends.numpy.tracing.scalars import from_size, to_axes, to_shape, to_size
 from tensorweld.frontends.numpy.tracing.tracer import Layout, Tracer, is_weak
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.size import maximum
+from tensorweld.ir.size import maximum, minimum
 from tensorweld.ops import maps, views
 
 
@@ -216,6 +216,5 @@ def fill_diagonal(a: Any, val: Any) -> None:
     if np.ndim(a) != 2 or np.ndim(val) > 1:
         raise unsupported(hints.missing("np.fill_diagonal of anything but a matrix"))
     value = asarray(val, dtype_of(a))
-    if value.ndim:
-        value = np.take(value, arange(np.shape(a)[1]), mode="wrap")
-    store(a, value.tensor, _offsets(*np.shape(a)) == 0)
+    along = arange(from_size(minimum(*tracer_of(a).tensor.shape)))
+    a[along, along] = np.take(value, along, mode="wrap") if value.ndim else value

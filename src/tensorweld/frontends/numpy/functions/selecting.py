@@ -15,6 +15,7 @@ from tensorweld.frontends.numpy.tracing.operands import (
     inexact,
     promote,
     promoted,
+    store,
     tensor_of,
     tracer_of,
 )
@@ -74,7 +75,9 @@ implements(np.isneginf)(lambda x: np.isinf(x) & (x < 0))
 
 
 @implements(np.nan_to_num)
-def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def nan_to_num(
+    x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
     y = tensor_of(x)
     if y.dtype.is_float:
         largest = float(np.finfo(y.dtype.numpy).max)
@@ -82,7 +85,7 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
         low = tensor_of(-largest if neginf is None else neginf, y.dtype)
         finite = maps.where(derived.isinf(y), maps.where(y > 0, high, low), y)
         y = maps.where(derived.isnan(y), tensor_of(nan, y.dtype), finite)
-    return fresh(y, x)
+    return fresh(y, x) if copy or tracer_of(x).is_scalar else store(x, y)
 
 
 @implements(np.sinc)

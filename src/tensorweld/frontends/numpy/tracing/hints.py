@@ -1,6 +1,7 @@
 """What to write instead of each thing that cannot be traced."""
 
 import re
+from collections.abc import Sequence
 
 from tensorweld.frontends.numpy.tracing.location import source_at, user_line
 
@@ -54,9 +55,26 @@ def missing(name: str) -> str:
 
 def write_to(owner: str) -> str:
     return (
-        f"this writes to {owner}, and a jitted function never changes its inputs. Write "
-        "`x = x + y` for `x += y`, or start with `x = x.copy()`, and return the new array."
+        f"this writes to {owner}, which tw.jit cannot follow. Write `x = x + y` for `x += y`, "
+        "or start with `x = x.copy()`."
     )
+
+
+def write_to_constant(label: str) -> str:
+    return (
+        f"the function writes to {label}, which it reaches through a class, or through a function "
+        "that rebinds a `global` or `nonlocal` name. Reach it only as an argument, or as an "
+        "attribute of an object."
+    )
+
+
+def repeating(label: str) -> str:
+    return f"this writes to {label!r}, whose elements may overlap one another. Pass a copy."
+
+
+def overlap(labels: Sequence[str], how: str) -> str:
+    names = " and ".join(map(repr, labels))
+    return f"{names} share memory that the function writes to, but {how}. Pass a copy of one."
 
 
 def untraced_target() -> str:
@@ -92,7 +110,7 @@ def randomness() -> str:
 def stored(where: str) -> str:
     return (
         f"the function stores a traced array in {where}, which later calls would not do. "
-        "Return the new value, and store it outside the jitted function."
+        "Return the new value, or write it into the array that is there: a[...] = x."
     )
 
 
@@ -105,8 +123,8 @@ def carried(label: str) -> str:
 
 def changed_container() -> str:
     return (
-        "the function changes a list or dict that it was given, and a jitted function never "
-        "changes its inputs. Build a new one, as in {**params, 'w': w}, and return it."
+        "the function changes a list or dict that it was given, which later calls would not do. "
+        "Build a new one, as in {**params, 'w': w}, or write into its array: params['w'][...] = w."
     )
 
 

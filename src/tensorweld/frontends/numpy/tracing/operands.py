@@ -10,7 +10,13 @@ from tensorweld.frontends.numpy.tracing import hints, tree
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
 from tensorweld.frontends.numpy.tracing.location import unsupported
 from tensorweld.frontends.numpy.tracing.scalars import Number, plain
-from tensorweld.frontends.numpy.tracing.tracer import Layout, Tracer, Window, is_weak
+from tensorweld.frontends.numpy.tracing.tracer import (
+    Layout,
+    Tracer,
+    Window,
+    is_weak,
+    refusing_writes,
+)
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ops import maps, views
@@ -79,7 +85,8 @@ def tracer_of(value: Any) -> Any:
     if type(value) is Tracer:
         return value
     if isinstance(value, np.ndarray):
-        return Tracer(tensor_of(value), layout_of(value), owner="an array that is not traced")
+        refuse = refusing_writes("an array that is not traced")
+        return Tracer(tensor_of(value), layout_of(value), before_write=refuse)
     return Tracer(tensor_of(value), is_scalar=np.isscalar(value))
 
 

@@ -72,7 +72,7 @@ class Trace:
     def __init__(self, leaves: Sequence[Any], sizes: dict[str, int], reach: Reach) -> None:
         self.sizes = sizes
         """The value of each symbol in this call."""
-        self.values = [*leaves, sizes]
+        self.values: list[Any] = [*leaves, sizes]
         self.sizes_slot = len(leaves)
         self.steps: list[Step] = []
         self.feeds: dict[Tensor, int] = {}
@@ -81,6 +81,8 @@ class Trace:
         """The inputs that the function may not specialise on: its array arguments."""
         self.watched: set[Tensor] = set()
         """What is being differentiated by. A float that left the graph would lose its gradient."""
+        self.targets: list[int] = []
+        """The leaf that each write to an argument or a captured array was aimed at."""
         self.open_ended: list[Tensor] = []
         """Lists, such as of boxes, whose length can be expected to change from call to call."""
         self.guards: list[Check] = []
@@ -172,7 +174,7 @@ class Trace:
             return None
         for name in self.sizes:
             self.pin_size(symbol(name))
-        arrays = [self.pin(self.feeds[y], y.name) for y in inputs]
+        arrays = [np.asarray(self.pin(self.feeds[y], y.name), y.dtype.numpy) for y in inputs]
         value = np.array(interpret(Graph(inputs, [x]), arrays, self.sizes)[0])
         value.flags.writeable = False  # A write to this copy would be lost.
         return value

@@ -41,6 +41,13 @@ def is_weak(value: Any) -> bool:
     return value.__class__ in (int, float)
 
 
+def refusing_writes(owner: str) -> Callable[[], None]:
+    def refuse() -> None:
+        raise unsupported(hints.write_to(owner))
+
+    return refuse
+
+
 def _operator(ufunc: np.ufunc, swapped: bool = False) -> Any:
     def method(self: Tracer, *others: Any) -> Any:
         if any(other is None or isinstance(other, str) for other in others):
@@ -72,7 +79,7 @@ def _on_value(function: Callable[..., Any], refusal: Callable[[], str]) -> Any:
 
 
 class Tracer(Traced):
-    __slots__ = ("_seen", "_tensor", "is_scalar", "layout", "owner", "weak", "window")
+    __slots__ = ("_before_write", "_seen", "_tensor", "is_scalar", "layout", "weak", "window")
 
     def __init__(
         self,
@@ -80,7 +87,7 @@ class Tracer(Traced):
         layout: Layout = Layout.DENSE,
         *,
         is_scalar: bool = False,
-        owner: str = "",
+        before_write: Callable[[], None] | None = None,
         window: Window | None = None,
     ) -> None:
         self.tracing = active_trace()
@@ -90,8 +97,8 @@ class Tracer(Traced):
         """Whether NumPy would give a scalar here, which is immutable, and not a 0-d array."""
         self.weak = False
         """Whether it is a Python float, as an argument that is differentiated can be."""
-        self.owner = owner
-        """Whose memory this is, if it is not a temporary."""
+        self._before_write = before_write
+        """Given for memory that is not a temporary's. It raises if that cannot be written to."""
         self.window = window
         self._seen = window.source.tensor if window else None
 
@@ -104,15 +111,19 @@ class Tracer(Traced):
         return self._tensor
 
     def assign(self, tensor: Tensor) -> None:
-        if self.owner:
-            raise unsupported(hints.write_to(self.owner))
+        if self._before_write:
+            self._before_write()
         if self.is_scalar:
             raise unsupported("a NumPy scalar cannot be written to. Assign to its name instead.")
         if self.window:
             source = self.window.source
             source.assign(self.window.write(source.tensor, tensor))
-            self._seen = source.tensor
+            # What is written in place is read back, so that the next write builds on this one.
+            self._seen = source.tensor if self._is_temporary() else None
         self._tensor = tensor
+
+    def _is_temporary(self) -> bool:
+        return not self._before_write and (not self.window or self.window.source._is_temporary())
 
     def known(self, refusal: Callable[[], str]) -> Array:
         """Its value in this call, which Python can have unless it comes from an argument."""
@@ -230,6 +241,9 @@ class Tracer(Traced):
     def sort(self, *args: Any, **kwargs: Any) -> None:
         self[...] = np.sort(self, *args, **kwargs)
 
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
+
     def view(self, dtype: Any = None) -> Any:
         return self.run(np.ndarray.view, self, dtype)
 
@@ -269,5 +283,5 @@ class Tracer(Traced):
     dot, round, take = _method(np.dot), _method(np.round), _method(np.take)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
     repeat, diagonal, trace = _method(np.repeat), _method(np.diagonal), _method(np.trace)
-    searchsorted = _method(np.searchsorted)
+    searchsorted, put = _method(np.searchsorted), _method(np.put)
     conj = conjugate = _method(np.conjugate)
