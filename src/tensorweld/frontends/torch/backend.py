@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorweld.errors import InputError
 from tensorweld.frontends.torch.decompositions import decompositions, restore_checks
-from tensorweld.frontends.torch.program import compile_program
+from tensorweld.frontends.torch.program import changes, compile_program
 from tensorweld.frontends.torch.settings import Settings
 
 _MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -51,6 +51,7 @@ def backend(
         bw_compiler=partial(_compile, settings=settings),
         inference_compiler=compile_inference,
         decompositions=decompositions(),
+        keep_inference_input_mutations=True,
     )
     restore_checks(module)
     return compiler(module, examples)
@@ -97,5 +98,6 @@ def _unchanged_weights(graph: fx.GraphModule, positions: Collection[int]) -> set
         for node in inputs
         if _is_weight(node.meta["desc"], positions)
         and node.meta["desc"] not in updated
+        and not any(changes(user) is node for user in node.users)
         and all(isinstance(size, int) for size in node.meta["val"].shape)
     }

@@ -37,7 +37,7 @@ class _Exported:
         self.tensor = tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return torch._C._to_dlpack(self.tensor)
+        return torch._C._to_dlpack_versioned(self.tensor)  # The old form is read-only to NumPy.
 
 
 def to_array(tensor: torch.Tensor) -> Any:

@@ -1,7 +1,8 @@
 """Splits an ATen graph into compiled segments and the steps that torch runs between them.
 
 Views belong to neither side. A segment that reads one repeats it on its base, and one that has to
-exist as a tensor is made by torch, so a view never costs a copy.
+exist as a tensor is made by torch, so a view never costs a copy. A change to an input arrives as a
+`copy_` into it, which the segment that computes the new value does in place.
 """
 
 import operator
@@ -29,9 +30,13 @@ from tensorweld.frontends.torch.settings import Settings
 from tensorweld.frontends.torch.sizes import SYMBOLIC, Expression, Sizes, python_function
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph, nodes_behind
-from tensorweld.ir.node import placeholder
+from tensorweld.ir.node import Tensor, placeholder
+from tensorweld.ops import views
 
 aten = torch.ops.aten
+
+_CHANGES = ("aten.copy_", "aten.set_", "inductor.resize_storage_bytes_")
+"""All that AOTAutograd leaves of a function's changes to its inputs."""
 
 
 class Draft:
@@ -44,6 +49,7 @@ class Draft:
         self.converter = Converter(self.sizes, self._load, lambda: self.seed)
         self.entries: dict[fx.Node, Entry] = {}
         self.exits: list[Exit] = []
+        self.overwrites: dict[fx.Node, Tensor] = {}
         self.segment = Segment(builder.settings, builder.device)
         self.call: fx.Node | None = None
 
@@ -60,11 +66,26 @@ class Draft:
         self.exits.append(Exit.of(self.converter.values[node], node.meta["val"], self.sizes))
         return len(self.exits) - 1
 
+    def overwrite(self, target: fx.Node, source: fx.Node) -> bool:
+        """Give an input a new value, if it enters with all its elements and no others."""
+        try:
+            old, new = self.converter.value(target), self.converter.value(source)
+        except UnsupportedError:
+            return False
+        entry, on_device = self.entries[target], self.builder.device
+        if entry.by_span or entry.repeated or not entry.layout.is_dense:
+            return False
+        if new.type != old.type or target.meta["val"].device != on_device:
+            return False
+        self.overwrites[target] = views.transpose(new, entry.layout.order)
+        return True
+
     def finish(self) -> tuple[list[fx.Node], list[Expression]]:
         """Hand the graph to the segment, and say which tensors and numbers it takes."""
-        outputs = [exit.output for exit in self.exits]
+        outputs = [*(exit.output for exit in self.exits), *self.overwrites.values()]
         checks, may_fail = self.converter.checks, self.converter.may_fail
         read = {*outputs, *(x for node in nodes_behind([*outputs, *may_fail]) for x in node.inputs)}
+        read |= {self.entries[node].input for node in self.overwrites}
         entries = {node: entry for node, entry in self.entries.items() if entry.input in read}
         # Sizes reach a graph through shapes, so each symbol gets an empty array to carry it.
         carriers = [placeholder(name, DType.UINT8, [name, 0]) for name in self.sizes.symbols]
@@ -78,6 +99,7 @@ class Draft:
             signs={name: sign for name, (_, sign) in self.sizes.symbols.items()},
             scalars=[x.dtype for x in self.sizes.scalars.values()],
             frozen=[n for n, node in enumerate(entries) if node in self.builder.frozen],
+            overwritten=list(map(list(entries).index, self.overwrites)),
         )
         expressions = [expression for expression, _ in self.sizes.symbols.values()]
         return list(entries), [*expressions, *self.sizes.scalars]
@@ -99,15 +121,45 @@ class StepBuilder:
         self.providers: dict[Expression, Callable[[], fx.Node]] = {}
         self.left: list[recording.TorchStep] = []
         self.drafts = [Draft(self)]
+        self.copies: dict[fx.Node, fx.Node] = {}
+        """The latest run of `copy_` nodes, by their targets. They can happen in any order."""
 
     def add(self, node: fx.Node) -> None:
-        if node.op == "output":
+        if (target := _updated_input(node)) and target not in self.copies:
+            self.copies[target] = node
+            return
+        self._settle_copies()
+        if target := changes(node):
+            self._before_change_to(target)
+            self._run_in_torch(node)
+        elif node.op == "output":
             self._raise_any_fault()
             self.steps.output(fx.map_arg(node.args[0], self._returned))
         elif node.op == "placeholder":
             self._run_in_torch(node)
         elif node.op == "call_function" and not (is_ignored(node.target) or is_arithmetic(node)):
             self._add_operator(node)
+
+    def _settle_copies(self) -> None:
+        draft, left = self.drafts[-1], []
+        for target, node in self.copies.items():
+            source = node.all_input_nodes[1]
+            if self.homes.get(_base_of(source)) is draft and draft.overwrite(target, source):
+                self.made[node] = self.made[target]
+            else:
+                left.append(node)
+        if self.copies:
+            self._close(draft)
+        for node in left:
+            self._run_in_torch(node)
+        self.copies = {}
+
+    def _before_change_to(self, target: fx.Node) -> None:
+        """What was traced earlier runs earlier, and views keep the storage that they had."""
+        for view in [x for x in self.views if _base_of(x) is target]:
+            self._made(view)
+            self.views.remove(view)
+        self._close(self.drafts[-1])
 
     def _add_operator(self, node: fx.Node) -> None:
         if node.target is operator.getitem:
@@ -201,7 +253,9 @@ class StepBuilder:
 
     def finish(self, root: fx.GraphModule) -> fx.GraphModule:
         for draft in self.drafts:
-            if draft.call:
+            if draft.call and not (draft.exits or draft.overwrites or draft.converter.may_fail):
+                self.steps.erase_node(draft.call)
+            elif draft.call:
                 tensors, numbers = draft.finish()
                 with self.steps.inserting_before(draft.call):
                     draft.call.args = (
@@ -227,6 +281,27 @@ def _is_view(node: fx.Node) -> bool:
     return isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target is aten._unsafe_view.default
     )
+
+
+def _base_of(node: fx.Node) -> fx.Node:
+    while _is_view(node) or node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def changes(node: fx.Node) -> fx.Node | None:
+    """The tensor that a node changes in place."""
+    is_change = isinstance(node.target, torch._ops.OpOverload) and operator_name(node) in _CHANGES
+    return node.all_input_nodes[0] if is_change else None
+
+
+def _updated_input(node: fx.Node) -> fx.Node | None:
+    """The input that a node copies a computed value into."""
+    if node.target is not aten.copy_.default or len(node.all_input_nodes) != 2:
+        return None
+    target, source = node.all_input_nodes
+    is_computed = (base := _base_of(source)).op == "call_function" and not changes(base)
+    return target if target.op == "placeholder" and is_computed else None
 
 
 def _is_part_of_storage(node: fx.Node) -> bool:

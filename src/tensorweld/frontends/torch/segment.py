@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tensorweld.frontends.overlap import groups_among
 from tensorweld.frontends.torch import devices, recording
 from tensorweld.frontends.torch.border import Entry, Exit, Reader, Writer
 from tensorweld.frontends.torch.settings import Settings
@@ -58,13 +59,16 @@ class Segment:
         signs: Mapping[str, int],
         scalars: Sequence[DType],
         frozen: Sequence[int],
+        overwritten: Sequence[int],
     ) -> None:
+        """The graph's last outputs are the new values of the tensors that are `overwritten`."""
         self.graph = graph
         self.entries = entries
         self.exits = exits
         self.signs = signs
         self.scalars = scalars
         self.frozen = frozen
+        self.overwritten = dict.fromkeys(overwritten)
         self.live = sorted(set(range(len(entries))) - set(frozen))
         self.is_random = len(graph.inputs) > len(entries) + len(signs) + len(scalars)
 
@@ -76,7 +80,11 @@ class Segment:
         executable = self.executables.obtain(
             key, lambda: self._compile(key, frozen, tensors, readers)
         )
-        arrays = [readers[n](tensors[n]) for n in (self.live if frozen else range(len(tensors)))]
+        live = self.live if frozen else range(len(tensors))
+        arrays = [readers[n](tensors[n]) for n in live]
+        copies = {n: tensors[n].clone() for n in self._entangled(arrays, live)}
+        for n, copy in copies.items():
+            arrays[live.index(n)] = readers[n](copy)
         arrays += carriers
         for value, dtype in zip(numbers[len(self.signs) :], self.scalars, strict=True):
             arrays.append(np.array(value, dtype.numpy))
@@ -88,7 +96,17 @@ class Segment:
         results = executable.run_on_device(arrays)
         self.seconds = time.perf_counter() - start
         recording.record_segment(executable, arrays)
+        for n, copy in copies.items():
+            tensors[n].data.copy_(copy)  # AOTAutograd has already counted the change.
         return [write(result) for write, result in zip(writers, results, strict=True)]
+
+    def _entangled(self, arrays: Sequence[Array], live: Sequence[int]) -> list[int]:
+        """The overwritten tensors that share memory with others, in a way that torch missed."""
+        if not self.overwritten:
+            return []
+        written = {position for position, n in enumerate(live) if n in self.overwritten}
+        shared = {live[n] for group in groups_among(arrays, written) for n in group.members}
+        return [n for n in self.overwritten if n in shared]
 
     def _border(self, numbers: tuple[int, ...]) -> _Border:
         pairs = zip(self.signs.items(), numbers, strict=True)
@@ -109,8 +127,10 @@ class Segment:
         values = {n: devices.copy_of(readers[n](tensors[n])) for n in frozen}
         for n in frozen:
             weakref.finalize(tensors[n], _forget, weakref.ref(self), key)
+        graph = _freeze(self.graph, values)
+        overwrites = tuple(graph.inputs.index(self.graph.inputs[n]) for n in self.overwritten)
         with devices.selecting(self.device):
-            return compile_graph(_freeze(self.graph, values), self.options)
+            return compile_graph(graph, self.options, overwrites=overwrites)
 
 
 def _forget(reference: "weakref.ref[Segment]", key: tuple[int, ...]) -> None:
