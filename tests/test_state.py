@@ -237,3 +237,17 @@ def test_a_models_plans_share_its_packed_weights():
     plans = plain, next(state._model.derived.under(state._key(plain))).executable
     first, second = (max(x.first.stored.image.constants, key=np.size) for x in plans)
     assert first is second
+
+
+def test_a_warm_start_reads_no_graph_and_a_new_file_gets_a_new_plan(tmp_path, monkeypatch):
+    path, protos = (
+        tmp_path / "decoder.onnx",
+        [parsed(SIGNATURE + x) for x in (GROUPED, CONCATENATED)],
+    )
+    for proto in protos:
+        onnx.save(proto, path)
+        assert_follows(tw.compile(path).state(), ByHand(proto), calls(3, 1))
+    monkeypatch.delattr("tensorweld.formats.graph_format.Decoder.graph")
+    state = tw.compile(path).state()
+    assert_follows(state, ByHand(protos[1]), calls(3, 1))
+    assert state._held.buffers

@@ -110,11 +110,11 @@ def _compile(
     cached: bool = True,
 ) -> Compilation:
     graph, backend = optimised(source, options), backend_for(options)
-    entry = PlanEntry(graph, backend, options.fuse, tuple(overwrites)) if cached else None
+    entry = PlanEntry.of(graph, backend, options.fuse, tuple(overwrites)) if cached else None
     stored = entry.read() if entry else None
     compilation = Compilation(lambda: graph, _fuser(options), backend, overwrites, stored, progress)
     if entry and not stored:
-        entry.write(compilation.stored)
+        entry.write(compilation.stored.without_constants())
     if report_wanted():
         print(compilation.report(len(source.nodes), {}))
     return compilation

@@ -3,12 +3,15 @@
 An entry holds no weights: it says how to pack the graph's own.
 """
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +24,6 @@ from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
 from tensorweld.pages import pieces
 from tensorweld.plan.backend import Backend
-from tensorweld.plan.compilation import Stored
 
 
 def _stamps(folder: str) -> Iterator[tuple[str, int, int]]:
@@ -63,8 +65,13 @@ class _Catalogue(Writer):
 
 
 class PlanEntry:
-    def __init__(self, graph: Graph, backend: Backend, *options: object) -> None:
-        self._entry = None
+    """Holds a plan, or a record with one in it. `known` arrays are only referred to."""
+
+    def __init__(self, key: object, known: Sequence[Array]) -> None:
+        self._entry, self._known = store.Entry(store.PLANS, key), known
+
+    @staticmethod
+    def of(graph: Graph, backend: Backend, *options: object) -> PlanEntry | None:
         if backend.identity and store.capacity():
             with contextlib.suppress(TensorweldError):  # Not every graph can be written down.
                 catalogue = _Catalogue()
@@ -72,20 +79,16 @@ class PlanEntry:
                 text = Encoder(catalogue).graph(graph), [node.op.name for node in graph.nodes]
                 catalogue.digest.update(repr(text).encode())
                 key = catalogue.digest.digest(), options, circumstances(backend)
-                self._known = [array for _, array in catalogue.arrays.values()]
-                self._entry = store.Entry(store.PLANS, *key)
+                return PlanEntry(key, [array for _, array in catalogue.arrays.values()])
+        return None
 
-    def read(self) -> Stored | None:
-        if not self._entry or (contents := self._entry.read()) is None:
+    def read(self) -> Any:
+        if (contents := self._entry.read()) is None:
             return None
-        reader = Reader(contents)
-        stored: Stored = PlanDecoder(reader, self._known).value(reader.document("plan"))
-        return stored
+        return PlanDecoder(reader := Reader(contents), self._known).value(reader.document("plan"))
 
-    def write(self, stored: Stored) -> None:
-        if self._entry:
-            light = stored._replace(image=stored.image._replace(constants=()))
-            writer = Writer(file := io.BytesIO())
-            writer.add_document("plan", PlanEncoder(writer, self._known).value(light))
-            writer.finish()
-            self._entry.write(file.getvalue())
+    def write(self, record: object) -> None:
+        writer = Writer(file := io.BytesIO())
+        writer.add_document("plan", PlanEncoder(writer, self._known).value(record))
+        writer.finish()
+        self._entry.write(file.getvalue())

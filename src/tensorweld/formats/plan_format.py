@@ -34,8 +34,7 @@ def _build(backend: Backend) -> str:
 
 
 def write_plan(writer: Writer, stored: Stored, backend: Backend) -> None:
-    whole = stored._replace(image=stored.image._replace(recipes=()))
-    plan = PlanEncoder(writer).value(whole)
+    plan = PlanEncoder(writer).value(stored.without_recipes())
     writer.add_document("native", {"build": _build(backend), "plan": plan})
 
 

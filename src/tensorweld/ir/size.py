@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from tensorweld.concurrency import cached_property
 
@@ -395,15 +395,15 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> int:
     """The value of a size, given every symbol in it."""
     if isinstance(size, int):
         return size
-
-    def value_of(atom: Atom) -> Size:
-        if isinstance(atom, Symbol):
-            return symbols[atom.name]
-        return atom.rebuild(*(evaluate(operand, symbols) for operand in atom.operands))
-
-    value = fold(size, value_of)
-    assert isinstance(value, int)
-    return value
+    total = 0  # Each call at new sizes comes here hundreds of times, so this does not use `fold`.
+    for monomial, term in size.terms.items():
+        for atom in monomial:
+            if type(atom) is Symbol:
+                term *= symbols[atom.name]
+            else:
+                term *= cast(int, atom.rebuild(*[evaluate(x, symbols) for x in atom.operands]))
+        total += term
+    return total
 
 
 def evaluate_shape(shape: Shape, symbols: Mapping[str, int]) -> tuple[int, ...]:

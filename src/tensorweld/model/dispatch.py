@@ -31,7 +31,7 @@ class Dispatcher:
         self.input_names = tuple(x.name for x in self.inputs)
         self.output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
         self.general = self.latest = parts.executable
-        self._program = parts.program
+        self._program, self.origin = parts.program, parts.origin
         self.derived: Variants[Any] = Variants(_MOST_DERIVED)
         """The plans that the model's states share."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,8 @@ class PlanSlot:
         if isinstance(source, Path) and _may_skip_compiling(options):
             how = replace(options, threads=None), *settings
             versions = circumstances(backend_for(options)), _libraries()
-            self._entry = cache.Entry(cache.PLANS, str(source.absolute()), how, *versions)
+            self._key = str(source.absolute()), how, *versions
+            self._entry = cache.Entry(cache.PLANS, *self._key)
 
     def __bool__(self) -> bool:
         return self._entry is not None
@@ -38,8 +40,9 @@ class PlanSlot:
         if self._entry:
             with contextlib.suppress(TensorweldError, OSError), self._entry.open() as stored:
                 file = saved.SavedFile(stored, "The cached plan", self._threads)
-                if file.reader.has("sources") and are_current(file.reader.document("sources")):
-                    return file.restored()
+                sources = file.reader.document("sources") if file.reader.has("sources") else None
+                if sources is not None and are_current(sources) and (parts := file.restored()):
+                    return replace(parts, origin=(self._key, json.dumps(sources)))
         return None
 
     def keep(self, parts: saved.Parts, files: SourceFiles) -> saved.Parts:
@@ -49,6 +52,7 @@ class PlanSlot:
                 writer = Writer(file)
                 writer.add_document("sources", files.fingerprints)
                 saved.write(parts, writer)
+                parts = replace(parts, origin=(self._key, json.dumps(files.fingerprints)))
         return parts
 
 

@@ -41,6 +41,8 @@ class Parts:
     """Makes plans for the calls that `executable` does not fit."""
     hints: Shapes = field(default_factory=dict)
     lenient: bool = False
+    origin: object = None
+    """For a model in the cache, what tells it from all others."""
 
 
 def save(parts: Parts, path: Path) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorweld.cache.plans import PlanEntry
 from tensorweld.concurrency import ProcessLock
 from tensorweld.errors import InputError
 from tensorweld.frontends import dlpack
@@ -16,9 +17,9 @@ from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.interpreter import named_sizes
 from tensorweld.ir.size import Size, evaluate, symbols_of
 from tensorweld.limits import within_memory
-from tensorweld.model.carrying import Cache, carrying
+from tensorweld.model.carrying import Cache, Carrying, carrying
 from tensorweld.model.dispatch import Dispatcher
-from tensorweld.pipeline import compile_graph
+from tensorweld.pipeline import compile_graph, restore
 from tensorweld.plan.executable import Executable
 
 _LEAST_CAPACITY = 256
@@ -36,7 +37,7 @@ class _Stateful(NamedTuple):
     executable: Executable
     outputs: tuple[str, ...]
     caches: dict[str, Cache]
-    lengths: list[str]
+    lengths: Sequence[str]
 
 
 class State:
@@ -110,12 +111,23 @@ class State:
         return plain, tuple(self._pairs.items()), self._last
 
     def _compile(self, plain: Executable) -> _Stateful | tuple[()]:
-        graph, caches, lengths = carrying(plain.source, plain.input_names, self._pairs, self._last)
+        model, constants = self._model, plain.first.stored.image.constants
+        rewritten = partial(_rewritten, plain, self._pairs, self._last)
+        # Its weights are the plain plan's, so with this entry a warm start never reads the graph.
+        is_cached = model.origin is not None and plain is model.general
+        entry = PlanEntry((model.origin, self._pairs, self._last), constants) if is_cached else None
+        if entry and (found := entry.read()):
+            stored, *rest = found
+            return _Stateful(restore(lambda: rewritten().graph, model.options, stored), *rest)
+        graph, caches, lengths = rewritten()
         if not caches and not self._last:
             return ()
         overwrites = [cache.position for cache in caches.values()]
-        executable = compile_graph(graph, self._model.options, overwrites=overwrites)
-        return _Stateful(executable, graph.output_names, caches, lengths)
+        executable = compile_graph(graph, model.options, cached=not entry, overwrites=overwrites)
+        stateful = _Stateful(executable, graph.output_names, caches, lengths)
+        if entry:
+            entry.write((executable.first.stored.without_recipes(), *stateful[1:]))
+        return stateful
 
     def _in_place(
         self, stateful: _Stateful, arrays: list[Array], sizes: Mapping[str, int]
@@ -185,6 +197,10 @@ class State:
             elif old != new and set(symbols_of(old)) & set(symbols_of(new)):
                 found[axis] = 0
         return found
+
+
+def _rewritten(plain: Executable, pairs: Mapping[str, str], last: Collection[str]) -> Carrying:
+    return carrying(plain.source, plain.input_names, pairs, last)
 
 
 def _shape_of(x: Spec, value: Any) -> tuple[int, ...]:

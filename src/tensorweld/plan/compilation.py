@@ -27,6 +27,12 @@ class Stored(NamedTuple):
     layout: Layout
     image: Image
 
+    def without_constants(self) -> Stored:
+        return self._replace(image=self.image._replace(constants=()))
+
+    def without_recipes(self) -> Stored:
+        return self._replace(image=self.image._replace(recipes=()))
+
 
 class Compilation:
     """`graph` gives the graph after the passes. With a stored plan, only a report needs that."""
