@@ -122,13 +122,11 @@ def test_a_cache_outgrows_its_room_and_starts_again(decoder):
 def test_a_token_writes_only_its_own_rows(decoder):
     state, (prompt, token) = decoder[1].state(), calls(99, 1)
     state.run(prompt)
-    before = dict(state._held.buffers)
+    before = dict(state._held.arrays)
     state.run(token)
     assert len(before) == 2
-    assert all(state._held.buffers[name] is buffer for name, buffer in before.items())
-    fused = next(
-        state._model.derived.under(state._key(state._model.general))
-    ).executable.first.fused
+    assert all(state._held.arrays[name] is buffer for name, buffer in before.items())
+    fused = state._held.stateful.executable.first.fused
     sizes = {"batch": 1, "n": 1, "past": 99, "total": 100, "room for past": 10**6}
     assert max(evaluate(x.points, sizes) for step in fused.steps for x in step.stages) < 10**5
 
@@ -138,7 +136,7 @@ def test_a_float16_cache_is_appended_to(body):
     proto = parsed(SIGNATURE + body, np.float16)
     state = tw.compile(proto).state()
     assert_follows(state, ByHand(proto), calls(7, 1, 2), tolerance=2e-2)
-    assert len(state._held.buffers) == 2
+    assert len(state._held.stateful.caches) == 2
 
 
 def test_a_failed_call_leaves_the_state_as_it_was(decoder):
@@ -185,7 +183,7 @@ def test_only_the_last_position_goes_through_the_last_product(decoder):
         np.testing.assert_allclose(
             state.run(feeds)["logits"], oracle.run(feeds)[:, -1:], atol=2e-5, strict=True
         )
-    graph = next(state._model.derived.under(state._key(state._model.general))).executable.source
+    graph = state._held.stateful.executable.source
     assert [x.output.shape[1:] for x in graph.nodes if x.op.name == "matmul"][-1] == (1, WORDS)
 
 
@@ -203,7 +201,7 @@ def test_a_saved_model_has_states_too(decoder, tmp_path):
     model.save(tmp_path / "decoder.tw")
     state = tw.load(tmp_path / "decoder.tw", trust=True).state()
     assert_follows(state, ByHand(proto), calls(3, 1))
-    assert state._held.buffers
+    assert state._held.stateful.caches
 
 
 @pytest.mark.parametrize(
@@ -234,7 +232,7 @@ def test_a_models_plans_share_its_packed_weights():
     state = tw.compile(proto).state()
     state.run(*calls(3))
     plain = state._model.general
-    plans = plain, next(state._model.derived.under(state._key(plain))).executable
+    plans = plain, state._held.stateful.executable
     first, second = (max(x.first.stored.image.constants, key=np.size) for x in plans)
     assert first is second
 
@@ -250,4 +248,4 @@ def test_a_warm_start_reads_no_graph_and_a_new_file_gets_a_new_plan(tmp_path, mo
     monkeypatch.delattr("tensorweld.formats.graph_format.Decoder.graph")
     state = tw.compile(path).state()
     assert_follows(state, ByHand(protos[1]), calls(3, 1))
-    assert state._held.buffers
+    assert state._held.stateful.caches

@@ -25,8 +25,8 @@ class Cache(NamedTuple):
     position: int
     """Among the graph's inputs."""
     axis: int
-    length: Size
-    """After the call."""
+    length: str
+    """The symbol for its size along that axis."""
 
 
 class Carrying(NamedTuple):
@@ -34,7 +34,8 @@ class Carrying(NamedTuple):
 
     graph: Graph
     caches: dict[str, Cache]
-    lengths: list[str]
+    lengths: dict[str, Size]
+    """What each comes to after a call."""
 
 
 def carrying(
@@ -45,7 +46,7 @@ def carrying(
     inputs, operands = list(graph.inputs), list(graph.inputs)
     caches: dict[str, Cache] = {}
     appends: dict[Node, Cache] = {}
-    lengths: dict[str, Tensor] = {}
+    lengths: dict[str, Size] = {}
     buffers: dict[Cache, Tensor] = {}
     guards: dict[Tensor, Tensor] = {}
 
@@ -60,14 +61,16 @@ def carrying(
         start = past.shape[cache.axis]
         if is_cache_update(node):
             new, starts = parts
-            require_equal(cache.length, start + new.shape[2], "a cache must grow by the new rows")
+            require_equal(
+                lengths[cache.length], start + new.shape[2], "a cache must grow by the new rows"
+            )
             is_append = maps.equal(starts, as_tensor(start, DType.INT64))
             guards.setdefault(starts, checked(starts, is_append, "a sample is padded"))
         else:
             new = maps.cast(views.concat(parts, cache.axis), buffer.dtype)
         corner = replace_at((0,) * new.rank, cache.axis, start)
         buffers[cache] = views.place(buffer, new, corner, [1] * new.rank)
-        return views.narrow(buffers[cache], cache.axis, 0, cache.length)
+        return views.narrow(buffers[cache], cache.axis, 0, lengths[cache.length])
 
     with collecting_checks() as checks, stamping("the state"):
         for position, (name, x) in enumerate(zip(names, graph.inputs, strict=True)):
@@ -75,8 +78,9 @@ def carrying(
             if not node or node in appends or (axis := _growing_axis(x, node)) is None:
                 continue
             [length] = symbols_of(x.shape[axis])
-            caches[name] = appends[node] = Cache(position, axis, node.output.shape[axis])
-            lengths.setdefault(length, placeholder(length, DType.UINT8, [0, length]))
+            if lengths.setdefault(length, grown := node.output.shape[axis]) != grown:
+                continue
+            caches[name] = appends[node] = Cache(position, axis, length)
             shape = replace_at(x.shape, axis, symbol(f"room for {length}"))
             inputs[position] = placeholder(name, x.dtype, shape)
             operands[position] = views.narrow(inputs[position], axis, 0, x.shape[axis])
@@ -91,13 +95,13 @@ def carrying(
         results |= {name: _last_position(results[name], 1) for name in last}
     results |= {f"{name}, with room": buffers[cache] for name, cache in caches.items()}
     stateful = Graph(
-        [*inputs, *lengths.values()],
+        [*inputs, *(placeholder(name, DType.UINT8, [0, name]) for name in lengths)],
         results,
         checks=[*graph.checks, *checks],
         size_sources=[*(new.get(x, x) for x in graph.size_sources), *guards.values()],
         typical=graph.typical | {f"room for {name}": _TYPICAL_CAPACITY for name in lengths},
     )
-    return Carrying(stateful, caches, list(lengths))
+    return Carrying(stateful, caches, lengths)
 
 
 def _before_cast(x: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,18 +26,32 @@ _LEAST_CAPACITY = 256
 _GROWING_NAMES = "past", "seq", "len"
 
 
-class _Held(NamedTuple):
-    """Replaced whole after a call. A buffer starts with its value, and changes only beyond it."""
-
-    values: dict[str, Array]
-    buffers: dict[str, Array]
-
-
 class _Stateful(NamedTuple):
+    """The plan that appends to caches in place. The rest is as in `Carrying`."""
+
     executable: Executable
+    inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     caches: dict[str, Cache]
-    lengths: Sequence[str]
+    lengths: dict[str, Size]
+
+
+class _Held(NamedTuple):
+    """Replaced whole after a call. A cache's buffer only ever changes beyond its length."""
+
+    arrays: dict[str, Array]
+    stateful: _Stateful | None = None
+    lengths: Mapping[str, int] = {}
+
+    def values(self) -> dict[str, Array]:
+        caches = self.stateful.caches if self.stateful else {}
+        return self.arrays | {
+            name: self.arrays[name][(*[slice(None)] * axis, slice(self.lengths[length]))]
+            for name, (_, axis, length) in caches.items()
+        }
+
+
+_Outcome: TypeAlias = tuple[dict[str, Array], _Held]
 
 
 class State:
@@ -66,13 +80,13 @@ class State:
     def reset(self) -> None:
         """Start again, empty or at zero."""
         with self._lock():
-            self._held = _Held({}, {})
+            self._held = _Held({})
 
     def copy(self) -> State:
         """A state that goes on from here on its own."""
         twin = object.__new__(State)
         # The values can be shared, since they never change. The room after them cannot.
-        vars(twin).update(vars(self), _held=_Held(self._held.values, {}), _lock=ProcessLock())
+        vars(twin).update(vars(self), _held=_Held(self._held.values()), _lock=ProcessLock())
         return twin
 
     def __deepcopy__(self, memo: object = None) -> State:
@@ -88,31 +102,50 @@ class State:
             raise InputError(f"The state carries {min(carried)!r}, so leave it out.")
         if any(x.name not in feeds for x in self.inputs):
             require_names(list(feeds), self.inputs, self.inputs)
-        with self._lock(), within_memory():
-            values = self._held.values or self._first_values(feeds)
-            results, held = self._model.apply(self._step, {**feeds, **values})
-            outputs = {name: results[name] for name in self._output_names}
-            self._held = held
-        return outputs
+        with self._lock():
+            results, self._held = self._straight_on(feeds) or self._from_values(feeds)
+        return {name: results[name] for name in self._output_names}
 
-    def _step(self, plain: Executable, arrays: list[Array]) -> tuple[dict[str, Array], _Held]:
+    def _straight_on(self, feeds: Mapping[str, Any]) -> _Outcome | None:
+        """A token takes milliseconds, so this way does nothing in Python for each cache."""
+        stateful, general = self._held.stateful, self._model.general
+        if not stateful or stateful is not self._model.derived.find(self._key(general)):
+            return None
+        plain = (type(a := feeds[x.name]) is np.ndarray and a.dtype == x.dtype for x in self.inputs)
+        if len(feeds) != len(self.inputs) or not all(plain):
+            return None
+        return self._in_place(self._held, {**feeds})
+
+    @within_memory()
+    def _from_values(self, feeds: Mapping[str, Any]) -> _Outcome:
+        values = self._held.values() or self._first_values(feeds)
+        return self._model.apply(self._step, {**feeds, **values})
+
+    def _step(self, plain: Executable, arrays: list[Array]) -> _Outcome:
         sizes = plain.first.plan.bind(arrays).values
-        stateful = self._model.derived.obtain(self._key(plain), partial(self._compile, plain))
-        if stateful:
-            try:
-                return self._in_place(stateful, arrays, sizes)
-            except InputError:
-                pass  # The call does more than append, or is wrong: the plain plan knows which.
+        given = dict(zip(self._names(plain), arrays, strict=True))
+        if stateful := self._model.derived.obtain(self._key(plain), partial(self._compile, plain)):
+            carried = {name: given[name] for name in self._pairs}
+            for name, (_, axis, length) in stateful.caches.items():
+                carried[name] = self._with_room(
+                    name, given[name], axis, evaluate(stateful.lengths[length], sizes)
+                )
+            held = _Held(carried, stateful, {name: sizes[name] for name in stateful.lengths})
+            if outcome := self._in_place(held, given):
+                return outcome
         results = dict(zip(self._model.output_names, plain.run(arrays), strict=True))
         results |= {name: results[name][:, -1:] for name in self._last}
-        return results, _Held(self._carried(plain, results, self._pairs), {})
+        return results, _Held(self._carried(plain, results, self._pairs))
 
-    def _key(self, plain: Executable) -> Hashable:
+    def _names(self, plain: Executable) -> tuple[str, ...]:
+        return self._model.input_names if plain is self._model.general else plain.input_names
+
+    def _key(self, plain: Executable | None) -> Hashable:
         return plain, tuple(self._pairs.items()), self._last
 
     def _compile(self, plain: Executable) -> _Stateful | tuple[()]:
         model, constants = self._model, plain.first.stored.image.constants
-        rewritten = partial(_rewritten, plain, self._pairs, self._last)
+        rewritten = partial(_rewritten, plain, self._names(plain), self._pairs, self._last)
         # Its weights are the plain plan's, so with this entry a warm start never reads the graph.
         is_cached = model.origin is not None and plain is model.general
         entry = PlanEntry((model.origin, self._pairs, self._last), constants) if is_cached else None
@@ -124,32 +157,33 @@ class State:
             return ()
         overwrites = [cache.position for cache in caches.values()]
         executable = compile_graph(graph, model.options, cached=not entry, overwrites=overwrites)
-        stateful = _Stateful(executable, graph.output_names, caches, lengths)
+        stateful = _Stateful(executable, self._names(plain), graph.output_names, caches, lengths)
         if entry:
             entry.write((executable.first.stored.without_recipes(), *stateful[1:]))
         return stateful
 
-    def _in_place(
-        self, stateful: _Stateful, arrays: list[Array], sizes: Mapping[str, int]
-    ) -> tuple[dict[str, Array], _Held]:
-        arrays, held, lengths = list(arrays), _Held({}, {}), dict[Size, int]()
-        for name, (position, axis, length) in stateful.caches.items():
-            if length not in lengths:
-                lengths[length] = evaluate(length, sizes)
-            buffer = self._held.buffers.get(name)
-            if buffer is None or buffer.shape[axis] < lengths[length]:
-                buffer = self._with_room(arrays[position], axis, lengths[length])
-            arrays[position] = held.buffers[name] = buffer
-            held.values[name] = buffer[(*[slice(None)] * axis, slice(lengths[length]))]
-        arrays += [np.empty((0, sizes[name]), np.uint8) for name in stateful.lengths]
-        results = dict(zip(stateful.outputs, stateful.executable.run(arrays), strict=False))
-        if len(held.values) < len(self._pairs):
-            others = self._pairs.keys() - stateful.caches
-            held.values.update(self._carried(stateful.executable, results, others))
-        return results, held
+    def _in_place(self, held: _Held, feeds: dict[str, Array]) -> _Outcome | None:
+        """None if the call does more than append, or is wrong: the plain plan knows which."""
+        carried, stateful, lengths = held
+        assert stateful
+        arrays = list(map((feeds | carried).__getitem__, stateful.inputs))
+        arrays += [np.empty((0, length), np.uint8) for length in lengths.values()]
+        try:
+            sizes = stateful.executable.select(arrays)[1].values
+            results = dict(zip(stateful.outputs, stateful.executable.run(arrays), strict=False))
+        except InputError:
+            return None
+        if len(stateful.caches) < len(carried):
+            others = carried.keys() - stateful.caches
+            carried = carried | self._carried(stateful.executable, results, others)
+        lengths = {name: evaluate(length, sizes) for name, length in stateful.lengths.items()}
+        return results, _Held(carried, stateful, lengths)
 
-    def _with_room(self, value: Array, axis: int, length: int) -> Array:
+    def _with_room(self, name: str, value: Array, axis: int, length: int) -> Array:
         """Doubling makes the copies cost a constant for each position."""
+        is_buffer = self._held.stateful and name in self._held.stateful.caches
+        if is_buffer and (buffer := self._held.arrays[name]).shape[axis] >= length:
+            return buffer
         capacity = self._capacity if length <= self._capacity else 2 * length
         buffer = np.zeros((*value.shape[:axis], capacity, *value.shape[axis + 1 :]), value.dtype)
         buffer[tuple(map(slice, value.shape))] = value
@@ -199,8 +233,10 @@ class State:
         return found
 
 
-def _rewritten(plain: Executable, pairs: Mapping[str, str], last: Collection[str]) -> Carrying:
-    return carrying(plain.source, plain.input_names, pairs, last)
+def _rewritten(
+    plain: Executable, names: tuple[str, ...], pairs: Mapping[str, str], last: Collection[str]
+) -> Carrying:
+    return carrying(plain.source, names, pairs, last)
 
 
 def _shape_of(x: Spec, value: Any) -> tuple[int, ...]:

@@ -63,8 +63,9 @@ class Executable:
         """Fresh outputs, for arrays in the order of the graph's inputs."""
         if (outputs := self.latest(*arrays)) is None:
             compilation, sizes = self.select(arrays)
-            self.latest = compilation.plan.entry(sizes)
-            outputs = compilation.plan.run(arrays, sizes)
+            self.latest = entry = compilation.plan.entry(sizes)
+            if (outputs := entry(*arrays)) is None:
+                outputs = compilation.plan.run(arrays, sizes)
         return outputs
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:

@@ -11,9 +11,9 @@ import scipy.special
 
 from tensorweld.backends.cpu.elements.mathlib import FUNCTIONS
 from tensorweld.backends.cpu.loop_ir.code import Code
-from tensorweld.backends.cpu.loop_ir.llvm import assembly, host_target
+from tensorweld.backends.cpu.loop_ir.llvm import Library, assembly, host_target
 from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER, Type
-from tensorweld.backends.cpu.runtime.objects import compile_objects, link
+from tensorweld.backends.cpu.runtime.objects import compile_objects
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
 from tensorweld.ir.dtype import DType
 
@@ -46,7 +46,7 @@ def loop_over(name, dtype, lanes, target):
 @cache
 def compiled(name, dtype, lanes):
     function = loop_over(name, dtype, lanes, host_target())
-    library = link(compile_objects([function]))
+    library = Library(compile_objects([function]))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *[ctypes.c_void_p] * 3)
     return signature(library.address(function.name)), library
 

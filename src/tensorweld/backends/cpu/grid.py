@@ -3,12 +3,12 @@
 No cut changes a result's bits: every element is computed by the same instructions either way.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from tensorweld.backends.cpu.target import CACHE_LINE
 from tensorweld.fusion import cost
-from tensorweld.ir.size import Size, evaluate
+from tensorweld.ir.size import Size
 
 ALL_COLUMNS = 1 << 62
 _MOST_TASK_WORK = 1 << 25
@@ -63,10 +63,12 @@ class Grid(NamedTuple):
     tile_bytes_per_row: Size
     sweeps: tuple[SweepShape, ...]
 
-    def launches(self, sizes: Mapping[str, int], threads: int) -> list[Launch]:
-        groups, period, row_bytes = (evaluate(size, sizes) for size in self[:3])
-        sweeps = [_Sweep(*(evaluate(size, sizes) for size in sweep)) for sweep in self.sweeps]
-        return _Cutter(groups, period, row_bytes, sweeps, threads).cut() if groups * period else []
+
+def cut(grid: Sequence[Any], threads: int) -> list[Launch]:
+    """`grid` has the fields of a `Grid`, with a number for each size."""
+    groups, period, row_bytes, sweeps = grid
+    cutter = _Cutter(groups, period, row_bytes, list(map(_Sweep._make, sweeps)), threads)
+    return cutter.cut() if groups * period else []
 
 
 class _Sweep(NamedTuple):

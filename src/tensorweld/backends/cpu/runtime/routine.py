@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tensorweld.backends.cpu.convention import FRAME_HEAD, NativeStretch
-from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.grid import Grid, cut
 from tensorweld.backends.cpu.loop_ir.llvm import Library
 from tensorweld.backends.cpu.runtime import executor, memory, system, tasks, trips
 from tensorweld.errors import InputError
@@ -24,6 +24,7 @@ from tensorweld.limits import check_call_memory
 from tensorweld.pages import address_of
 from tensorweld.plan.backend import Entry, Routine, Sizes, Stretch
 from tensorweld.plan.plan import SHAPES_KEPT
+from tensorweld.plan.sizes import evaluator_of
 
 _STAGGER = 5 * executor.ALIGNMENT
 """Between bays, so that buffers of round sizes do not fall on the same sets of the cache."""
@@ -127,14 +128,20 @@ class _Binder:
 
         self._types = list(dict.fromkeys(types))
         type_numbers = list(map({type: n for n, type in enumerate(self._types)}.get, types))
-        self._taken_types: list[Any] = type_numbers[: len(stretch.taken)]
         self._made_types: list[Any] = type_numbers[len(stretch.taken) :]
+        # What the table expects of each type is written once, and then picked for each array.
+        ends = list(itertools.accumulate((2 + len(x.shape) for x in self._types), initial=0))
+        taken: list[Any] = type_numbers[: len(stretch.taken)]
+        self._expected = np.array([at for n in taken for at in range(*ends[n : n + 2])], np.intp)
         self._grids = [_GridBinder(grid, threads) for grid in code.grids]
         sizes: list[Size] = [size for type in self._types for size in type.shape]
         sizes += [*code.sizes, *itertools.chain(*code.bays)]
         sizes += [size for step in code.lookups for size, _ in step]
         names = [*symbols_of(*sizes), *(name for grid in self._grids for name in grid.symbols)]
         self.symbols = list(dict.fromkeys(names))
+        self._dtypes = [type.dtype.numpy for type in self._types]
+        shapes = [type.shape for type in self._types]
+        self._evaluate = evaluator_of((shapes, code.bays, code.sizes), self.symbols)
 
         front = [0] * (FRAME_HEAD + len(types)) + list(map(address_of, constants))
         first_bay = len(front) + len(code.sizes)
@@ -172,10 +179,10 @@ class _Binder:
 
     def bind(self, *values: int) -> Binding:
         code, sizes = self._code, dict(zip(self.symbols, values, strict=True))
-        arrays = [(evaluate_shape(t.shape, sizes), t.dtype.numpy) for t in self._types]
-        bay_bytes = [max(evaluate_shape(bay, sizes)) for bay in code.bays]
-        nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays]
-        made_bytes = sum([nbytes[n] for n in self._made_types])
+        shapes, bays, words = self._evaluate(*values)
+        made = [(tuple(shapes[n]), self._dtypes[n]) for n in self._made_types]
+        made_bytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in made])
+        bay_bytes = list(map(max, bays))
         check_call_memory(made_bytes + sum(bay_bytes), system.usable_memory())
 
         grids = [grid.launches(*[sizes[name] for name in grid.symbols]) for grid in self._grids]
@@ -185,18 +192,18 @@ class _Binder:
         )
         check_call_memory(made_bytes + workspace, system.usable_memory())
 
-        words = [*evaluate_shape(code.sizes, sizes), *offsets, *[scratch_offset] * len(grids)]
-        words += [grid.address for grid in grids]
-        expected = [(id(dtype), len(shape), *shape) for shape, dtype in arrays]
-        words += itertools.chain(*[expected[n] for n in self._taken_types])
-        table = np.concatenate([self._fixed, np.array(words, np.int64)])
+        words += [*offsets, *[scratch_offset] * len(grids), *[grid.address for grid in grids]]
+        pairs = zip(self._dtypes, shapes, strict=True)
+        expected = [word for dtype, shape in pairs for word in (id(dtype), len(shape), *shape)]
+        picked = np.array(expected, np.int64)[self._expected]
+        table = np.concatenate([self._fixed, np.array(words, np.int64), picked])
 
-        by_type = [memory.request(*array) for array in arrays]
-        requests = [by_type[n] for n in self._made_types]
+        by_type = {array: memory.request(*array) for array in set(made)}
+        requests = [by_type[array] for array in made]
         requests.append(memory.request((workspace,), _BYTE, brief=True))
         raise_fault = partial(_raise_fault, code, sizes)
         state = table, tuple(requests), raise_fault, grids, self._addressed
-        made_shapes = [arrays[n][0] for n in self._made_types]
+        made_shapes = [shape for shape, _ in made]
         entry = partial(executor.executor().enter, state)
         return Binding(entry, table, made_shapes, bay_bytes + scratch, raise_fault)
 
@@ -208,11 +215,11 @@ def _spaced(nbytes: int) -> int:
 class _GridBinder:
     def __init__(self, grid: Grid, threads: int) -> None:
         self.symbols = symbols_of(*grid[:3], *itertools.chain(*grid.sweeps))
-        self.launches = lru_cache(8)(partial(_launches, grid, threads, self.symbols))
+        self.launches = lru_cache(8)(partial(_launches, evaluator_of(grid, self.symbols), threads))
 
 
-def _launches(grid: Grid, threads: int, symbols: Sequence[str], *values: int) -> _Launches:
-    launches = grid.launches(dict(zip(symbols, values, strict=True)), threads)
+def _launches(grid_at: Callable[..., Any], threads: int, *values: int) -> _Launches:
+    launches = cut(grid_at(*values), threads)
     scratch_bytes = max([launch.scratch_bytes for launch in launches], default=0)
     check_call_memory(scratch_bytes, system.usable_memory())
     if any(launch.threads > 1 for launch in launches):
