@@ -16,7 +16,7 @@ slow: $(VENV)/ci.installed
 	$(RUN) -m pytest -m "slow and not models and not gpu" $(ARGS)
 
 # Downloads and exports real models: a few GB.
-models: $(VENV)/test.installed
+models: $(VENV)/models.installed
 	$(RUN) -m pytest -m models $(ARGS)
 
 # Needs an NVIDIA GPU.
@@ -48,4 +48,8 @@ $(VENV)/%.installed: requirements/%.txt $(VENV)/package
 	touch $@
 
 $(VENV)/test.installed: $(VENV)/torch.installed
-$(VENV)/ci.installed $(VENV)/bench.installed: $(VENV)/test.installed
+$(VENV)/ci.installed $(VENV)/models.installed: $(VENV)/test.installed
+$(VENV)/bench.installed: $(VENV)/models.installed
+# llama.cpp is built for this processor, which takes some minutes. A kept wheel may be another's.
+$(VENV)/bench.installed: export CMAKE_ARGS = -DLLAVA_BUILD=OFF -DGGML_NATIVE=ON
+$(VENV)/bench.installed: export PIP_NO_CACHE_DIR = 1

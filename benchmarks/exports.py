@@ -29,6 +29,20 @@ def models_folder() -> Path:
     return Path(os.environ.get("TENSORWELD_MODELS_DIR", default))
 
 
+def made_once(folder_name: str, file: str, write: Callable[[Path], object]) -> Path:
+    """The file in a folder of its own. `write` makes it, and any others beside it, if need be."""
+    folder = models_folder() / folder_name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            # An export that is interrupted must not look like a finished one.
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (staged := Path(scratch, "model")).mkdir()
+                write(staged / file)
+                shutil.move(staged, folder)
+    return folder / file
+
+
 @dataclass(frozen=True)
 class Download:
     """An ONNX file on the Hugging Face hub."""
@@ -60,16 +74,8 @@ class Export:
     def path(self, dynamo: bool | None = None) -> Path:
         """The exported file: from the torch.export exporter, or else the TorchScript one."""
         dynamo = self.dynamo if dynamo is None else dynamo
-        folder = models_folder() / f"{self.name}-{'dynamo' if dynamo else 'torchscript'}"
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                # An export that is interrupted must not look like a finished one.
-                with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                    (staged := Path(scratch, "model")).mkdir()
-                    self._export(staged / "model.onnx", dynamo)
-                    shutil.move(staged, folder)
-        return folder / "model.onnx"
+        name = f"{self.name}-{'dynamo' if dynamo else 'torchscript'}"
+        return made_once(name, "model.onnx", partial(self._export, dynamo=dynamo))
 
     def _export(self, path: Path, dynamo: bool) -> None:
         import torch

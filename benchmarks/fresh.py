@@ -80,6 +80,12 @@ def many_rows(rows):
     return [tw.jit(softmax)(x)[-1]]
 
 
+def generation(engine, model, length):
+    from benchmarks.language.engines import ENGINES, counting_prompt
+
+    return [list(ENGINES[engine](Path(model)).tokens(counting_prompt(int(length))))]
+
+
 def main(job, output, *arguments):
     start = time.perf_counter()
     outputs = globals()[job](*arguments)

@@ -37,7 +37,7 @@ def hold_to(threads: int) -> None:
     """Give the processes started from now on this many cores and threads, and no telemetry."""
     # XLA has no setting for its threads, and takes their number from the affinity.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    for library in ("OMP", "OPENBLAS", "MKL", "TENSORWELD"):
+    for library in ("OMP", "OPENBLAS", "MKL", "NUMBA", "TENSORWELD"):
         os.environ[f"{library}_NUM_THREADS"] = str(threads)
     os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 

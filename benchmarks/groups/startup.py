@@ -1,10 +1,5 @@
 """Start-up time and peak memory. Every reading comes from a new process."""
 
-import compileall
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -12,56 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.exports import MODELS
-from benchmarks.workload import OURS, Call, Group, Reading, Row
+from benchmarks.processes import reading, run_fresh, scratch
+from benchmarks.workload import OURS, Call, Group, Row
 
 _TENTH = "a tenth of the size"
 
 
-@cache
-def _scratch() -> tempfile.TemporaryDirectory:
-    return tempfile.TemporaryDirectory(prefix="tensorweld-startup-")
-
-
-@cache
-def _compile_bytecode() -> None:
-    """pip did this for the peers when it installed them, but does not for a checkout."""
-    import tensorweld
-
-    compileall.compile_dir(Path(tensorweld.__file__).parent, quiet=1)
-
-
-def _run(*job: object, warm: bool = False) -> dict[str, np.ndarray]:
-    """Run a job of benchmarks.fresh, with empty caches unless `warm`."""
-    _compile_bytecode()
-    with tempfile.TemporaryDirectory() as folder:
-        caches = _scratch().name if warm else folder
-        output = Path(folder, "output.npz")
-        done = subprocess.run(
-            [sys.executable, "-m", "benchmarks.fresh", job[0], output, *map(str, job[1:])],
-            env={
-                **os.environ,
-                "TENSORWELD_CACHE_DIR": f"{caches}/tensorweld",
-                "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor",
-            },
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            raise RuntimeError(f"status {done.returncode}: {done.stderr[-250:]}")
-        with np.load(output) as arrays:
-            return dict(arrays)
-
-
-def _reading(unit: str, arrays: dict[str, np.ndarray]) -> Reading:
-    return Reading(float(arrays[unit]), [x for name, x in arrays.items() if name.startswith("arr")])
-
-
 def _cold(unit: str, *job: object) -> Call:
-    return lambda: _reading(unit, _run(*job))
+    return lambda: reading(unit, run_fresh(*job))
 
 
 def _files(model: str) -> tuple[Path, Path]:
-    feeds = Path(_scratch().name, f"{model}.npz")
+    feeds = Path(scratch().name, f"{model}.npz")
     np.savez(feeds, **MODELS[model].feeds())
     return MODELS[model].path(), feeds
 
@@ -76,27 +33,27 @@ def _inductor_minilm() -> Call:
 
 
 def _warm_minilm() -> Call:
-    run = partial(_run, "compiled_model", *_files("minilm"), warm=True)
+    run = partial(run_fresh, "compiled_model", *_files("minilm"), warm=True)
     run()
-    return lambda: _reading("s", run())
+    return lambda: reading("s", run())
 
 
 def _saved_minilm() -> Call:
     import tensorweld as tw
 
     model, feeds = _files("minilm")
-    tw.compile(model).save(saved := Path(_scratch().name, "minilm.tw"))
+    tw.compile(model).save(saved := Path(scratch().name, "minilm.tw"))
     return _cold("s", "saved_model", saved, feeds)
 
 
-_run_once = cache(_run)
+_run_once = cache(run_fresh)
 
 
 def _ten_times(name: str, job: str, size: int, unit: str) -> Row:
     """The rows for time and for memory read the same two runs."""
 
     def engine(size: int) -> Callable[[], Call]:
-        return lambda: lambda: _reading(unit, _run_once(job, size))
+        return lambda: lambda: reading(unit, _run_once(job, size))
 
     engines = {_TENTH: engine(size // 10), OURS: engine(size)}
     return Row(name, engines, target=12, unit=unit, most_rounds=1)

@@ -25,6 +25,7 @@ _HOMES = {
     "fuse": "tensorweld.fusing",
     "fusion_fragments": "tensorweld.fusion.fragments",
     "fusion_role": "tensorweld.fusion.fragments",
+    "generate": "tensorweld.generation.tokens",
     "grad": "tensorweld.frontends.numpy.gradients",
     "jit": "tensorweld.frontends.numpy.jit",
     "load": "tensorweld.model",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from tensorweld.fusion.fragments import register_fusion_fragment as register_fusion_fragment
     from tensorweld.fusion.patterns import FusionPattern as FusionPattern
     from tensorweld.fusion.patterns import register_pattern as register_pattern
+    from tensorweld.generation.tokens import generate as generate
     from tensorweld.ir.graph import Graph as Graph
     from tensorweld.model import Model as Model
     from tensorweld.model import compile as compile

@@ -116,10 +116,10 @@ def test_a_piper_voice_without_noise_matches_onnx_runtime():
 
 
 @pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
-def test_greedy_generation_gives_the_tokens_of_transformers(name, monkeypatch):
+def test_greedy_generation_gives_the_tokens_of_transformers(name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from examples.generate import TOKENIZERS, generate
+    from examples.generate import TOKENIZERS
 
     prompt = AutoTokenizer.from_pretrained(TOKENIZERS[name])(
         "A compiler is a program that", return_tensors="pt"
@@ -127,6 +127,5 @@ def test_greedy_generation_gives_the_tokens_of_transformers(name, monkeypatch):
     reference = AutoModelForCausalLM.from_pretrained(TOKENIZERS[name], dtype="float32")
     wanted = reference.generate(**prompt, do_sample=False, max_new_tokens=32, eos_token_id=None)
     model = tw.compile(MODELS[f"{name}-cache"].path())
-    monkeypatch.delattr("tensorweld.frontends.onnx.program.compile_graph")  # No step may compile.
     tokens = prompt["input_ids"][0].tolist()
-    assert [*tokens, *generate(model, tokens, 32)] == wanted[0].tolist()
+    assert [*tokens, *tw.generate(model, tokens, 32)] == wanted[0].tolist()

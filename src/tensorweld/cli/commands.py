@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from tensorweld import __version__
+from tensorweld.cli.generate import generate
 from tensorweld.printable import printable
 
 app = typer.Typer(
@@ -79,6 +80,9 @@ def run(
         write_arrays(output, results)
     if not is_standard_output(output):
         print(*described(results), sep="\n")
+
+
+app.command()(generate)
 
 
 @app.command()

@@ -17,6 +17,7 @@ from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
 from tensorweld.limits import within_memory
 from tensorweld.model import hub, saved
+from tensorweld.model.context_length import context_length
 from tensorweld.model.dispatch import Dispatcher, Feeds
 from tensorweld.model.plan_cache import PlanSlot
 from tensorweld.model.state import State
@@ -37,11 +38,14 @@ class Model:
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
+    context_length: int | None
+    """The most tokens that a language model takes, if its files say."""
 
     def __init__(self, parts: saved.Parts) -> None:
         self._parts = parts
         self.inputs, self.outputs = parts.inputs, parts.outputs
         self._dispatcher = Dispatcher(parts)
+        self.context_length = parts.context_length
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (saved.as_bytes(self._parts), self._parts.options.threads)
@@ -198,6 +202,7 @@ def compile_onnx(
             lambda: program,
             checked_hints(shapes, program.inputs),
             lenient,
+            context_length(program.model.graph, source, fetch),
         )
         return parts, files
 

@@ -1,5 +1,6 @@
 """Files from the Hugging Face hub, by the hub's own hf:// addresses."""
 
+import contextlib
 import posixpath
 from pathlib import Path
 from typing import Any
@@ -30,3 +31,22 @@ def fetch(address: str, sibling: str = "") -> Path:
         raise ModelError(
             f"The Hugging Face hub did not give {file!r} of {place.id}: {reason}"
         ) from error
+
+
+def files(address: str) -> list[str]:
+    """The paths in hf://owner/repo. Offline, those that were downloaded before."""
+    import huggingface_hub as client
+
+    repository, _, revision = address.removeprefix(SCHEME).partition("@")
+    if not all(parts := repository.split("/")) or len(parts) != 2:
+        raise ModelError(f"{address!r} should look like hf://owner/repo.")
+    try:
+        return client.list_repo_files(repository, revision=revision or None)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            kept = client.snapshot_download(
+                repository, revision=revision or None, local_files_only=True, allow_patterns=[]
+            )
+            return [str(path.relative_to(kept)) for path in Path(kept).rglob("*") if path.is_file()]
+        reason = " ".join(str(error).split())
+        raise ModelError(f"The Hugging Face hub did not list {repository}: {reason}") from error

@@ -41,6 +41,7 @@ class Parts:
     """Makes plans for the calls that `executable` does not fit."""
     hints: Shapes = field(default_factory=dict)
     lenient: bool = False
+    context_length: int | None = None
     origin: object = None
     """For a model in the cache, what tells it from all others."""
 
@@ -68,6 +69,7 @@ def write(parts: Parts, writer: Writer) -> None:
         "exact": bool(options.exact),
         "shapes": parts.hints,
         "lenient": parts.lenient,
+        "context_length": parts.context_length,
     }
     writer.add_document("model", description)
     # The user's passes are Python code, so the file gets their result, and no way around them.
@@ -117,6 +119,8 @@ class SavedFile:
             self._outputs = tuple(_spec(*fields) for fields in model["outputs"])
             self._hints: Mapping[str, Any] = dict(model["shapes"])
             self._lenient = bool(model["lenient"])
+            context = model.get("context_length")
+            self._context_length = None if context is None else typed(context, int)
             if not self.reader.has("graph") and not self.reader.has("onnx"):
                 raise ModelError("it has no graph")
 
@@ -145,7 +149,8 @@ class SavedFile:
     def _parts(self, executable: Executable | None) -> Parts:
         program = cache(self._program) if self.reader.has("onnx") else None
         specs = self._inputs, self._outputs
-        return Parts(*specs, self.options, executable, program, self._hints, self._lenient)
+        hints, lenient, context = self._hints, self._lenient, self._context_length
+        return Parts(*specs, self.options, executable, program, hints, lenient, context)
 
     def _graph(self) -> Graph:
         with reading(self.reader.name):

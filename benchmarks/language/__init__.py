@@ -1,0 +1,1 @@
+"""Language models in 4 bits: their files, the engines that run them, and the rows."""
