@@ -66,6 +66,23 @@ def test_torch_may_read_and_compute_in_between():
     assert_same((compiled(function)(*ours), ours), (function(*theirs), theirs))
 
 
+@no_fallback
+def test_a_chain_of_indexed_writes_costs_its_parts_and_checks_its_indices():
+    def store(cache, x, first, second):
+        cache[first] = x
+        cache[second] = -x
+        cache[7, :9] += 1
+
+    ours, x, function = torch.randn(301, 257), torch.randn(257), compiled(store)
+    theirs, rows = ours.clone(), torch.tensor([[3], [7], [301]])
+    report = tensorweld.torch.report(function, ours, x, rows[0], rows[1])
+    store(theirs, x, rows[0], rows[1])
+    assert sum(kernel.bytes_moved for kernel in report.kernels) < ours.nbytes / 10
+    with pytest.raises(IndexError):
+        function(ours, x, rows[2], rows[1])
+    assert_same(ours, theirs)
+
+
 def test_inputs_may_trade_values():
     def swap(a, b):
         kept = a.clone()

@@ -6,7 +6,7 @@ exist as a tensor is made by torch, so a view never costs a copy. A change to an
 """
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ aten = torch.ops.aten
 
 _CHANGES = ("aten.copy_", "aten.set_", "inductor.resize_storage_bytes_")
 """All that AOTAutograd leaves of a function's changes to its inputs."""
+_WRITES = ("place", "scatter", "reshape", "transpose")
 
 
 class Draft:
@@ -83,7 +84,10 @@ class Draft:
     def finish(self) -> tuple[list[fx.Node], list[Expression]]:
         """Hand the graph to the segment, and say which tensors and numbers it takes."""
         outputs = [*(exit.output for exit in self.exits), *self.overwrites.values()]
-        checks, may_fail = self.converter.checks, self.converter.may_fail
+        # A scatter that leads to an overwrite runs anyway, and must be free to hand on its memory.
+        versions = _versions_of(self.overwrites.values())
+        checks = self.converter.checks
+        may_fail = [x for x in self.converter.may_fail if x not in versions]
         read = {*outputs, *(x for node in nodes_behind([*outputs, *may_fail]) for x in node.inputs)}
         read |= {self.entries[node].input for node in self.overwrites}
         entries = {node: entry for node, entry in self.entries.items() if entry.input in read}
@@ -281,6 +285,17 @@ def _is_view(node: fx.Node) -> bool:
     return isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target is aten._unsafe_view.default
     )
+
+
+def _versions_of(results: Iterable[Tensor]) -> set[Tensor]:
+    """The scatters in the chains of writes that give these values."""
+    seen, pending = set(), list(results)
+    while pending:
+        x = pending.pop()
+        if x not in seen and x.node and x.node.op.name in _WRITES:
+            seen.add(x)
+            pending += x.node.inputs if x.node.op.name == "place" else x.node.inputs[:1]
+    return {x for x in seen if x.node and x.node.op.name == "scatter"}
 
 
 def _base_of(node: fx.Node) -> fx.Node:
