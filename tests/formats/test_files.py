@@ -1,4 +1,3 @@
-import errno
 import os
 import signal
 import stat
@@ -59,15 +58,27 @@ def test_a_failure_leaves_only_the_old_file(path):
     assert [x.read_bytes() for x in path.parent.iterdir()] == [b"the old contents"]
 
 
-@pytest.mark.parametrize("refusing", ["os.fchown", "tensorweld.formats.files.Draft"])
-def test_a_file_that_cannot_be_replaced_is_written_in_place(path, monkeypatch, refusing):
-    def refuse(*_):
-        raise PermissionError(errno.EPERM, "refused")
+def refuse(*_):
+    raise PermissionError(13, "Permission denied")
 
-    inode = path.stat().st_ino
-    monkeypatch.setattr(refusing, refuse)
-    write(path)
-    assert [(x.stat().st_ino, x.read_bytes()) for x in path.parent.iterdir()] == [(inode, b"new")]
+
+def test_a_file_that_cannot_be_replaced_is_left_whole(path, monkeypatch):
+    path.write_bytes(b"old")
+    monkeypatch.setattr(files.Draft, "publish", refuse)
+    with pytest.raises(PermissionError), files.writing(path) as file:
+        file.write(b"new")
+    assert path.read_bytes() == b"old"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")
+def test_a_group_that_cannot_be_kept_passes_no_rights_to_another(path, monkeypatch):
+    path.write_bytes(b"old")
+    os.chown(path, 1234, 1234)
+    path.chmod(0o660)
+    monkeypatch.setattr(os, "fchown", refuse)
+    with files.writing(path) as file:
+        file.write(b"new")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o600)
 
 
 def test_pipes_and_descriptors_are_written_through(path):

@@ -78,24 +78,17 @@ def _in_place_of(old: BinaryIO | None, path: Path) -> Iterator[BinaryIO]:
     if status and not status.st_mode & 0o222:  # Root may open it, but somebody meant to keep it.
         raise PermissionError(errno.EACCES, "The file is read-only")
     _remove_abandoned(real := Path(os.path.realpath(path)))
-    try:
-        draft = Draft(real, 0o600 if old else 0o666)
-    except OSError:
-        if not old:
-            raise
-        old.truncate(0)  # Its folder takes no new file.
+    if old and _names_a_descriptor(path):
+        old.truncate(0)
         yield old
         return
-    with draft:
+    with Draft(real, 0o600 if old else 0o666) as draft:
         yield draft.file
         draft.file.flush()
         os.fsync(draft.file.fileno())
-        if not old:
-            draft.publish()
-        elif _names_a_descriptor(path) or not _take_over(draft, real):
-            old.truncate(0)
-            draft.file.seek(0)
-            shutil.copyfileobj(draft.file, old)
+        with suppress(FileNotFoundError):
+            _inherit(draft.file.fileno(), real)
+        draft.publish()
 
 
 def _names_a_descriptor(path: Path) -> bool:
@@ -103,20 +96,17 @@ def _names_a_descriptor(path: Path) -> bool:
     return os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/"))
 
 
-def _take_over(draft: Draft, path: Path) -> bool:
-    """Publish with the old file's owner, mode and access list. Another user's file refuses."""
-    descriptor = draft.file.fileno()
-    try:
-        status = path.stat()
-        os.fchown(descriptor, status.st_uid, status.st_gid)
+def _inherit(descriptor: int, path: Path) -> None:
+    """Take a file's mode and access list, and its owner and group as far as this user may."""
+    status = path.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    with suppress(PermissionError):  # Some file systems have no modes.
         shutil.copystat(path, descriptor)  # type: ignore[arg-type]
-        os.utime(descriptor)
-        draft.publish()
-    except FileNotFoundError:  # It was removed meanwhile.
-        draft.publish()
-    except OSError:
-        return False
-    return True
+        if os.fstat(descriptor).st_gid != status.st_gid:  # Another group must not gain by it.
+            os.fchmod(descriptor, status.st_mode & 0o707)
+    os.utime(descriptor)
 
 
 def _remove_abandoned(path: Path) -> None:
