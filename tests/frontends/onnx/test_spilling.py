@@ -40,6 +40,12 @@ def test_writing_over_the_file_does_not_change_the_model(path):
     assert model.verify({"x": rows(3)}).ok
 
 
+def test_weights_that_were_once_external_are_read(path):
+    onnx.save(onnx.load(path), path, save_as_external_data=True, size_threshold=0)
+    onnx.save(onnx.load(path), path)
+    np.testing.assert_array_equal(load_model(path).graph.initializers["weights"], weights())
+
+
 def test_a_truncated_file_is_still_refused(path):
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(tw.ModelError, match="truncated"):

@@ -47,7 +47,7 @@ class _Splitter:
         self.arrays: list[Array] = []
 
     def message(self, end: int, route: tuple[int, ...]) -> bytes:
-        source, copy = self._source, bytearray()
+        source, copy, moved = self._source, bytearray(), b""
         while source.tell() < end and self._fields_left:
             self._fields_left -= 1
             field, wire_type = divmod(tag := _read_varint(source), 8)
@@ -68,10 +68,11 @@ class _Splitter:
                 inner = self.message(source.tell() + length, route[1:])
                 copy += _varint(tag) + _varint(len(inner)) + inner
             else:
-                copy += self._moved(length)
+                moved = self._moved(length)
         if not 0 <= (left := end - source.tell()) < _MOST_MESSAGE_BYTES:
             raise ValueError("not a protobuf message")
-        return b"".join([copy, source.read(left)])
+        # The last value of a field counts, and the tensor may state a data_location of its own.
+        return b"".join([copy, source.read(left), moved])
 
     def _moved(self, length: int) -> bytes:
         """Move data, and give the fields of a TensorProto that say where it is now."""
