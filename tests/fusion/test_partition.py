@@ -36,6 +36,15 @@ def test_a_whole_block_stays_in_one_kernel():
     assert_matches_numpy(block, normal(3, 71, 45), normal(45, 173), normal(173, 45), kernels=1)
 
 
+def test_the_squares_of_a_product_are_summed_without_being_kept():
+    def normalised(x, w):
+        h = x @ w + 1
+        return h / np.sqrt((h * h).sum(-1, keepdims=True))
+
+    report = assert_matches_numpy(normalised, normal(71, 45), normal(45, 173), kernels=1)
+    assert "fold(add, (v0 * v0)" in report.kernels[0].source()
+
+
 def test_rows_are_followed_through_reshapes():
     def flattened(x, w):
         h = (np.tanh(x).reshape(-1, 45) @ w).reshape(3, 71, 19)

@@ -31,6 +31,7 @@ from tensorweld.ir.element import (
     extents,
     positions,
 )
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product
 from tensorweld.kernel.stage import HostStep, Stage
@@ -106,7 +107,8 @@ class _Inliner:
         reduced: set[Tensor] = set()
         for node in reversed(graph.nodes):
             is_sum = node.op.kind is Kind.REDUCE and node.op is not mix
-            if is_sum or (node.op.kind is Kind.VIEW and node.output in reduced):
+            is_read_through = node.op.kind is Kind.VIEW or _is_slight(node, graph)
+            if is_sum or (is_read_through and node.output in reduced):
                 reduced.update(node.inputs)
         for node in graph.nodes:
             if node.op.kind not in _INLINABLE:
@@ -277,6 +279,13 @@ class _Inliner:
         if (number := load.tensor.scalar) is not None and all(i == 0 for i in load.index):
             return Literal(number, load.dtype)
         return self.inlined.get((load.tensor, load.index))
+
+
+def _is_slight(node: Node, graph: Graph) -> bool:
+    """Is it one instruction on one tensor, such as a square, that a lone reader can do itself?"""
+    if node.op.kind is not Kind.MAP or node.op.cost > 1 or len(graph.readers[node.output]) > 1:
+        return False
+    return len({x for x in node.inputs if x.scalar is None}) == 1
 
 
 def _branches(node: Node) -> int:
