@@ -90,6 +90,15 @@ def test_rows_are_centred_in_one_loop():
     assert len(loop_sizes(assert_overwrites(graph, [0], [numbers(301, 259)]))) == 1
 
 
+def test_small_matrices_are_read_in_another_order_before_they_are_written():
+    x = placeholder("x", "int64", (2001, 3, 3))
+    kept = new = x
+    for n in range(30):  # Too much work to unroll, which would delay the stores.
+        kept, new = (kept ^ n) + x, maps.maximum(new ^ x, x + n)
+    graph = Graph([x], [views.matrix_transpose(kept), new])
+    assert_overwrites(graph, [0], [numbers(2001, 3, 3)])
+
+
 def test_a_scatter_into_a_temporary_does_not_copy_it():
     x, at = placeholder("x", "int64", (301, 259)), placeholder("at", "int64", (3, 1))
     ones, totals = views.full((3, 259), 1, x.dtype), reductions.cumsum(x, axis=1)

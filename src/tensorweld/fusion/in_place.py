@@ -11,7 +11,7 @@ from dataclasses import replace
 from tensorweld.fusion.cost import Machine
 from tensorweld.ir.element import Axis, Expr, Load, Position, Scatter, axes_over, extents, positions
 from tensorweld.ir.node import Tensor, TensorType
-from tensorweld.ir.size import as_atom, substitute
+from tensorweld.ir.size import Atom, Size, as_atom, substitute
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import FusedStep, HostStep, Kernel, Stage, Step
 from tensorweld.kernel.traverse import axes_in, expressions_of, loads_in, lookups_in, sizes_in, walk
@@ -110,6 +110,9 @@ class Heirs:
         # The two may share a loop along the row, so they must walk it in step.
         row = positions(axes_over(kernel.dims, "p"))
         theirs, ours = (kernel.bind_rows(stage, row) for stage in (reader, writer))
+        # A schedule may move short dims into that loop, where each map follows its own memory.
+        if reader.is_map and self._route(reader, theirs) != self._route(writer, ours):
+            return False
         return all(
             isinstance(along := as_atom(i), Axis)
             and along not in theirs
@@ -118,6 +121,11 @@ class Heirs:
             else substitute(i, theirs) == substitute(axis.position, ours)
             for i, axis in zip(load.index, writer.axes, strict=True)
         )
+
+    def _route(self, stage: Stage, rows: Mapping[Atom, Size]) -> list[Size | None]:
+        """For each axis in the order of memory, its position in the rows, or None within one."""
+        axes = self._layouts.in_memory_order(stage, stage.axes)
+        return [rows.get(axis) for axis in axes if axis.extent != 1]
 
     def steps(self) -> tuple[Step, ...]:
         """The steps, with the loops that must run ahead of each scatter."""
