@@ -8,7 +8,9 @@ import onnxruntime
 import pytest
 
 import tensorweld as tw
+from tensorweld.ir.node import placeholder
 from tensorweld.ir.size import evaluate
+from tensorweld.ops import views
 
 WIDTH, HEADS, DEPTH, WORDS = 48, 2, 8, 29
 CACHE = f"[batch, {HEADS}, past, {DEPTH}]"
@@ -194,6 +196,27 @@ def test_recurrent_state_starts_at_zero():
         [(name, y)] = state.run({"x": x}).items()
         assert name == "y"
         np.testing.assert_allclose(y, kept.sum(0), atol=1e-5)
+
+
+def test_a_cache_may_grow_by_what_the_data_decides():
+    text = """g (float[n] x, float[p] past) => (float[q] y, float[q] present) {
+        zero = Constant<value_float = 0.0>()
+        wanted = Greater(x, zero)
+        found = Compress<axis = 0>(x, wanted)
+        present = Concat<axis = 0>(past, found)
+        y = Neg(present) }"""
+    state, x = tw.compile(parsed(text)).state(), np.sin(np.arange(19, dtype="f"))
+    for start, end in ((0, 5), (5, 7), (7, 19)):
+        np.testing.assert_array_equal(state.run({"x": x[start:end]})["y"], -x[:end][x[:end] > 0])
+
+
+def test_a_graphs_inputs_need_no_names():
+    x, past = (placeholder("", "int64", (length, 3)) for length in "np")
+    present = views.concat([past, x], 0)
+    state = tw.compile(tw.Graph([x, past], [-present, present])).state({"input_1": "output_1"})
+    rows = np.arange(15).reshape(5, 3)
+    state.run({"input_0": rows[:2]})
+    np.testing.assert_array_equal(state.run({"input_0": rows[2:]})["output_0"], -rows)
 
 
 def test_a_saved_model_has_states_too(decoder, tmp_path):

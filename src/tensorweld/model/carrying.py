@@ -12,6 +12,7 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor, as_tensor, placeholder
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Size, Symbol, as_atom, product, symbol, symbols_of
+from tensorweld.ir.verifier import defined_symbols
 from tensorweld.ops import maps, views
 from tensorweld.ops.caches import is_cache_update
 from tensorweld.ops.checking import checked
@@ -44,6 +45,7 @@ def carrying(
     """`pairs` gives the output that feeds each input. Those in `last` keep only one position."""
     outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
     inputs, operands = list(graph.inputs), list(graph.inputs)
+    known = set(defined_symbols(graph.inputs))
     caches: dict[str, Cache] = {}
     appends: dict[Node, Cache] = {}
     lengths: dict[str, Size] = {}
@@ -78,7 +80,9 @@ def carrying(
             if not node or node in appends or (axis := _growing_axis(x, node)) is None:
                 continue
             [length] = symbols_of(x.shape[axis])
-            if lengths.setdefault(length, grown := node.output.shape[axis]) != grown:
+            grown = node.output.shape[axis]
+            is_foreseen = known.issuperset(symbols_of(grown))  # Room is made before the call.
+            if not is_foreseen or lengths.setdefault(length, grown) != grown:
                 continue
             caches[name] = appends[node] = Cache(position, axis, length)
             shape = replace_at(x.shape, axis, symbol(f"room for {length}"))

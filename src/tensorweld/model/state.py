@@ -219,9 +219,8 @@ class State:
         if not (general := self._model.general):
             return {}
         layout = general.first.plan.layout
-        inputs = {
-            key: x.shape for key, (_, x) in zip(general.input_names, layout.inputs, strict=True)
-        }
+        pairs = zip(self._model.input_names, layout.inputs, strict=True)
+        inputs = {key: x.shape for key, (_, x) in pairs}
         sizes = named_sizes([inputs[key] for key in given], given.values())
         after = layout.outputs[self._model.output_names.index(self._pairs[name])][1].shape
         found = {}
