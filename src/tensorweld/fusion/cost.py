@@ -94,6 +94,8 @@ PRODUCT_ROWS = 60, 192
 """The fewest rows that repay streaming a product's right side, and the most that still gain."""
 PACKING_ROWS = 192, 576
 """The same, where each tile also has to pack the right side."""
+STREAMING_ROWS = 8
+"""Fetching a variable right side takes as long as multiplying so many rows by it."""
 OWN_ROWS = 24, 40
 """The fewest that repay a thread's streaming all weights itself: from the cache, from memory."""
 STREAMS_FOLLOWED, BYTES_AHEAD = 16, 256

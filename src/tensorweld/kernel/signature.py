@@ -45,7 +45,8 @@ def signature(kernel: Kernel, layouts: Layouts) -> tuple[Hashable, list[Tensor]]
         return item
 
     stages = tuple(
-        (x.tensor, x.axes, x.body, kernel.rows[x], x.nodes[-1].op.kind) for x in kernel.stages
+        (x.tensor, x.axes, x.body, kernel.rows[x], kernel.stops.get(x), x.nodes[-1].op.kind)
+        for x in kernel.stages
     )
     structure = describe((stages, kernel.dims, kernel.batch_rank, kernel.stored))
     types = tuple((x.type, layouts.order(x), x.value is None) for x in tensors)

@@ -1,7 +1,7 @@
 """Stages, and the kernels and steps that are made of them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.concurrency import cached_property
@@ -11,6 +11,7 @@ from tensorweld.ir.element import (
     Body,
     Contract,
     Expr,
+    Index,
     Load,
     Lookup,
     Reduce,
@@ -20,6 +21,7 @@ from tensorweld.ir.element import (
     extents,
     flatten,
     spread_over,
+    unflatten,
 )
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import Atom, Size, as_atom, atoms_of, product, split_linear, substitute
@@ -124,6 +126,14 @@ def _follows(index: Size, axis: Axis) -> bool:
     return isinstance(step, int) and step != 0 and not varies
 
 
+class Stop(NamedTuple):
+    """A loop that may end early: the rest would add nothing, or nothing would read it."""
+
+    axis: Axis
+    at: Size
+    """It varies with the stage's other axes."""
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """A parallel loop over rows, with stages inside.
@@ -139,6 +149,27 @@ class Kernel:
     rows: Mapping[Stage, tuple[Dim, ...]]
     stored: tuple[Tensor, ...]
     """The results that are needed outside, and so go to memory."""
+    stops: Mapping[Stage, Stop] = field(default_factory=dict)
+    sharing: int = 1
+    """So many neighbours along the last batch dim have the same right sides, as query heads may."""
+
+    @property
+    def groups(self) -> Size:
+        """How many runs of rows have right sides of their own."""
+        return product(self.dims[: self.batch_rank]) // self.sharing
+
+    @property
+    def period(self) -> Size:
+        return product(self.dims[self.batch_rank :]) * self.sharing
+
+    def row_index(self, group: Size, row: Size) -> Index:
+        """The index into the dims, for one of the `period` rows of a group."""
+        batch, rows = self.dims[: self.batch_rank], self.dims[self.batch_rank :]
+        if self.sharing == 1:
+            return unflatten(group, batch) + unflatten(row, rows)
+        *outer, last = unflatten(group, (*batch[:-1], batch[-1] // self.sharing))
+        neighbour, *inner = unflatten(row, (self.sharing, *rows))
+        return (*outer, last * self.sharing + neighbour, *inner)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -165,6 +196,11 @@ class Kernel:
         """The axes of a stage's result that lie within a row."""
         bound = {axis for dim in self.rows[stage] for axis in dim}
         return tuple(axis for axis in stage.axes if axis not in bound and axis.extent != 1)
+
+    def reads_in_step(self, source: Stage, load: Load, axis: Axis) -> bool:
+        """Does a load walk along the whole of a stage's row, as `axis` runs?"""
+        inner = self.inner_axes(source)
+        return len(inner) == 1 and source.axes_read_along(inner, load) == (axis,)
 
 
 @dataclass(frozen=True, eq=False)

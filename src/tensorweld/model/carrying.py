@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorweld.ir.checks import collecting_checks, require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import Kind, Node, Tensor, as_tensor, placeholder
+from tensorweld.ir.node import Kind, Node, Tensor, placeholder
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Size, Symbol, as_atom, product, symbol, symbols_of
 from tensorweld.ir.verifier import defined_symbols
@@ -50,10 +50,18 @@ def carrying(
     appends: dict[Node, Cache] = {}
     lengths: dict[str, Size] = {}
     buffers: dict[Cache, Tensor] = {}
-    guards: dict[Tensor, Tensor] = {}
+    known_starts: dict[Tensor, Size] = {}
+    guards: list[Tensor] = []
 
     def append(node: Node) -> Tensor | None:
         original = next(originals)
+        if (start := known_starts.get(original.outputs[0])) is not None:
+            # As a size, it shows which keys a causal mask hides.
+            known = views.full(node.output.shape, start, DType.INT64)
+            guards.append(
+                checked(node.output, maps.equal(node.output, known), "a sample is padded")
+            )
+            return known
         if original not in appends or original.inputs[0].node:
             return None
         return extended(appends[original], node)
@@ -62,12 +70,10 @@ def carrying(
         buffer, (past, *parts) = inputs[cache.position], node.inputs
         start = past.shape[cache.axis]
         if is_cache_update(node):
-            new, starts = parts
+            new = parts[0]
             require_equal(
                 lengths[cache.length], start + new.shape[2], "a cache must grow by the new rows"
             )
-            is_append = maps.equal(starts, as_tensor(start, DType.INT64))
-            guards.setdefault(starts, checked(starts, is_append, "a sample is padded"))
         else:
             new = maps.cast(views.concat(parts, cache.axis), buffer.dtype)
         corner = replace_at((0,) * new.rank, cache.axis, start)
@@ -84,6 +90,10 @@ def carrying(
             is_foreseen = known.issuperset(symbols_of(grown))  # Room is made before the call.
             if not is_foreseen or lengths.setdefault(length, grown) != grown:
                 continue
+            if is_cache_update(node):
+                starts, past = node.inputs[2], x.shape[axis]
+                if not starts.node or known_starts.setdefault(starts, past) != past:
+                    continue
             caches[name] = appends[node] = Cache(position, axis, length)
             shape = replace_at(x.shape, axis, symbol(f"room for {length}"))
             inputs[position] = placeholder(name, x.dtype, shape)
@@ -102,7 +112,7 @@ def carrying(
         [*inputs, *(placeholder(name, DType.UINT8, [0, name]) for name in lengths)],
         results,
         checks=[*graph.checks, *checks],
-        size_sources=[*(new.get(x, x) for x in graph.size_sources), *guards.values()],
+        size_sources=[*(new.get(x, x) for x in graph.size_sources), *guards],
         typical=graph.typical | {f"room for {name}": _TYPICAL_CAPACITY for name in lengths},
     )
     return Carrying(stateful, caches, lengths)

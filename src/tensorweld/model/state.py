@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -19,6 +20,7 @@ from tensorweld.ir.size import Size, evaluate, symbols_of
 from tensorweld.limits import within_memory
 from tensorweld.model.carrying import Cache, Carrying, carrying
 from tensorweld.model.dispatch import Dispatcher
+from tensorweld.pages import map_pages
 from tensorweld.pipeline import compile_graph, restore
 from tensorweld.plan.executable import Executable
 
@@ -185,7 +187,9 @@ class State:
         if is_buffer and (buffer := self._held.arrays[name]).shape[axis] >= length:
             return buffer
         capacity = self._capacity if length <= self._capacity else 2 * length
-        buffer = np.zeros((*value.shape[:axis], capacity, *value.shape[axis + 1 :]), value.dtype)
+        shape = *value.shape[:axis], capacity, *value.shape[axis + 1 :]
+        pages = map_pages(math.prod(shape) * value.itemsize, whole_pages=False)
+        buffer = np.ndarray(shape, value.dtype, pages)  # So that no vector straddles cache lines.
         buffer[tuple(map(slice, value.shape))] = value
         return buffer
 

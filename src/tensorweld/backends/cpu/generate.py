@@ -20,6 +20,7 @@ from tensorweld.backends.cpu.products.constants import (
 )
 from tensorweld.backends.cpu.schedule import schedule
 from tensorweld.backends.cpu.target import Target
+from tensorweld.fusion.hidden import with_stops
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Coded, Contract, Load
@@ -51,6 +52,7 @@ class Generator:
 
     def kernel(self, kernel: Kernel, fused: Partition) -> tuple[_Calls, Grid]:
         layouts, owners = fused.layouts, fused.owners
+        kernel = with_stops(kernel)
         structure, tensors = signature(kernel, layouts)
         tied = {x: self._tied[x] for x in tensors if x in self._tied}
         traits = _traits_of(kernel)._replace(tied=tied)

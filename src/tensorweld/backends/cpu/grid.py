@@ -103,7 +103,8 @@ class _Cutter(NamedTuple):
         if not any(sweep.column_step for sweep in self.sweeps):
             return [self.by_rows(everything, shared=False)]
         fewest, most = self.product_rows(everything)
-        if self.tiles_of(self.rows_for_a_thread()) < threads or self.packs_wide_sides(threads):
+        tiles = self.tiles_of(self.rows_for_a_thread())
+        if tiles < threads or self.packs_wide_sides(threads) or self.streams_unevenly(threads):
             return [self.by_columns(n) for n in everything]
         most = min(max(cost.TILE_BYTES // max(self.row_bytes, 1), fewest * 3 // 2), most)
         # Spare tiles let a quick thread help a slow one, but each streams the weights again.
@@ -129,6 +130,13 @@ class _Cutter(NamedTuple):
             x.packs_right and x.columns >= cost.COLUMNS_PER_THREAD * threads for x in products
         )
 
+    def streams_unevenly(self, threads: int) -> bool:
+        """Are there a few groups of a few rows, whose long right sides threads can share evenly?"""
+        products = [sweep for sweep in self.sweeps if sweep.column_step]
+        is_uneven = self.groups % threads and self.groups < cost.TASKS_PER_THREAD * threads
+        is_long = all(x.packs_right and x.columns > 2 * x.column_step for x in products)
+        return bool(is_uneven) and self.period <= cost.STREAMING_ROWS and is_long
+
     def product_rows(self, sweeps: range) -> tuple[int, int]:
         packs = any(self.sweeps[n].packs_right for n in sweeps)
         return cost.PACKING_ROWS if packs else cost.PRODUCT_ROWS
@@ -137,7 +145,9 @@ class _Cutter(NamedTuple):
         return min(self.threads, self.shares(sweeps))
 
     def shares(self, sweeps: range) -> int:
-        work = self.groups * self.period * sum(self.sweeps[n].work_per_row for n in sweeps) // 8
+        rows = self.period, max(self.period, cost.STREAMING_ROWS)
+        chosen = (self.sweeps[n] for n in sweeps)
+        work = self.groups * sum(x.work_per_row * rows[x.packs_right] for x in chosen) // 8
         return max(work // cost.WORK_PER_THREAD, 1)
 
     def tasks(self, sweeps: range, most_per_thread: int) -> int:

@@ -11,30 +11,31 @@ from tensorweld.backends.cpu.elements.storage import (
     row_pitch,
 )
 from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.products.chunks import with_chunks
 from tensorweld.backends.cpu.rows.row_loops import MOST_UNROLLED
 from tensorweld.backends.cpu.rows.row_sweep import RowSweep
 from tensorweld.backends.cpu.sweeps import ProductStages, Stages, form_sweeps
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
-from tensorweld.ir.element import Axis, Load, Scatter
-from tensorweld.ir.size import Size, maximum, product, split_linear
+from tensorweld.ir.element import Axis, Contract, Expr, Load, Reduce, Scatter, extents
+from tensorweld.ir.size import Size, maximum, split_linear
 from tensorweld.kernel.layout import Layouts
-from tensorweld.kernel.stage import Kernel
-from tensorweld.kernel.traverse import axes_in, lookups_in
+from tensorweld.kernel.stage import Kernel, Stage
+from tensorweld.kernel.traverse import Rebuilder, axes_in, lookups_in
 from tensorweld.ops.shapes import replace_at
 
-_SHORT = 4
+_SHORT, _MOST_SHARING = 4, 32
 
 
 def schedule(
     kernel: Kernel, layouts: Layouts, target: Target, traits: Traits
 ) -> tuple[list[Sweep], Grid]:
     kernel = _with_long_rows(_with_whole_pixels(kernel, layouts), layouts, target)
+    kernel = with_chunks(_with_shared_right_sides(kernel), layouts, target)
     plans = form_sweeps(kernel)
     storage, tile_bytes = _plan_tile(kernel, layouts, plans)
     storage.traits = traits
     sweeps = [_emit(plan, storage, target) for plan in plans]
-    batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
-    return sweeps, Grid(product(batch), product(rows), tile_bytes, tuple(x.shape for x in sweeps))
+    return sweeps, Grid(kernel.groups, kernel.period, tile_bytes, tuple(x.shape for x in sweeps))
 
 
 def _emit(plan: Stages, storage: Storage, target: Target) -> Sweep:
@@ -43,6 +44,28 @@ def _emit(plan: Stages, storage: Storage, target: Target) -> Sweep:
     from tensorweld.backends.cpu.products.product_sweep import ProductSweep
 
     return ProductSweep(plan, storage, target).emit()
+
+
+def _with_shared_right_sides(kernel: Kernel) -> Kernel:
+    """Where right sides are repeated along the batch, their rows are multiplied together."""
+    if not kernel.batch_rank or not isinstance(last := kernel.dims[kernel.batch_rank - 1], int):
+        return kernel
+    for sharing in range(min(last - 1, _MOST_SHARING), 1, -1):
+        if last % sharing == 0 and _has_right_sides_by_group(
+            trial := replace(kernel, sharing=sharing)
+        ):
+            return trial
+    return kernel
+
+
+def _has_right_sides_by_group(kernel: Kernel) -> bool:
+    row = Axis("m", kernel.period)
+    index = kernel.row_index(Axis("g", kernel.groups).position, row.position)
+    return not any(
+        row in axes_in(Rebuilder(kernel.bind_rows(stage, index)).expr(stage.body.right))
+        for stage in kernel.stages
+        if isinstance(stage.body, Contract)
+    )
 
 
 def _with_whole_pixels(kernel: Kernel, layouts: Layouts) -> Kernel:
@@ -82,6 +105,22 @@ def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
     return kernel
 
 
+def _may_replace(new: Stage, old: Stage, sweep: list[Stage], kernel: Kernel) -> bool:
+    """Has a row sweep finished with each element of `old` when it writes the same one of `new`?"""
+    shapes = {(x.tensor.dtype, extents(kernel.inner_axes(x))) for x in (new, old)}
+    if not new.is_map or len(shapes) > 1:
+        return False
+    return all(
+        position <= sweep.index(new)
+        and isinstance(x.body, Expr | Reduce)
+        and len(axes := kernel.inner_axes(x) + x.over) == 1
+        and kernel.reads_in_step(old, load, axes[0])
+        for position, x in enumerate(sweep)
+        for load in x.loads
+        if load.tensor is old.tensor
+    )
+
+
 def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[Storage, Size]:
     """Give each result that a later sweep reads a slot in the tile buffer, reusing free ones."""
     storage = Storage(kernel, layouts)
@@ -90,6 +129,7 @@ def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[
     sizes: list[Size] = []
     busy_until: list[int] = []
     placed: list[tuple[Scratch, int]] = []
+    tenants: dict[int, Stage] = {}
     for number, stages in enumerate(members):
         for stage in stages:
             x = stage.tensor
@@ -99,6 +139,9 @@ def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[
             scratch = scratch._replace(pitch=row_pitch(scratch.elements, x.dtype))
             size = row_pitch(scratch.elements, x.dtype) * x.dtype.itemsize
             free = [slot for slot, until in enumerate(busy_until) if until < number]
+            if isinstance(sweeps[number], list):
+                ending = (slot for slot, until in enumerate(busy_until) if until == number)
+                free += [n for n in ending if _may_replace(stage, tenants[n], stages, kernel)]
             slot = min(
                 free, key=lambda n: abs(layouts.typical(sizes[n] - size)), default=len(sizes)
             )
@@ -107,6 +150,7 @@ def _plan_tile(kernel: Kernel, layouts: Layouts, sweeps: list[Stages]) -> tuple[
                 busy_until.append(0)
             sizes[slot], busy_until[slot] = maximum(sizes[slot], size), last_read[x]
             placed.append((scratch, slot))
+            tenants[slot] = stage
     starts: dict[int, Size] = {}
     used: Size = 0
     narrow = [isinstance(size, int) and size < CACHE_LINE for size in sizes]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.elements import access, arithmetic
 from tensorweld.backends.cpu.elements.loops import Loops, unroll_for, vectors_for
-from tensorweld.backends.cpu.elements.nests import Probe, bound, probes_of, shape_nest
+from tensorweld.backends.cpu.elements.nests import Nest, Probe, bound, probes_of, shape_nest
 from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import Register, Scratch, Storage, round_up
 from tensorweld.backends.cpu.loop_ir.values import Value
@@ -17,6 +18,8 @@ from tensorweld.backends.cpu.products.product import Product
 from tensorweld.backends.cpu.products.tiles import Tile
 from tensorweld.backends.cpu.rows.row_loops import finish_stage, lanes_for, stage_probes
 from tensorweld.backends.cpu.sweeps import ProductStages
+from tensorweld.backends.cpu.target import CACHE_LINE
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Axis,
     Expr,
@@ -83,6 +86,12 @@ class Epilogue(NamedTuple):
                     found[load.tensor] = Block(start, corner.index(pitch))
         return found
 
+    def _masks(self, stage: Stage) -> list[Load]:
+        """The microkernel fetches no blocks of bytes, whose rows are too many streams to follow."""
+        inputs = self.storage.kernel.inputs
+        loads = (x for x in stage.loads if x.dtype is DType.BOOL and x.tensor in inputs)
+        return [x for x in loads if not lookups_in(x.index)]
+
     def emit(
         self,
         point: Point,
@@ -115,6 +124,9 @@ class Epilogue(NamedTuple):
                 here = at.bind(self.bindings[stage])
                 if isinstance(stage.body, Expr):
                     value = here.value(stage.body)
+                    for mask in self._masks(stage):
+                        place = self.storage.offset(mask.tensor, mask.index)
+                        access.prefetch(here, mask.tensor, place + 2 * CACHE_LINE)
                 else:
                     total = access.read(here, block_of[stage], offset, tile.dtype)
                     if stage in sparse_stages:
@@ -124,7 +136,14 @@ class Epilogue(NamedTuple):
             return []
 
         aligned = tile.columns % vectors.wide == 0
-        with point.code.loop(*rows) as row:
-            at = point.at(self.row, row)
+        lines = shape_nest([self.row], probes)
+        if isinstance(lines.axes[-1].extent, int):  # Only dividing by a variable is slow.
+            lines = Nest((self.row,), ())
+
+        def line(at: Point) -> list[Value]:
             at = Point(at.sweep, (*at.bindings, *nest.bindings), at.loops)
             Loops(vectors).run_range(at, nest.axes, *columns, finish, aligned)
+            return []
+
+        point = replace(point, bindings=(*point.bindings, *lines.bindings))
+        Loops().run_range(point, lines.axes, *rows, line, aligned=False)

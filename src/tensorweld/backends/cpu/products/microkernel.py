@@ -158,6 +158,8 @@ class BlockProduct(NamedTuple):
     rows: Value
     right: Right
     columns: Value
+    depth: Value
+    """The panels' later steps are left out."""
     upcoming: Pointer
     """As many bytes as the panels hold are prefetched from here, or if null, the next panel."""
     scratch: Pointer
@@ -181,7 +183,7 @@ def _forms(tile: Tile, widths: frozenset[int]) -> list[tuple[Tile, int]]:
 def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[int]) -> Function:
     """Multiplies a `BlockProduct` whose columns fill one of `widths` vectors of each panel."""
     code, job = receive(target, BlockProduct, windows)
-    rows, right, depth, dtype = job.rows, job.right, job.right.depth, tile.dtype
+    rows, right, depth, dtype = job.rows, job.right, job.depth, tile.dtype
     vectors = (job.columns + tile.lanes - 1) // tile.lanes
     panel_count = (vectors + tile.vectors - 1) // tile.vectors
     # A tile of one or two rows cannot hide the multiplier's latency. So rows are shared evenly,

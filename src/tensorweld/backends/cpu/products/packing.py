@@ -89,8 +89,11 @@ def _short_axes(axes: Sequence[Axis], vectors: Vectors | None) -> list[Axis]:
     return chosen
 
 
-def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None:
-    """As panels. Columns past the end of the last one are zeros or repeats."""
+def pack_right(x: Product, point: Point, scratch: Value, columns: Range, ahead: Value) -> None:
+    """As panels. Columns past the end of the last one are zeros or repeats.
+
+    A side that lies by columns prefetches as much as it packs, from `ahead` on.
+    """
     code, tile, (first, end) = point.code, x.tile, columns
     over = x.storage.layouts.in_reading_order(loads_in(x.body.right), x.over)
     point, nest, probes = enter_depth(x, point, x.body.right, over)
@@ -98,13 +101,16 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None
     if not nest.axes or not _is_turned(x, x.body.right, nest, probes, nest.axes[0], [x.column]):
         _pack_lines(x, point, nest.axes, scratch, columns, panels)
         return
-    terms = code.constant(0), point.index(x.terms)
+    terms, streams = (code.constant(0), point.index(x.terms)), x.is_right_by_columns
     with code.loop(0, panels * tile.vectors) as strip:
         start = strip // tile.vectors * terms[1] * tile.columns + strip % tile.vectors * tile.lanes
 
         def store(position: Value, line: Value) -> None:
             term = point.at(nest.axes[0], position).index(x.term)
             code.store(code.offset(scratch, start + term * tile.columns, x.tile.operands), line)
+            if streams:
+                passed = (strip * terms[1] + position) * tile.lanes
+                code.prefetch(code.offset(ahead, passed, x.tile.operands), nearness=2)
 
         across = x.column, (first + strip * tile.lanes, end)
         _turn_strip(x, point, x.body.right, (nest.axes[0], terms), across, store)

@@ -16,6 +16,8 @@ from tensorweld.ir.dtype import DType
 _F32, _WORD = DType.FLOAT32, DType.UINT32
 _CODES_AHEAD, _SCALES_AHEAD = 4096, 1024
 """In bytes: what memory delivers to one core while it answers a request."""
+_STREAMING_ROWS = 4
+"""So few are probably all that there are, and then the product waits for memory."""
 
 
 def load_line(tile: Tile, line: Value, frozen: bool = False) -> list[Value]:
@@ -48,6 +50,9 @@ class Right(NamedTuple):
     def at(self, tile: Tile, panels: Number, k: Number = 0) -> Right:
         """So many panels further, and `k` steps deeper, which make whole lines."""
         code, form, steps = self.lines.code, tile.format, tile.line_steps
+        if form.pitch:
+            elements = panels * tile.columns + k * form.pitch
+            return self._replace(lines=code.offset(self.lines, elements, tile.dtype))
         lines = panels * ((self.depth + (steps - 1)) // steps) + k // steps
         moved = self._replace(lines=code.offset(self.lines, lines * tile.line_bytes))
         if not form.scales:
@@ -63,6 +68,11 @@ class Right(NamedTuple):
     def weights(self, tile: Tile, k: Value, extra: int | None) -> list[Value]:
         """What step `k + extra` multiplies by. `k` starts a line, unless `extra` is None."""
         code, form, steps = k.code, tile.format, tile.line_steps
+        if form.pitch:
+            line = code.offset(self.at(tile, 0, k).lines, (extra or 0) * form.pitch, tile.dtype)
+            if tile.rows <= _STREAMING_ROWS:
+                _prefetch(line, tile.line_bytes, _CODES_AHEAD)
+            return load_line(tile, line)
         if not form.bits:
             line = code.offset(self.lines, k * tile.line_bytes)
             plain = tile._replace(dtype=DType.INT32) if tile.is_scaled else tile

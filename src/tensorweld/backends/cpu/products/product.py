@@ -31,9 +31,10 @@ from tensorweld.ir.size import (
     product,
     provably_at_most,
     split_linear,
+    substitute,
 )
-from tensorweld.kernel.stage import Stage
-from tensorweld.kernel.traverse import lookups_in
+from tensorweld.kernel.stage import Stage, Stop
+from tensorweld.kernel.traverse import loads_in, lookups_in
 
 _FEWEST_SPARSE_TERMS = 32
 
@@ -78,6 +79,9 @@ class Product:
             offset = coded.codes.dtype.is_signed << coded.bits - 1
             form = Format(None, coded.bits, offset, coded.block, kept_as(coded.scales), zeros)
             return replace(x, tile=tile._replace(format=form))
+        if len(storage.kernel.inner_axes(stage)) > 1 and stage in storage.kernel.stops:
+            pitch = storage.layouts.typical(loops[1].extent)  # It is in chunks.
+            return replace(x, tile=tile._replace(format=Format(pitch=pitch)))
         if x.packed_constant and (element := kept_as(x.packed_constant[0].source)).is_float:
             return replace(x, tile=tile.keeping(element))
         return x
@@ -102,7 +106,15 @@ class Product:
     @property
     def cost(self) -> Size:
         """For one result. Codes are worth sharing out sooner: they must be unpacked as well."""
+        if self.tile.format.pitch and self.stop:
+            return substitute(self.stop.at, dict.fromkeys(self.stage.axes, 0))
         return self.terms if self.body.coded else self.depth
+
+    @property
+    def stop(self) -> Stop | None:
+        """Where the terms end, if that can be early."""
+        stop = self.storage.kernel.stops.get(self.stage)
+        return stop if stop and stop.axis in self.over else None
 
     @property
     def left_pitch(self) -> Size:
@@ -112,7 +124,12 @@ class Product:
     def may_be_sparse(self) -> bool:
         is_wide = provably_at_most(self.tile.block_columns, self.column.extent)
         is_deep = provably_at_most(_FEWEST_SPARSE_TERMS, self.terms)
-        return self.stage.tensor in self.storage.traits.sparse and is_wide and is_deep
+        return (
+            self.stage.tensor in self.storage.traits.sparse
+            and is_wide
+            and is_deep
+            and not self.stop
+        )
 
     def left_in_place(self, outer: Mapping[Atom, Size]) -> tuple[Tensor, Size, Size] | None:
         """The tensor, its first offset and its pitch, if its rows already lie in memory as rows."""
@@ -130,14 +147,19 @@ class Product:
             return None
         return (left.tensor, start, pitch // self.tile.group) if 1 in (step, self.terms) else None
 
-    def right_by_columns(self) -> Load | None:
-        """A variable right side, if each of its columns directly follows the last in memory."""
-        right = self.body.right
-        if not isinstance(right, Load) or right.tensor.value is not None or lookups_in(right.index):
-            return None
+    @cached_property
+    def is_right_by_columns(self) -> bool:
+        """Is the right side made from one variable, whose columns follow each other in memory?"""
+        loads = loads_in(self.body.right)
+        if (
+            len(loads) != 1
+            or (right := loads[0]).tensor.value is not None
+            or lookups_in(right.index)
+        ):
+            return False
         offset = self.storage.offset(right.tensor, right.index)
         step = split_linear(offset, self.stage.axes[self.body.column])[0]
-        return right if step == self.terms and right.dtype is self.tile.operands else None
+        return step == self.terms and right.dtype is self.tile.operands
 
     @cached_property
     def packed_constant(self) -> tuple[Panels, Size] | None:

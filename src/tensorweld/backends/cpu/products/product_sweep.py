@@ -21,7 +21,7 @@ from tensorweld.backends.cpu.elements.storage import (
     row_pitch,
 )
 from tensorweld.backends.cpu.grid import SweepShape
-from tensorweld.backends.cpu.loop_ir.values import BOOL, POINTER, Value
+from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Number, Value
 from tensorweld.backends.cpu.products import scaled, sparse, windows
 from tensorweld.backends.cpu.products.blocks import Block, Part, Wanted, Windows
 from tensorweld.backends.cpu.products.epilogue import Epilogue
@@ -29,6 +29,7 @@ from tensorweld.backends.cpu.products.microkernel import BlockProduct, block_pro
 from tensorweld.backends.cpu.products.packing import FIRST_ROW, pack_left, pack_right
 from tensorweld.backends.cpu.products.panels import Right
 from tensorweld.backends.cpu.products.product import Product
+from tensorweld.backends.cpu.products.tiles import RUN
 from tensorweld.backends.cpu.sweeps import ProductStages
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.element import (
@@ -37,25 +38,24 @@ from tensorweld.ir.element import (
     Load,
     extents,
     spread_over,
-    unflatten,
 )
 from tensorweld.ir.size import (
     Atom,
     Size,
     product,
+    substitute,
 )
 from tensorweld.kernel.stage import Stage
-from tensorweld.kernel.traverse import axes_in
+from tensorweld.kernel.traverse import axes_in, loads_in
 
 
 class ProductSweep:
     def __init__(self, plan: ProductStages, storage: Storage, target: Target) -> None:
         self.plan, self.storage, self.target = plan, storage, target
         kernel = storage.kernel
-        batch, rows = kernel.dims[: kernel.batch_rank], kernel.dims[kernel.batch_rank :]
-        self.group, self.row = Axis("g", product(batch)), Axis("m", product(rows))
+        self.group, self.row = Axis("g", kernel.groups), Axis("m", kernel.period)
         self.column = Axis("c", plan.width)
-        index = unflatten(self.group.position, batch) + unflatten(self.row.position, rows)
+        index = kernel.row_index(self.group.position, self.row.position)
         flat_row = self.group.position * self.row.extent + self.row.position
         self.tile_row: dict[Atom, Size] = {ROW: flat_row - ORIGIN.size}
         self.bindings: dict[Stage, dict[Atom, Size]] = {}
@@ -166,7 +166,10 @@ class ProductSweep:
                 assert isinstance(left, Block)
                 marks[key] = sparse.mark(sparse.Terms(left, count, depth, words), spare)
 
-        with code.loop(start, last, tile.block_columns) as first:
+        is_plain = not marks and all(isinstance(x, Block) for xs in lefts.values() for x, _ in xs)
+        with self._blocks(point, count, start, last, is_plain) as (first, skipped):
+            rows = rows[0] + skipped, rows[1]
+            point = point.at(FIRST_ROW, rows[0])
             columns = first, code.minimum(first + tile.block_columns, last)
             width = columns[1] - first
             finishing = self.epilogue.blocks(point.at(self.row, rows[0]).at(self.column, first))
@@ -174,32 +177,89 @@ class ProductSweep:
                 finishing.get(self.products[0].stage.tensor) if self.epilogue.is_needless else None
             )
             for x, right, block in zip(self.products, rights, blocks, strict=True):
-                panels, upcoming = right(point, columns), self._next_source(point, x, columns[1])
+                upcoming = self._next_source(point, x, columns[1])
+                # Few rows leave the microkernel no time to fetch what is packed next.
+                panels = right(point, columns, code.select(count <= tile.rows, upcoming, scratch))
                 wanted = Wanted.of(code, finishing.values() if x is self.products[-1] else ())
                 done = code.constant(0, BOOL)
                 if x.may_be_sparse:
                     done = marks[_left_key(x)].try_product(x, panels.lines, width, block, wanted)
                 result = direct or Block(block, code.constant(tile.block_columns))
                 widths = x.tile.widths(self.plan.width)
-                for left, height in lefts[_left_key(x)]:
+                for whole, rows_in_all in lefts[_left_key(x)]:
+                    left, height = whole.at(skipped, 0, tile.dtype), rows_in_all - skipped
                     job = BlockProduct(
-                        left, result, wanted, height, panels, width, upcoming, scratch
+                        left, result, wanted, height, panels, width, panels.depth, upcoming, scratch
                     )
                     multiply = block_product(self.target, x.tile, isinstance(left, Windows), widths)
-                    with code.when(~done):
-                        code.call(multiply, job)
+                    with code.when(~done), self._stopping(point, x, job) as part:
+                        code.call(multiply, part)
                     wanted = Wanted.of(code, ())
             if not direct:
                 self.epilogue.emit(point, blocks, rows, columns)
+
+    @contextmanager
+    def _blocks(
+        self, point: Point, count: Value, start: Value, last: Value, may_skip: bool
+    ) -> Iterator[tuple[Value, Value]]:
+        """A loop over blocks: the first column, and how many leading rows stop before it."""
+        code, stops, ends = self.code, self.storage.kernel.stops, set[Size | None]()
+        for stage, dim in self.plan.columns.items():
+            stop = stops.get(stage)
+            is_along = stop and dim == (stop.axis,)
+            ends.add(substitute(stop.at, self.bindings[stage]) if stop and is_along else None)
+        if not may_skip or len(ends) > 1 or (end := ends.pop()) is None:
+            with code.loop(start, last, self.tile.block_columns) as first:
+                yield first, code.constant(0)
+            return
+        skipped = code.variable(0, INT64)
+        with code.loop(start, last, self.tile.block_columns) as first:
+            with code.forever() as leave_if:
+                here = point.at(self.row, point.loops[FIRST_ROW] + skipped.get())
+                leave_if((skipped.get() >= count) | (here.index(end) > first))
+                skipped.set(skipped.get() + 1)
+            with code.when(skipped.get() < count):
+                yield first, skipped.get()
+
+    @contextmanager
+    def _stopping(self, point: Point, x: Product, job: BlockProduct) -> Iterator[BlockProduct]:
+        """A loop over the runs of rows whose terms stop at one place."""
+        if not (stop := x.stop):
+            yield job
+            return
+        code, dtype, row = self.code, x.tile.dtype, self.code.variable(0, INT64)
+
+        def depth_of(row: Value) -> Value:
+            here = point.at(self.row, point.loops[FIRST_ROW] + row).bind(x.binding)
+            return code.maximum(here.index(stop.at), 0)
+
+        with code.forever() as leave_if:
+            leave_if((first := row.get()) >= job.rows)
+            depth = depth_of(first)
+            with code.forever() as end_if:
+                row.set(row.get() + 1)
+                end_if((row.get() >= job.rows) | depth_of(row.get()).differs(depth))
+            left, result = job.left.at(first, 0, dtype), job.result.at(first, 0, dtype)
+            yield job._replace(left=left, result=result, rows=row.get() - first, depth=depth)
 
     def _new_block(self) -> Value:
         return self.reserve(per_row=self.tile.block_columns * self.tile.dtype.itemsize)
 
     def _next_source(self, point: Point, x: Product, column: Value) -> Value:
         """Where the block that is packed next starts, if it is one stretch of memory."""
-        if (right := x.right_by_columns()) is None:
+        if pitch := x.tile.format.pitch:
+            return self.code.offset(self._source(point, x, 0), RUN * pitch, x.tile.dtype)
+        if not x.is_right_by_columns:
             return self.code.constant(0, POINTER)
-        start = point.at(self.column, column).bind(dict.fromkeys(x.over, 0), x.binding)
+        return self._source(point, x, column)
+
+    def _source(self, point: Point, x: Product, column: Number) -> Value:
+        """Where a column of a variable right side starts."""
+        [right], point = (
+            loads_in(x.body.right),
+            point.at(self.column, self.code.constant(0) + column),
+        )
+        start = point.bind(dict.fromkeys(x.over, 0), x.binding)
         offset = start.index(self.storage.offset(right.tensor, right.index))
         return self.code.offset(self.sweep.base(right.tensor), offset, right.dtype)
 
@@ -223,19 +283,23 @@ class ProductSweep:
         pack_left(x, point, scratch, rows)
         return [(Block(scratch, self.sweep.size(x.left_pitch)), rows[1] - rows[0])]
 
-    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Right]:
-        """A function that gives the panels for a block of columns."""
+    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value], Value], Right]:
+        """A function that gives the panels for a block of columns, and prefetches as it packs."""
         sweep, code, constant = self.sweep, self.code, x.packed_constant
         self.packs_right |= constant is None
         block_bytes = (x.depth + 1) * x.tile.block_columns * x.tile.dtype.itemsize
-        scratch = sweep.private if constant else self.reserve(fixed=block_bytes)
+        scratch = (
+            sweep.private if constant or x.tile.format.pitch else self.reserve(fixed=block_bytes)
+        )
         null = code.constant(0, POINTER)
         scales, zeros = (sweep.operand(part) if part else null for part in x.packed_parameters)
         right = Right(scratch, scales, zeros, sweep.size(x.depth), code.constant(0))
 
-        def panels(point: Point, columns: tuple[Value, Value]) -> Right:
+        def panels(point: Point, columns: tuple[Value, Value], ahead: Value) -> Right:
+            if x.tile.format.pitch:
+                return right._replace(lines=self._source(point, x, columns[0]))
             if constant is None:
-                pack_right(x, point, scratch, columns)
+                pack_right(x, point, scratch, columns, ahead)
                 return right
             batch = point.bind(x.binding).index(constant[1])
             lines = code.offset(sweep.operand(constant[0]), batch)

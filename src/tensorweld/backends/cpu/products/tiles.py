@@ -29,6 +29,8 @@ class Format(NamedTuple):
     scales: DType | None = None
     zeros: DType | int = 0
     """The type of the zero points, or the one that all blocks have."""
+    pitch: int = 0
+    """From line to line of a matrix that is read where it lies, so that panels lie side by side."""
 
 
 class Tile(NamedTuple):

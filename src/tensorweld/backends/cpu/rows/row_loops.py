@@ -81,7 +81,8 @@ def form_loops(stages: Sequence[Stage], storage: Storage, row: Sequence[Size]) -
         binding.update({axis: 0 for axis in (*stage.axes, *stage.over) if axis.extent == 1})
         own: list[Axis] = []
         for axis in outer + inner:
-            own.append(Axis(f"k{len(own)}", substitute(axis.extent, binding)))
+            extent = stop.at if (stop := storage.kernel.stops.get(stage)) else axis.extent
+            own.append(Axis(f"k{len(own)}", substitute(extent, binding)))
             binding[axis] = own[-1].position
         loop = RowLoop(tuple(own[: len(outer)]), tuple(own[len(outer) :]), {stage: binding})
         if loops and _can_share(loops[-1], loop):
@@ -124,6 +125,8 @@ def stage_probes(stage: Stage, storage: Storage) -> list[Probe]:
     if isinstance(stage.body, Scatter):
         return probes_of(storage, [stage.body.value, replace(own, index=stage.body.target.index)])
     sizes = [Probe(axis.extent, Role.EXTENT) for axis in stage.over]
+    if stop := storage.kernel.stops.get(stage):
+        sizes.append(Probe(stop.at, Role.EXTENT))
     return [*probes_of(storage, [*expressions_of(stage.body), own]), *sizes]
 
 
