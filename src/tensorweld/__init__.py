@@ -4,6 +4,7 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tensorweld import concurrency as _concurrency  # noqa: F401 (It prepares for forks.)
 from tensorweld.errors import InputError, ModelError, TensorweldError, UnsupportedError
 
 __version__ = "0.1.0"

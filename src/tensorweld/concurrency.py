@@ -9,6 +9,10 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 T = TypeVar("T")
 
+_LOADED_ON_DEMAND = "tensorweld", "llvmlite", "onnx", "platformdirs"
+llvm_lock = threading.RLock()
+"""It is here, because a fork must know of it even while LLVM is still being loaded."""
+
 
 class ProcessLock:
     """`with lock():` is reentrant. A forked child has its own, since the holder may be gone."""
@@ -36,13 +40,22 @@ class cached_property(Generic[T]):
         return vars(instance).setdefault(self._name, self._compute(instance))
 
 
-def _finish_imports() -> None:
-    """Compiling loads modules on demand, and a child would wait for ever for a half-loaded one."""
-    for name in list(vars(importlib._bootstrap)["_module_locks"]):
-        if name.partition(".")[0] in ("tensorweld", "llvmlite", "onnx", "platformdirs"):
+def _modules_loading() -> set[str]:
+    names = list(vars(importlib._bootstrap)["_module_locks"])
+    return {name for name in names if name.partition(".")[0] in _LOADED_ON_DEMAND}
+
+
+def _before_fork() -> None:
+    """A child would wait for ever for a half-loaded module, or for a half-finished call of LLVM."""
+    llvm_lock.acquire()
+    awaited: set[str] = set()
+    while names := _modules_loading() - awaited:  # While we wait, threads start on other modules.
+        awaited |= names
+        for name in names:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
 
 
-# These hooks run in reverse, so no later one gives other threads time to start another import.
-os.register_at_fork(before=_finish_imports)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release
+)

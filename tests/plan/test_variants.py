@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -78,3 +80,29 @@ def test_a_compilation_holds_up_neither_warm_calls_nor_a_forked_child(front_end)
             signal.alarm(60)
             os._exit(int(not np.array_equal(add(x[:1], x), x[:1] + x)))
         assert os.waitpid(child, 0)[1] == 0
+
+
+FORK_AT_FIRST_USE = """
+import os, signal, sys, threading, time
+import numpy as np
+import tensorweld as tw
+
+def work():
+    assert tw.jit(lambda x: np.sort(x * 2)[0])(np.ones(7)) == 2
+
+(thread := threading.Thread(target=work)).start()
+while sys.argv[1] not in sys.modules and thread.is_alive():
+    time.sleep(0.001)
+if not (child := os.fork()):
+    signal.alarm(60)
+    work()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.parametrize("module", ["tensorweld.frontends", "llvmlite"])
+def test_a_child_forked_while_the_compiler_loads_can_compile(module):
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORK_AT_FIRST_USE, module]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (finished.returncode, finished.stderr) == (0, "")

@@ -60,13 +60,13 @@ assert os.sched_getaffinity(int(worker)) == cores
     subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
 
 
-def test_linkers_are_freed_with_the_last_of_their_libraries():
+def test_linkers_are_freed_with_the_last_of_their_libraries(monkeypatch):
     objects = tw.compile(
         tw.jit(np.sin).graph(np.ones(3))
     )._parts.executable.first.stored.image.objects
-    linkers = weakref.WeakSet()
+    linkers, original = weakref.WeakSet(), llvm._linker
+    monkeypatch.setattr(llvm, "_linker", lambda n: linkers.add(original(n)) or original(n))
     for _ in range(10 * llvm._LIBRARIES_PER_LINKER):
-        library = llvm.Library(objects)
-        linkers.add(library._linker)
+        llvm.Library(objects)
     gc.collect()
-    assert len(linkers) <= 2
+    assert 1 <= len(linkers) <= 2

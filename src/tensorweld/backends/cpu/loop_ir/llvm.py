@@ -1,8 +1,6 @@
 """From LLVM text to machine code in this process. No other module imports llvmlite."""
 
 import itertools
-import os
-import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
@@ -12,16 +10,12 @@ import llvmlite.binding as llvm
 
 from tensorweld.backends.cpu.loop_ir.code import Function
 from tensorweld.backends.cpu.target import Target
+from tensorweld.concurrency import llvm_lock
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 RECIPE = "2"
 """Part of the key of cached objects: change it with the passes or the options below."""
 
-_lock = threading.RLock()
-# A child must not start life with LLVM half way through a compilation.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
 _unloading: list[list[Any]] = []
@@ -29,7 +23,7 @@ _unloading: list[list[Any]] = []
 
 @cache
 def host_target() -> Target:
-    with _lock:
+    with llvm_lock:
         features = llvm.get_host_cpu_features().flatten()
         return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
@@ -57,12 +51,20 @@ def _optimised(function: Function, target: Target, context: Any) -> Any:
 
 
 def object_code(function: Function, target: Target) -> bytes:
-    with _lock, llvm.create_context() as context, _optimised(function, target, context) as module:
+    with (
+        llvm_lock,
+        llvm.create_context() as context,
+        _optimised(function, target, context) as module,
+    ):
         return bytes(_machine(target, 2 if function.is_hot else 0).emit_object(module))
 
 
 def assembly(function: Function, target: Target) -> str:
-    with _lock, llvm.create_context() as context, _optimised(function, target, context) as module:
+    with (
+        llvm_lock,
+        llvm.create_context() as context,
+        _optimised(function, target, context) as module,
+    ):
         return str(_machine(target).emit_assembly(module))
 
 
@@ -91,11 +93,11 @@ class Library:
         builder, number = llvm.JITLibraryBuilder().add_current_process(), next(_library_numbers)
         for name, image in objects.items():
             builder.add_object_img(image).export_symbol(name)
-        with _lock:
-            self._linker = _linker(number // _LIBRARIES_PER_LINKER)
-            tracker = builder.link(self._linker, f"library{number}")
+        with llvm_lock:
+            linker = _linker(number // _LIBRARIES_PER_LINKER)
+            tracker = builder.link(linker, f"library{number}")
         self._addresses = {name: int(tracker[name]) for name in objects}
-        weakref.finalize(self, _unload, [tracker, self._linker]).atexit = False
+        weakref.finalize(self, _unload, [tracker, linker]).atexit = False
 
     def address(self, name: str) -> int:
         return self._addresses[name]
@@ -104,10 +106,10 @@ class Library:
 def _unload(tracker_and_linker: list[Any]) -> None:
     """Any thread may collect a library, and must not wait for one that is compiling."""
     _unloading.append(tracker_and_linker)
-    if _lock.acquire(blocking=False):
+    if llvm_lock.acquire(blocking=False):
         try:
             while _unloading:
                 (spent := _unloading.pop())[0].close()
                 spent.clear()
         finally:
-            _lock.release()
+            llvm_lock.release()
