@@ -38,7 +38,7 @@ assert ("tensorweld.backends.cpu.schedule" in sys.modules) == (sys.argv[2] == "c
 """
 
 
-@pytest.mark.parametrize("front_end", ["jit", "torch"])
+@pytest.mark.parametrize("front_end", ["jit", pytest.param("torch", marks=pytest.mark.slow)])
 def test_a_second_process_skips_fusion_and_scheduling(front_end, tmp_path):
     settings = os.environ | {"TENSORWELD_CACHE_DIR": str(tmp_path)}
     for start in ("cold", "warm"):

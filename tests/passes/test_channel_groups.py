@@ -55,7 +55,7 @@ def test_channels_stay_last_through_a_transposed_convolution_and_a_group_norm():
     x = placeholder("x", np.float32, (1, 5, 41, 37))
     y = conv_transpose(x, constant(normal(5, 28, 4, 4)), constant(normal(28)), strides=2, pads=1)
     y = conv(maps.tanh(as_exported(y, 4)), constant(normal(9, 28, 2, 2)), strides=2)
-    fused = checked(Graph([x], [y]), 1, 5, 41, 37).fused
+    fused = checked(Graph([x], [y]), 1, 5, 41, 37).first.fused
     images = [x.tensor for x in fused.crossings if x.tensor.size > 10_000]
     assert images
     assert {fused.layouts.order(x)[-1] for x in images} == {1}

@@ -163,15 +163,23 @@ def test_a_spill_keeps_arrays_apart_across_its_windows(tmp_path, monkeypatch):
     assert [x.tobytes() for x in arrays] == [data[start:][:length] for start, length in spans]
 
 
+def assert_no_weights_in(cache_folder, model_path):
+    """Entries are masked, so only their size can show it."""
+    kept = sum(entry.stat().st_size for entry in cache_folder.glob("plans/*"))
+    assert kept < model_path.stat().st_size / 10
+
+
 @pytest.mark.parametrize("kind", ["whole", "saved"])
-def test_a_model_may_come_through_a_pipe_and_is_not_cached(tmp_path, cache_folder, kind):
+def test_a_model_may_come_through_a_pipe_and_its_weights_are_not_cached(
+    tmp_path, cache_folder, kind
+):
     [path] = export(tmp_path / "live", 0, kind)
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[path.read_bytes()], daemon=True).start()
     np.testing.assert_array_equal(
         (tw.load if kind == "saved" else tw.compile)(pipe)(IDS), wanted(0)
     )
-    assert not list(cache_folder.glob("plans/*"))
+    assert_no_weights_in(cache_folder, path)
 
 
 def test_weights_from_memory_reach_no_file(tmp_path, cache_folder, monkeypatch):
@@ -181,4 +189,4 @@ def test_weights_from_memory_reach_no_file(tmp_path, cache_folder, monkeypatch):
     models = [tw.compile(path.read_bytes()), tw.compile(onnx.load(path))]
     for model in [*models, pickle.loads(pickle.dumps(models[0]))]:
         np.testing.assert_array_equal(model(IDS), wanted(0))
-    assert not list(cache_folder.glob("plans/*"))
+    assert_no_weights_in(cache_folder, path)

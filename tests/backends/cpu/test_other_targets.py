@@ -14,6 +14,7 @@ from tensorweld.fusion.cost import CPU
 from tensorweld.fusion.partition import partition
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
+from tensorweld.kernel.stage import FusedStep
 from tensorweld.ops import maps, reductions, views
 from tests.graphs import RandomGraph, assert_runs_exactly
 from tests.guards import guard_pages
@@ -50,7 +51,7 @@ def width(request, monkeypatch):
 
 def functions_of(graph, target):
     fused, generator = partition(graph, CPU), Generator(target)
-    generator.stretch(fused.steps, graph.inputs, fused)
+    generator.stretch([x for x in fused.steps if isinstance(x, FusedStep)], graph.inputs, fused)
     return list(generator.functions)
 
 

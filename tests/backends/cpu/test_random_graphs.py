@@ -42,13 +42,14 @@ def test_with_a_guard_page_behind_every_buffer(case):
 def test_when_every_loop_is_cut_and_shared_out(case):
     with pytest.MonkeyPatch.context() as patch, guard_pages():
         patch.setattr(pipeline, "CPU", TINY)
-        patch.setattr(grid, "_WORK_PER_THREAD", 1)
+        patch.setattr(grid, "WORK_PER_THREAD", 1)
         assert_right_at_several_sizes(case, threads=3)
 
 
 def test_with_the_schedules_that_are_meant_for_large_arrays(monkeypatch):
-    for name in ("_UNCACHED_BYTES", "_STREAMS_FOLLOWED", "_SHORTEST_SIDE"):
+    for name in ("STREAMS_FOLLOWED", "_SHORTEST_SIDE"):
         monkeypatch.setattr(row_sweep, name, 0)
+    monkeypatch.setattr(row_sweep, "CPU", replace(CPU, cache_bytes=0))
     monkeypatch.setattr(nests, "_SHORTEST_RIMMED", 0)
     monkeypatch.setattr(repeating, "_LONG", 0)
     with guard_pages():
