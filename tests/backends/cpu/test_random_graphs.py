@@ -42,7 +42,7 @@ def test_with_a_guard_page_behind_every_buffer(case):
 def test_when_every_loop_is_cut_and_shared_out(case):
     with pytest.MonkeyPatch.context() as patch, guard_pages():
         patch.setattr(pipeline, "CPU", TINY)
-        patch.setattr(grid, "WORK_PER_THREAD", 1)
+        patch.setattr(grid.cost, "WORK_PER_THREAD", 1)
         assert_right_at_several_sizes(case, threads=3)
 
 
