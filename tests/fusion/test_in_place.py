@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tensorweld as tw
 from tensorweld import InputError
 from tensorweld.fusion import updates
 from tensorweld.ir.graph import Graph
@@ -204,3 +205,48 @@ def test_random_writes_give_the_pure_graphs_values(rng, side):
 @pytest.mark.parametrize("seed", range(60))
 def test_more_random_writes(seed):
     check_random_writes(random.Random(seed), (5, 19, 271)[seed % 3], fuse=seed % 10 > 0)
+
+
+def jacobi(u):
+    u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) // 4
+
+
+def lopsided(u):
+    u[3:, 1:] -= u[:-3, :-1] + u[2:-1, 1:]
+
+
+def every_other_row(u):
+    u[2:-3:2] = u[:-5:2] - u[5::2][: len(u[2:-3:2])]
+
+
+def backwards(u):
+    v = u[::-1]
+    v[1:, ::-1] += v[:-1]
+
+
+def along_rows(u):
+    u[:, 1:] -= u[:, :-1]
+
+
+def mirrored(u):
+    u[1:] = u[:-1][::-1] + u[1:]
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "stencil", [jacobi, lopsided, every_other_row, backwards, along_rows, mirrored]
+)
+def test_a_large_stencil_reads_only_old_values(stencil, order):
+    with guard_pages():
+        jitted = tw.jit(stencil, threads=3)
+        for shape in (613, 601), (647, 599), (14, 9), (35, 1001):
+            found = np.array(numbers(*shape), order=order)
+            stencil(wanted := found.copy())
+            jitted(found)
+            np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_large_stencil_has_no_copy_of_its_array():
+    executable, _ = tw.jit(jacobi)._prepared((u := numbers(1201, 601),), {})
+    [part] = executable.first.plan.layout.parts
+    assert sum(map(max, part.work.code.bays)) < u.nbytes / 8

@@ -65,6 +65,13 @@ class Machine:
         chunk = max(self.product_chunk, 4 * min(rows, columns))
         return chunk if depth >= max(4 * chunk, 16 * max(rows, columns)) else None
 
+    def band_rows(self, rows: int, row_bytes: int, seam: int) -> int | None:
+        """For a stencil in place. Its seams cost two passes, so they must be few."""
+        band = max(self.cache_bytes // 8 // max(row_bytes, 1), 16 * seam)
+        fits = band * row_bytes <= 4 * self.cache_bytes
+        is_large = rows * row_bytes > self.cache_bytes and rows >= self.parallel_rows * band
+        return band if fits and is_large else None
+
     def traffic_seconds(self, moved: float) -> float:
         cached = moved <= self.cache_bytes
         return moved / (self.cache_bytes_per_second if cached else self.memory_bytes_per_second)

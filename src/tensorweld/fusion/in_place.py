@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tensorweld.fusion.cost import Machine
+from tensorweld.fusion.bands import in_bands
+from tensorweld.fusion.cost import CostModel
 from tensorweld.ir.element import Axis, Expr, Load, Position, Scatter, axes_over, extents, positions
 from tensorweld.ir.node import Tensor, TensorType
 from tensorweld.ir.size import Atom, Size, as_atom, substitute
@@ -24,11 +25,11 @@ class Heirs:
         self,
         steps: Sequence[Step],
         layouts: Layouts,
-        machine: Machine,
+        model: CostModel,
         pinned: Collection[Tensor],
         sources: Mapping[Tensor, Tensor],
     ) -> None:
-        self._steps, self._layouts, self._machine = steps, layouts, machine
+        self._steps, self._layouts, self._model = steps, layouts, model
         self._made_in: dict[Tensor, tuple[int, Kernel, Stage]] = {}
         self._last_read: dict[Tensor, int] = {}
         self._inherited: dict[Tensor, Tensor] = {}
@@ -94,7 +95,7 @@ class Heirs:
         loads = [
             (each, load) for each in kernel.stages for load in each.loads if load.tensor is old
         ]
-        if loads and not (self._machine.reads_before_it_writes and stage.is_map):
+        if loads and not (self._model.machine.reads_before_it_writes and stage.is_map):
             return False
         return all(self._comes_first(kernel, each, load, stage) for each, load in loads)
 
@@ -151,9 +152,12 @@ class Heirs:
         old, target = self._inherited.get(stage.tensor), Load(stage.tensor, body.target.index)
         keeps_base = old is not None and old is self._copied_base(stage)
         is_distinct = all(a in stage.independent_axes or a.extent == 1 for a in body.over)
-        may_read = keeps_base and is_distinct and self._machine.reads_before_it_writes
+        may_read = keeps_base and is_distinct and self._model.machine.reads_before_it_writes
         loads = [load for load in loads_in(body.value) if load.tensor is old]
         clashes = not all(may_read and self._is_at(load, target) for load in loads)
+        in_one_pass = clashes and may_read and body.is_distinct and not _can_fail([body.value])
+        if old is not None and in_one_pass and (bands := in_bands(kernel, old, self._model)):
+            return bands
         if is_callers and _can_fail([target]):
             indices = Position(sum(atom.size for atom in lookups_in(target.index)))
             ahead.append(_ahead(indices, [a for a in body.over if a in axes_in(indices)], stage))
@@ -180,5 +184,4 @@ def _ahead(value: Expr, axes: Sequence[Axis], scatter: Stage) -> Stage:
 
 
 def _loop_over(stage: Stage, layouts: Layouts) -> Kernel:
-    axes = layouts.in_memory_order(stage, stage.independent_axes)
-    return Kernel((stage,), extents(axes), 0, {stage: tuple((a,) for a in axes)}, (stage.tensor,))
+    return Kernel.of(stage, layouts.in_memory_order(stage, stage.independent_axes))

@@ -56,7 +56,7 @@ def partition(
         layouts = Layouts(model.typical, borders.pinned)
         grouper = _group(borders, model, layouts, fuse)
         steps = _assemble(grouper, borders, fuse)
-        heirs = Heirs(steps, layouts, machine, borders.pinned, borders.sources)
+        heirs = Heirs(steps, layouts, model, borders.pinned, borders.sources)
         results = zip(overwrites, borders.overwritten.items(), strict=True)
         if not (failed := {n for n, pair in results if not heirs.overwrite(*pair)}):
             break

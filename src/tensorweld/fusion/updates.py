@@ -15,7 +15,9 @@ def lower_update(node: Node, index: Index) -> Scatter:
     over = axes_over(part.shape, "r")
     ranges = zip(node.attrs["starts"], node.attrs["steps"], positions(over), strict=True)
     target = Load(base, tuple(start + step * i for start, step, i in ranges))
-    return Scatter(Load(base, index), over, target, Load(part, positions(over)), None)
+    return Scatter(
+        Load(base, index), over, target, Load(part, positions(over)), None, is_distinct=True
+    )
 
 
 def is_small_write(node: Node | None, model: CostModel) -> bool:

@@ -185,6 +185,8 @@ class Scatter:
     target: Load
     value: Expr
     combine: Op | None
+    is_distinct: bool = False
+    """No two points have one target, so their order is free."""
 
 
 Body: TypeAlias = Expr | Reduce | Contract | Scan | Sort | Scatter

@@ -90,6 +90,8 @@ class Stage:
         match self.body:
             case Contract(column=bound) | Scan(axis=bound) | Sort(axis=bound):
                 axes = self.axes[:bound] + self.axes[bound + 1 :]
+            case Scatter(over=over, is_distinct=True):
+                axes = over
             case Scatter(over=over, target=target):
                 axes = tuple(a for a in over if any(_follows(i, a) for i in target.index))
             case _:
@@ -171,6 +173,12 @@ class Kernel:
         neighbour, *inner = unflatten(row, (self.sharing, *rows))
         return (*outer, last * self.sharing + neighbour, *inner)
 
+    @staticmethod
+    def of(stage: Stage, axes: tuple[Axis, ...] | None = None) -> "Kernel":
+        """A loop over the stage's independent axes, or over these, which are those in order."""
+        rows = stage.independent_axes if axes is None else axes
+        return Kernel((stage,), extents(rows), 0, {stage: tuple(zip(rows))}, (stage.tensor,))
+
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         own = {stage.tensor for stage in self.stages}
@@ -182,7 +190,7 @@ class Kernel:
 
     def points_per_row(self, stage: Stage) -> Size:
         if isinstance(stage.body, Scatter):
-            return product(a.extent for a in stage.over if a not in stage.independent_axes)
+            return product(extents(self.within_row(stage, stage.over)))
         return product(extents(self.inner_axes(stage))) * stage.depth
 
     def bind_rows(self, stage: Stage, row: Iterable[Size]) -> dict[Atom, Size]:
@@ -194,8 +202,11 @@ class Kernel:
 
     def inner_axes(self, stage: Stage) -> tuple[Axis, ...]:
         """The axes of a stage's result that lie within a row."""
+        return self.within_row(stage, stage.axes)
+
+    def within_row(self, stage: Stage, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         bound = {axis for dim in self.rows[stage] for axis in dim}
-        return tuple(axis for axis in stage.axes if axis not in bound and axis.extent != 1)
+        return tuple(axis for axis in axes if axis not in bound and axis.extent != 1)
 
     def reads_in_step(self, source: Stage, load: Load, axis: Axis) -> bool:
         """Does a load walk along the whole of a stage's row, as `axis` runs?"""

@@ -100,7 +100,7 @@ def _axes_within_row(stage: Stage, storage: Storage) -> tuple[tuple[Axis, ...], 
         case Scan(axis=along) | Sort(axis=along):
             return tuple(axis for axis in kept if axis != stage.axes[along]), (stage.axes[along],)
         case Scatter():
-            return (), tuple(axis for axis in over if axis not in stage.independent_axes)
+            return (), storage.kernel.within_row(stage, over)
     return (), kept
 
 
@@ -167,7 +167,10 @@ class ShapedLoop:
     @cached_property
     def best_axis(self) -> Axis | None:
         body = self.loop.first.body
-        inner = self.inner.axes if isinstance(body, Expr | Reduce) else ()
+        is_free = isinstance(body, Expr | Reduce) or (
+            isinstance(body, Scatter) and body.is_distinct
+        )
+        inner = self.inner.axes if is_free else ()
         outer = () if isinstance(body, Sort) else self.outer.axes
         return min([*reversed(outer + inner), None], key=self.cost_along)
 
@@ -239,7 +242,8 @@ class ShapedLoop:
             with access.interleaving(at) as inner:
                 return Loops(None, unrolled).run(inner, unrolled, body)
 
-        if not self.reductions and not isinstance(self.loop.first.body, Scatter):
+        first = self.loop.first.body
+        if not self.reductions and (not isinstance(first, Scatter) or first.is_distinct):
             rolled = [axis for axis in axes if axis not in unrolled]
             order = _vector_last(rolled, vectors and vectors.axis)
             Loops(vectors).run(point, order, copies if unrolled else body)
