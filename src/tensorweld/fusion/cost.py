@@ -106,6 +106,7 @@ STREAMING_ROWS = 8
 OWN_ROWS = 24, 40
 """The fewest that repay a thread's streaming all weights itself: from the cache, from memory."""
 STREAMS_FOLLOWED, BYTES_AHEAD = 16, 256
+UNCACHED_BYTES, MEMORY_BYTES_AHEAD = 48 << 20, 1536
 
 GPU = Machine(
     operations_per_second=2e13,

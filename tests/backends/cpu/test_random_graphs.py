@@ -47,7 +47,7 @@ def test_when_every_loop_is_cut_and_shared_out(case):
 
 
 def test_with_the_schedules_that_are_meant_for_large_arrays(monkeypatch):
-    for name in ("STREAMS_FOLLOWED", "_SHORTEST_SIDE"):
+    for name in ("STREAMS_FOLLOWED", "UNCACHED_BYTES", "_SHORTEST_SIDE"):
         monkeypatch.setattr(row_sweep, name, 0)
     monkeypatch.setattr(row_sweep, "CPU", replace(CPU, cache_bytes=0))
     monkeypatch.setattr(nests, "_SHORTEST_RIMMED", 0)

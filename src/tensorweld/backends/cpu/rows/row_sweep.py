@@ -29,7 +29,13 @@ from tensorweld.backends.cpu.rows.row_loops import (
 )
 from tensorweld.backends.cpu.rows.sorting import scratch_bytes
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
-from tensorweld.fusion.cost import BYTES_AHEAD, CPU, STREAMS_FOLLOWED
+from tensorweld.fusion.cost import (
+    BYTES_AHEAD,
+    CPU,
+    MEMORY_BYTES_AHEAD,
+    STREAMS_FOLLOWED,
+    UNCACHED_BYTES,
+)
 from tensorweld.ir.element import Axis, Load, Sort, axes_over, extents, flatten, positions
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, atoms_of, product, split_linear, substitute
@@ -74,6 +80,7 @@ class RowSweep:
             self.across = Vectors(self.rows.axes[-1], lanes, lanes)
         elif self.across:
             self._prefetch_strips()
+            self._prefetch_from_memory()
         else:
             self._prefetch_for_idle_loops()
 
@@ -110,6 +117,16 @@ class RowSweep:
                     if x not in fetched:
                         fetched.add(x)
                         loop.prefetches[x] = offset + BYTES_AHEAD // x.dtype.itemsize
+
+    def _prefetch_from_memory(self) -> None:
+        """Maps over arrays that no cache holds gain a tenth by asking before the processor does."""
+        loop, typical = self.shaped[0], self.storage.layouts.typical
+        if len(self.shaped) == 1 and not loop.loop.inner + loop.loop.outer:
+            far = dict(self._far_accesses(loop.loop))
+            if sum(typical(x.nbytes) for x in far) >= UNCACHED_BYTES:
+                loop.prefetches = {
+                    x: at + MEMORY_BYTES_AHEAD // x.dtype.itemsize for x, at in far.items()
+                }
 
     def _far_accesses(self, loop: RowLoop) -> Iterator[tuple[Tensor, Size]]:
         """Where a loop reads and writes tensors that are too large to be in the cache."""
