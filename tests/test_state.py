@@ -272,3 +272,13 @@ def test_a_warm_start_reads_no_graph_and_a_new_file_gets_a_new_plan(tmp_path, mo
     state = tw.compile(path).state()
     assert_follows(state, ByHand(protos[1]), calls(3, 1))
     assert state._held.stateful.caches
+
+
+def test_a_cache_starts_empty_though_its_length_is_named_as_the_tokens_count():
+    text = """g (float[n, 3] x, float[n, 3] past) => (float[3] y, float[m, 3] present) {
+        present = Concat<axis = 0>(past, x)
+        rows = Constant<value_ints = [0]>()
+        y = ReduceMean<keepdims = 0>(present, rows) }"""
+    state, rows = tw.compile(parsed(text)).state(), np.arange(21, dtype="f").reshape(7, 3)
+    for start, end in (0, 2), (2, 4), (4, 7):
+        np.testing.assert_allclose(state.run({"x": rows[start:end]})["y"], rows[:end].mean(0), 1e-6)

@@ -16,7 +16,7 @@ from tensorweld.frontends import dlpack
 from tensorweld.frontends.signature import Spec, require_names
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.interpreter import named_sizes
-from tensorweld.ir.size import Size, evaluate, symbols_of
+from tensorweld.ir.size import Size, as_atom, evaluate, symbols_of
 from tensorweld.limits import within_memory
 from tensorweld.model.carrying import Cache, Carrying, carrying
 from tensorweld.model.dispatch import Dispatcher
@@ -229,10 +229,13 @@ class State:
         after = layout.outputs[self._model.output_names.index(self._pairs[name])][1].shape
         found = {}
         for axis, (old, new) in enumerate(zip(inputs[name], after, strict=False)):
-            if known := [s for s in (old, new) if sizes.keys() >= set(symbols_of(s))]:
-                found[axis] = evaluate(known[0], sizes)
-            elif old != new and set(symbols_of(old)) & set(symbols_of(new)):
+            known = [size for size in (old, new) if sizes.keys() >= set(symbols_of(size))]
+            changes = old != new and set(symbols_of(old)) & set(symbols_of(new))
+            # A file may give a cache's length the name of the new tokens' count.
+            if changes and (not known or as_atom(new - old) is not None):
                 found[axis] = 0
+            elif known:
+                found[axis] = evaluate(known[0], sizes)
         return found
 
 
@@ -259,12 +262,10 @@ def _first_shape(
     def first(axis: int, old: int | str, new: int | str) -> int:
         if axis in found or isinstance(old, int):
             return found[axis] if axis in found else int(old)
-        if old in named or isinstance(new, int):
-            return named[old] if old in named else int(new)
-        is_unnamed = old == f"{x.name}_dim{axis}"
-        return (
-            0 if not is_unnamed and any(word in old.lower() for word in _GROWING_NAMES) else batch
-        )
+        is_named = old != f"{x.name}_dim{axis}"
+        if is_named and any(word in old.lower() for word in _GROWING_NAMES):
+            return 0
+        return named.get(old, new if isinstance(new, int) else batch)
 
     return [first(axis, *sizes) for axis, sizes in enumerate(zip(x.shape, after, strict=True))]
 
