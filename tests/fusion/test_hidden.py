@@ -110,6 +110,22 @@ def test_weights_that_are_returned_too_are_written_in_full():
         np.testing.assert_allclose(x, y, atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    "dtype, values, tolerance",
+    [("float64", (803, 136), 1e-13), ("float16", (803, 32), 4e-3), ("float32", (3, 803, 80), 3e-6)],
+)
+def test_a_few_rows_by_other_kinds_of_values(dtype, values, tolerance):
+    def attend(q, k, v):
+        scores = np.where(np.arange(803) - np.arange(7)[:, None] < 510, q @ k.T, -np.inf)
+        powers = np.exp(scores - scores.max(1, keepdims=True))
+        return powers / powers.sum(1, keepdims=True) @ v
+
+    arrays = [rng.uniform(-1, 1, shape).astype(dtype) for shape in ((7, 5), (803, 5), values)]
+    with guard_pages():
+        found = tw.jit(attend)(*arrays)
+    np.testing.assert_allclose(found, attend(*(x.astype(float) for x in arrays)), atol=tolerance)
+
+
 def test_a_triangle_of_zeros_still_multiplies_a_nan():
     def lower(a, b):
         triangle = np.where(np.arange(201) <= np.arange(133)[:, None], a, 0)

@@ -101,6 +101,8 @@ PRODUCT_ROWS = 60, 192
 """The fewest rows that repay streaming a product's right side, and the most that still gain."""
 PACKING_ROWS = 192, 576
 """The same, where each tile also has to pack the right side."""
+SHALLOW_WORK = 96
+"""With so little work for each byte of a tile, passing it between cores costs more than packing."""
 STREAMING_ROWS = 8
 """Fetching a variable right side takes as long as multiplying so many rows by it."""
 OWN_ROWS = 24, 40

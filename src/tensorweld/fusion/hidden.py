@@ -102,7 +102,7 @@ def _long_axis(stage: Stage, kernel: Kernel) -> Axis | None:
 
 def _adds_nothing(stage: Stage, value: float) -> bool:
     match stage.body:
-        case Reduce(identity=identity):
+        case Reduce(over=[_], identity=identity):
             return value == identity
         case Contract(left=Load(), coded=None):
             return value == 0 and stage.tensor.dtype.is_float and _can_stop(stage)

@@ -116,9 +116,10 @@ class _Cutter(NamedTuple):
 
     def rows_for_a_thread(self) -> int:
         """With fewer, it is better to share out columns, and pass every result between cores."""
-        if any(sweep.packs_right for sweep in self.sweeps):
-            return cost.PACKING_ROWS[0]
         weights = sum(sweep.work_per_row for sweep in self.sweeps)
+        if any(sweep.packs_right for sweep in self.sweeps):
+            is_shallow = weights <= cost.SHALLOW_WORK * self.row_bytes
+            return cost.OWN_ROWS[1] if is_shallow else cost.PACKING_ROWS[0]
         return cost.OWN_ROWS[weights > cost.CACHED_WEIGHTS]
 
     def packs_wide_sides(self, threads: int) -> bool:
@@ -134,7 +135,7 @@ class _Cutter(NamedTuple):
         """Are there a few groups of a few rows, whose long right sides threads can share evenly?"""
         products = [sweep for sweep in self.sweeps if sweep.column_step]
         is_uneven = self.groups % threads and self.groups < cost.TASKS_PER_THREAD * threads
-        is_long = all(x.packs_right and x.columns > 2 * x.column_step for x in products)
+        is_long = all(x.packs_right and x.columns > x.column_step for x in products)
         return bool(is_uneven) and self.period <= cost.STREAMING_ROWS and is_long
 
     def product_rows(self, sweeps: range) -> tuple[int, int]:

@@ -30,10 +30,10 @@ def schedule(
     kernel: Kernel, layouts: Layouts, target: Target, traits: Traits
 ) -> tuple[list[Sweep], Grid]:
     kernel = _with_long_rows(_with_whole_pixels(kernel, layouts), layouts, target)
-    kernel = with_chunks(_with_shared_right_sides(kernel), layouts, target)
+    kernel, chunked = with_chunks(_with_shared_right_sides(kernel), layouts, target)
     plans = form_sweeps(kernel)
     storage, tile_bytes = _plan_tile(kernel, layouts, plans)
-    storage.traits = traits
+    storage.traits = traits._replace(chunked=chunked)
     sweeps = [_emit(plan, storage, target) for plan in plans]
     return sweeps, Grid(kernel.groups, kernel.period, tile_bytes, tuple(x.shape for x in sweeps))
 

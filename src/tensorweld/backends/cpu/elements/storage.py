@@ -86,6 +86,8 @@ class Traits(NamedTuple):
     """The products whose left side may be mostly zeros, and whose constants are finite."""
     tied: Mapping[Tensor, Packed] = {}
     """The codes that some product packs. Their other readers find them there too."""
+    chunked: Collection[Tensor] = ()
+    """The products that were cut along their depth, and read their right side where it lies."""
 
 
 @dataclass

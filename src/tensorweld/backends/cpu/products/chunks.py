@@ -20,8 +20,10 @@ _WIDEST = 256
 """Lines that lie further apart would share too few of the cache's sets."""
 
 
-def with_chunks(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
+def with_chunks(kernel: Kernel, layouts: Layouts, target: Target) -> tuple[Kernel, set[Tensor]]:
+    """The new kernel, and its products of chunks."""
     stages: list[Stage] = []
+    chunked: set[Tensor] = set()
     rows, stops = dict(kernel.rows), dict(kernel.stops)
     for stage in kernel.stages:
         if not _is_long_and_narrow(stage, kernel, layouts, target):
@@ -36,9 +38,10 @@ def with_chunks(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
         first = Stage(parts, axes, replace(body, over=(within,), column=len(axes) - 1), stage.nodes)
         total = replace(stage, body=Reduce(maps.add, 0, (chunk,), Load(parts, positions(axes))))
         stages += first, total
+        chunked.add(parts)
         rows[first] = rows[total] = rows.pop(stage)
         stops[first] = Stop(within, minimum((stop.at if stop else term.extent) - start, RUN))
-    return replace(kernel, stages=tuple(stages), rows=rows, stops=stops)
+    return replace(kernel, stages=tuple(stages), rows=rows, stops=stops), chunked
 
 
 def _is_long_and_narrow(stage: Stage, kernel: Kernel, layouts: Layouts, target: Target) -> bool:
@@ -60,9 +63,10 @@ def _is_long_and_narrow(stage: Stage, kernel: Kernel, layouts: Layouts, target: 
         return False
     step, rest = split_linear(layouts.offset(right.tensor, right.index), column)
     pitch, rest = split_linear(rest, term)
+    lanes = target.vector_bytes // dtype.itemsize
     return (
         kernel.inner_axes(stage) == (column,) == stage.axes[-1:]
         and (step, pitch) == (1, column.extent)
-        and pitch in range(0, _WIDEST + 1, target.vector_bytes // dtype.itemsize)
+        and pitch in range(lanes, _WIDEST + 1, lanes)
         and {term, column}.isdisjoint(atoms_of(rest))
     )

@@ -18,7 +18,7 @@ from tensorweld.backends.cpu.elements.nests import (
 from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import LANE, Register
 from tensorweld.backends.cpu.loop_ir.shuffles import transposed
-from tensorweld.backends.cpu.loop_ir.values import Value
+from tensorweld.backends.cpu.loop_ir.values import Number, Value
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, Expr, Load
@@ -26,7 +26,7 @@ from tensorweld.ir.size import Atom, Size, substitute
 from tensorweld.kernel.traverse import loads_in, lookups_in
 
 FIRST_ROW, _PANEL = Register("first_row"), Register("panel")
-_TERMS_AHEAD = 8
+_TERMS_AHEAD, _BYTES_AHEAD = 8, 4096
 _FEW_TERMS = 8
 _MOST_COPIES = 36
 _MOST_TURNED_LOADS = 128
@@ -89,11 +89,16 @@ def _short_axes(axes: Sequence[Axis], vectors: Vectors | None) -> list[Axis]:
     return chosen
 
 
-def pack_right(x: Product, point: Point, scratch: Value, columns: Range, ahead: Value) -> None:
-    """As panels. Columns past the end of the last one are zeros or repeats.
+def right_source(x: Product, point: Point, column: Number) -> Value:
+    """Where a column starts, in the one variable that a right side is made from."""
+    [right], point = loads_in(x.body.right), point.at(x.column, point.code.constant(0) + column)
+    start = point.bind(dict.fromkeys(x.over, 0), x.binding)
+    offset = start.index(x.storage.offset(right.tensor, right.index))
+    return point.code.offset(point.sweep.base(right.tensor), offset, right.dtype)
 
-    A side that lies by columns prefetches as much as it packs, from `ahead` on.
-    """
+
+def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None:
+    """As panels. Columns past the end of the last one are zeros or repeats."""
     code, tile, (first, end) = point.code, x.tile, columns
     over = x.storage.layouts.in_reading_order(loads_in(x.body.right), x.over)
     point, nest, probes = enter_depth(x, point, x.body.right, over)
@@ -101,16 +106,17 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range, ahead: 
     if not nest.axes or not _is_turned(x, x.body.right, nest, probes, nest.axes[0], [x.column]):
         _pack_lines(x, point, nest.axes, scratch, columns, panels)
         return
-    terms, streams = (code.constant(0), point.index(x.terms)), x.is_right_by_columns
+    terms = code.constant(0), point.index(x.terms)
     with code.loop(0, panels * tile.vectors) as strip:
         start = strip // tile.vectors * terms[1] * tile.columns + strip % tile.vectors * tile.lanes
 
         def store(position: Value, line: Value) -> None:
             term = point.at(nest.axes[0], position).index(x.term)
             code.store(code.offset(scratch, start + term * tile.columns, x.tile.operands), line)
-            if streams:
+            if x.is_right_by_columns:  # Squares are read in an order that no processor foresees.
                 passed = (strip * terms[1] + position) * tile.lanes
-                code.prefetch(code.offset(ahead, passed, x.tile.operands), nearness=2)
+                ahead = code.offset(right_source(x, point, first), _BYTES_AHEAD)
+                code.prefetch(code.offset(ahead, passed, tile.operands))
 
         across = x.column, (first + strip * tile.lanes, end)
         _turn_strip(x, point, x.body.right, (nest.axes[0], terms), across, store)

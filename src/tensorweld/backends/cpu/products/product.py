@@ -79,8 +79,8 @@ class Product:
             offset = coded.codes.dtype.is_signed << coded.bits - 1
             form = Format(None, coded.bits, offset, coded.block, kept_as(coded.scales), zeros)
             return replace(x, tile=tile._replace(format=form))
-        if len(storage.kernel.inner_axes(stage)) > 1 and stage in storage.kernel.stops:
-            pitch = storage.layouts.typical(loops[1].extent)  # It is in chunks.
+        if stage.tensor in storage.traits.chunked:
+            pitch = storage.layouts.typical(loops[1].extent)
             return replace(x, tile=tile._replace(format=Format(pitch=pitch)))
         if x.packed_constant and (element := kept_as(x.packed_constant[0].source)).is_float:
             return replace(x, tile=tile.keeping(element))

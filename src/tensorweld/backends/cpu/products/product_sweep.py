@@ -21,12 +21,12 @@ from tensorweld.backends.cpu.elements.storage import (
     row_pitch,
 )
 from tensorweld.backends.cpu.grid import SweepShape
-from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Number, Value
+from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Value
 from tensorweld.backends.cpu.products import scaled, sparse, windows
 from tensorweld.backends.cpu.products.blocks import Block, Part, Wanted, Windows
 from tensorweld.backends.cpu.products.epilogue import Epilogue
 from tensorweld.backends.cpu.products.microkernel import BlockProduct, block_product, unpacked_depth
-from tensorweld.backends.cpu.products.packing import FIRST_ROW, pack_left, pack_right
+from tensorweld.backends.cpu.products.packing import FIRST_ROW, pack_left, pack_right, right_source
 from tensorweld.backends.cpu.products.panels import Right
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.backends.cpu.products.tiles import RUN
@@ -46,7 +46,7 @@ from tensorweld.ir.size import (
     substitute,
 )
 from tensorweld.kernel.stage import Stage
-from tensorweld.kernel.traverse import axes_in, loads_in
+from tensorweld.kernel.traverse import axes_in
 
 
 class ProductSweep:
@@ -177,9 +177,7 @@ class ProductSweep:
                 finishing.get(self.products[0].stage.tensor) if self.epilogue.is_needless else None
             )
             for x, right, block in zip(self.products, rights, blocks, strict=True):
-                upcoming = self._next_source(point, x, columns[1])
-                # Few rows leave the microkernel no time to fetch what is packed next.
-                panels = right(point, columns, code.select(count <= tile.rows, upcoming, scratch))
+                panels, upcoming = right(point, columns), self._next_source(point, x, columns[1])
                 wanted = Wanted.of(code, finishing.values() if x is self.products[-1] else ())
                 done = code.constant(0, BOOL)
                 if x.may_be_sparse:
@@ -248,20 +246,10 @@ class ProductSweep:
     def _next_source(self, point: Point, x: Product, column: Value) -> Value:
         """Where the block that is packed next starts, if it is one stretch of memory."""
         if pitch := x.tile.format.pitch:
-            return self.code.offset(self._source(point, x, 0), RUN * pitch, x.tile.dtype)
+            return self.code.offset(right_source(x, point, 0), RUN * pitch, x.tile.dtype)
         if not x.is_right_by_columns:
             return self.code.constant(0, POINTER)
-        return self._source(point, x, column)
-
-    def _source(self, point: Point, x: Product, column: Number) -> Value:
-        """Where a column of a variable right side starts."""
-        [right], point = (
-            loads_in(x.body.right),
-            point.at(self.column, self.code.constant(0) + column),
-        )
-        start = point.bind(dict.fromkeys(x.over, 0), x.binding)
-        offset = start.index(self.storage.offset(right.tensor, right.index))
-        return self.code.offset(self.sweep.base(right.tensor), offset, right.dtype)
+        return right_source(x, point, column)
 
     def _left_side(self, point: Point, x: Product, rows: tuple[Value, Value]) -> list[Part]:
         if x.tile.is_scaled:
@@ -283,8 +271,8 @@ class ProductSweep:
         pack_left(x, point, scratch, rows)
         return [(Block(scratch, self.sweep.size(x.left_pitch)), rows[1] - rows[0])]
 
-    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value], Value], Right]:
-        """A function that gives the panels for a block of columns, and prefetches as it packs."""
+    def _right_side(self, x: Product) -> Callable[[Point, tuple[Value, Value]], Right]:
+        """A function that gives the panels for a block of columns."""
         sweep, code, constant = self.sweep, self.code, x.packed_constant
         self.packs_right |= constant is None
         block_bytes = (x.depth + 1) * x.tile.block_columns * x.tile.dtype.itemsize
@@ -295,11 +283,11 @@ class ProductSweep:
         scales, zeros = (sweep.operand(part) if part else null for part in x.packed_parameters)
         right = Right(scratch, scales, zeros, sweep.size(x.depth), code.constant(0))
 
-        def panels(point: Point, columns: tuple[Value, Value], ahead: Value) -> Right:
+        def panels(point: Point, columns: tuple[Value, Value]) -> Right:
             if x.tile.format.pitch:
-                return right._replace(lines=self._source(point, x, columns[0]))
+                return right._replace(lines=right_source(x, point, columns[0]))
             if constant is None:
-                pack_right(x, point, scratch, columns, ahead)
+                pack_right(x, point, scratch, columns)
                 return right
             batch = point.bind(x.binding).index(constant[1])
             lines = code.offset(sweep.operand(constant[0]), batch)
