@@ -134,3 +134,13 @@ def test_a_triangle_of_zeros_still_multiplies_a_nan():
     a, b = rng.random((133, 201), np.float32), rng.random((201, 16), np.float32)
     b[200, 3] = np.nan
     np.testing.assert_allclose(tw.jit(lower)(a, b), lower(a, b), rtol=1e-5)
+
+
+def test_hidden_columns_of_a_deep_product_keep_all_their_terms():
+    def attend(q, k, v):
+        scores = q / np.sqrt((q * q).sum(1, keepdims=True)) @ k
+        powers = np.exp(np.where(np.arange(128) <= np.arange(131)[:, None], scores, -np.inf))
+        return powers / powers.sum(1, keepdims=True) @ v
+
+    arrays = [rng.standard_normal(x, np.float32) for x in ((131, 801), (801, 128), (128, 19))]
+    np.testing.assert_allclose(tw.jit(attend)(*arrays), attend(*arrays), atol=1e-5)

@@ -51,6 +51,8 @@ def _is_long_and_narrow(stage: Stage, kernel: Kernel, layouts: Layouts, target: 
             column, dtype = stage.axes[stage.body.column], stage.tensor.dtype
         case _:
             return False
+    if (stop := kernel.stops.get(stage)) and stop.axis is not term:  # It is the columns that stop.
+        return False
     # Where rows are as many as terms, there are always enough of them.
     if provably_at_most(term.extent, 2 * RUN) or term.extent in kernel.dims:
         return False
