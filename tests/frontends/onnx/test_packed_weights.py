@@ -51,6 +51,15 @@ def test_a_product_with_zero_points_a_bias_and_a_short_last_block(level, bits):
     assert error <= 1.15 * np.linalg.norm(peer - exact) + 1e-6 * np.linalg.norm(exact)
 
 
+def test_float_zero_points_keep_the_activations_in_float32():
+    draw = Draws()
+    weights = draw.whole(np.uint8, 15, 9, 16), draw.scales(15, 9), 8 + draw.normal(15, 9)
+    operands, sizes = [draw.normal(3, 288), *map(Fixed, weights)], {"K": 288, "N": 15}
+    proto, feeds = one_node(NBITS, operands, accuracy_level=4, block_size=32, **sizes)
+    [exact] = run_peer(*one_node(NBITS, operands, block_size=32, **sizes))
+    assert np.linalg.norm(tw.compile(proto)(**feeds) - exact) < 1e-5 * np.linalg.norm(exact)
+
+
 def test_bytes_keep_zeros_and_nan_and_lose_nothing_to_another_blocks_size():
     draw = Draws()
     weights = {"w": draw.whole(np.uint8, 67, 2, 16), "s": draw.scales(67, 2)}

@@ -167,7 +167,7 @@ def matmul_narrow(node: OnnxNode) -> Tensor:
     if node.has_input(4):  # Each term names the block whose scale and zero point it has.
         groups, block = views.narrow(node.input(4), 0, 0, depth), 1
         scales, zeros = (indexing.take(part, groups, 1) for part in (scales, zeros))
-    elif node.attr("accuracy_level", 0) == 4:
+    elif node.attr("accuracy_level", 0) == 4 and not zeros.dtype.is_float:  # As in ONNX Runtime.
         x, length = round_to_byte_blocks(x, block), blocks * block
     weight = dequantize_blocks(codes, scales, zeros, bits=bits, length=length, axis=1, block=block)
     return nn.linear(x, views.matrix_transpose(weight), node.optional(5))
