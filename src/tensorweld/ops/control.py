@@ -23,9 +23,9 @@ from tensorweld.ir.node import (
     placeholder,
     primitive,
 )
-from tensorweld.ir.size import Size
+from tensorweld.ir.size import Size, symbol
 from tensorweld.ir.verifier import defined_symbols
-from tensorweld.ops import indexing, views
+from tensorweld.ops import host, indexing, views
 
 Shapes: TypeAlias = tuple[tuple[Size | str, ...], ...]
 
@@ -188,3 +188,30 @@ def scan(
         shapes=tuple(shapes),
     )
     return list(results[:carried]), list(results[carried:])
+
+
+def counted_loop(
+    name: str,
+    trips: Size,
+    step: Callable[[Size, list[Tensor]], Sequence[Tensor]],
+    initial: Sequence[Tensor],
+) -> list[Tensor]:
+    """The state after `state = step(i, state)` for each `i` below `trips`, a size called `name`."""
+    number, state = Tensor(TensorType(DType.INT64, ())), [Tensor(x.type) for x in initial]
+    sources: list[Tensor] = []
+
+    def build() -> list[Tensor]:
+        sources.append(host.measure(number, names=(name,)))
+        return [constant(True), *step(symbol(name), state)]
+
+    body = draft([number, *state], build, sources)
+    results = loop.apply(
+        as_tensor(trips, DType.INT64),
+        constant(True),
+        *initial,
+        *body.captured,
+        body=body.close(body.captured),
+        carried=len(state),
+        shapes=tuple(x.shape for x in state),
+    )
+    return list(results)
