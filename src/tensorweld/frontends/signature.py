@@ -34,13 +34,18 @@ class Spec:
     name: str
     dtype: np.dtype[Any] | None
     shape: tuple[int | str, ...] | None
+    type: str = ""
+    """ONNX's name for what is not a tensor of numbers, such as "seq(tensor(float))"."""
+    keys: tuple[int | str, ...] = ()
+    """Those of each dict, in an output that is a list of dicts."""
 
     @staticmethod
     def of(name: str, x: Tensor) -> Spec:
         return Spec(name, x.dtype.numpy, tuple(map(_size_name, x.shape)))
 
     def __str__(self) -> str:
-        return f"{self.name!r} {self.dtype}{'' if self.shape is None else _spelled(self.shape)}"
+        shape = "" if self.shape is None else _spelled(self.shape)
+        return f"{self.name!r} {printable(self.type) or self.dtype}{shape}"
 
     def convert(self, value: Any) -> Array:
         """The value as an array of this dtype. Only Python's own numbers change their type."""

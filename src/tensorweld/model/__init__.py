@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorweld.errors import InputError, ModelError
+from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.formats.container import is_container
 from tensorweld.formats.fingerprints import SourceFiles, read_steadily
 from tensorweld.frontends.signature import Spec, checked_hints, typical_sizes
-from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
 from tensorweld.limits import within_memory
 from tensorweld.model import hub, saved
 from tensorweld.model.context_length import context_length
+from tensorweld.model.crossing import BorderDispatcher
 from tensorweld.model.dispatch import Dispatcher, Feeds
 from tensorweld.model.plan_cache import PlanSlot
 from tensorweld.model.state import State
@@ -26,10 +26,12 @@ from tensorweld.options import Options
 from tensorweld.passes.runner import Pass
 from tensorweld.pipeline import compile_graph
 from tensorweld.plan.backend import Progress
+from tensorweld.plan.executable import Executable
 
 if TYPE_CHECKING:
     from tensorweld.report import FusionReport, Verification
 
+T = TypeVar("T")
 Hints = Mapping[str, Sequence[int]]
 
 
@@ -44,7 +46,10 @@ class Model:
     def __init__(self, parts: saved.Parts) -> None:
         self._parts = parts
         self.inputs, self.outputs = parts.inputs, parts.outputs
-        self._dispatcher = Dispatcher(parts)
+        is_plain = not any(x.type for x in (*parts.inputs, *parts.outputs))
+        self._dispatcher = Dispatcher(parts) if is_plain else BorderDispatcher(parts)
+        self._input_names = tuple(x.name for x in self.inputs)
+        self._output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
         self.context_length = parts.context_length
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,15 +59,13 @@ class Model:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
         return f"<Model {inputs} -> {outputs}>"
 
-    def run(self, feeds: Feeds) -> dict[str, Array]:
+    def run(self, feeds: Feeds) -> dict[str, Any]:
         """The outputs by name, in the graph's order, for the inputs by name."""
-        return dict(
-            zip(self._dispatcher.output_names, self._dispatcher.results(feeds), strict=True)
-        )
+        return dict(zip(self._output_names, self._dispatcher.results(feeds), strict=True))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """The output, or a tuple of them, for inputs by position or by name."""
-        feeds = dict(zip(self._dispatcher.input_names, arrays, strict=False))
+        feeds = dict(zip(self._input_names, arrays, strict=False))
         if len(feeds) < len(arrays):
             raise InputError(f"The model takes {len(feeds)} inputs, but got {len(arrays)}.")
         if named and (twice := feeds.keys() & named):
@@ -76,20 +79,21 @@ class Model:
         A model that is compiled for each call's parameters reports on its latest plan.
         """
         if feeds is not None:
-            return self._dispatcher.apply(
-                lambda executable, arrays: executable.report(arrays), feeds
-            )
+            return self._apply(Executable.report, feeds)
         if executable := self._dispatcher.general or self._dispatcher.latest:
             return executable.report()
         return self._dispatcher.onnx_program().plan_without_call().report()
 
     def verify(self, feeds: Feeds) -> Verification:
         """Compare each kernel with the reference interpreter, and name the first that differs."""
-        return self._dispatcher.apply(lambda executable, arrays: executable.verify(arrays), feeds)
+        return self._apply(Executable.verify, feeds)
 
     def profile(self, feeds: Feeds) -> FusionReport:
         """The report, with each kernel's time, GFLOP/s and GB/s on these inputs."""
-        return self._dispatcher.apply(lambda executable, arrays: executable.profile(arrays), feeds)
+        return self._apply(Executable.profile, feeds)
+
+    def _apply(self, action: Callable[[Executable, list[Any]], T], feeds: Feeds) -> T:
+        return self._dispatcher.apply(action, self._dispatcher.tensors(feeds))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, the weights and the native code to one file, for `tw.load`."""
@@ -107,6 +111,8 @@ class Model:
         By default it pairs a decoder's caches, and `capacity` reserves room for their length. The
         outputs in `last` give only the last position of their second axis.
         """
+        if isinstance(self._dispatcher, BorderDispatcher):
+            raise UnsupportedError("A state needs inputs and outputs that are tensors of numbers.")
         return State(self._dispatcher, pairs, capacity, last)
 
 
@@ -194,15 +200,18 @@ def compile_onnx(
         model, files = read_steadily(partial(load_model, source, fetch), name)
         program = OnnxProgram(model, options, shapes, lenient)
         graph = program.general_graph()
+        outputs = program.output_specs(graph)
+        specs = (*program.inputs, *outputs)
         parts = saved.Parts(
             program.inputs,
-            program.output_specs(graph),
+            outputs,
             options,
             compile_graph(graph, options, progress, cached=not slot) if graph else None,
             lambda: program,
             checked_hints(shapes, program.inputs),
             lenient,
             context_length(program.model.graph, source, fetch),
+            tuple(model.strings) if any("string" in x.type for x in specs) else (),
         )
         return parts, files
 

@@ -39,6 +39,13 @@ class Dispatcher:
         assert self._program
         return self._program()
 
+    def overridable(self) -> tuple[Spec, ...]:
+        return self._program().overridable if self._program else ()
+
+    def tensors(self, feeds: Feeds) -> Feeds:
+        """A call's inputs as `apply` takes them."""
+        return feeds
+
     def results(self, feeds: Feeds) -> list[Array]:
         if self.general and type(feeds) is dict and len(feeds) == len(self.inputs):
             results = self.general.latest(*map(feeds.get, self.input_names))
@@ -81,19 +88,20 @@ class Dispatcher:
         return traced.__tensorweld_inline__(self.general.source, operands)
 
     def _checked(self, feeds: Feeds) -> dict[str, Array]:
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"The inputs must be a dict by name, not {type(feeds).__name__}.")
-        accepted = self.inputs
-        if feeds.keys() != set(self.input_names):
-            accepted += self._program().overridable if self._program else ()
-            require_names(list(feeds), accepted, self.inputs)
+        require_dict(feeds)
         checked = {}
-        for spec in accepted:
+        for spec in self._accepted(feeds):
             if spec.name in feeds:
                 value = self._on_device(feeds[spec.name], spec)
                 checked[spec.name] = spec.convert(feeds[spec.name]) if value is None else value
                 spec.require_shape(tuple(checked[spec.name].shape))
         return checked
+
+    def _accepted(self, feeds: Feeds) -> tuple[Spec, ...]:
+        if feeds.keys() == set(self.input_names):
+            return self.inputs
+        require_names(list(feeds), accepted := self.inputs + self.overridable(), self.inputs)
+        return accepted
 
     def _on_device(self, value: Any, spec: Spec) -> Any:
         """The value as an array that stays where it is, or None."""
@@ -122,6 +130,11 @@ class Dispatcher:
             return on(plan)
         except SizeMismatch:  # From a subgraph, whose checks are made only when it runs.
             return on(program.plan_for(known, concrete=True))
+
+
+def require_dict(feeds: object) -> None:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"The inputs must be a dict by name, not {type(feeds).__name__}.")
 
 
 def _run(executable: Executable, arrays: list[Array]) -> list[Array]:

@@ -14,6 +14,7 @@ from tensorweld.formats.container import Reader, Writer
 from tensorweld.formats.files import writing
 from tensorweld.formats.graph_format import Decoder, Encoder, reading, typed
 from tensorweld.formats.plan_format import read_plan, write_plan
+from tensorweld.frontends.border import form_of, input_tensors, output_tensors
 from tensorweld.frontends.signature import Shapes, Spec
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
@@ -42,6 +43,8 @@ class Parts:
     hints: Shapes = field(default_factory=dict)
     lenient: bool = False
     context_length: int | None = None
+    strings: tuple[str, ...] = ()
+    """Those that codes stand for, if an input or an output holds any."""
     origin: object = None
     """For a model in the cache, what tells it from all others."""
 
@@ -70,6 +73,7 @@ def write(parts: Parts, writer: Writer) -> None:
         "shapes": parts.hints,
         "lenient": parts.lenient,
         "context_length": parts.context_length,
+        "strings": parts.strings,
     }
     writer.add_document("model", description)
     # The user's passes are Python code, so the file gets their result, and no way around them.
@@ -91,11 +95,26 @@ def write(parts: Parts, writer: Writer) -> None:
 
 
 def _describe(spec: Spec) -> list[Any]:
-    return [spec.name, None if spec.dtype is None else spec.dtype.name, spec.shape]
+    fields = [spec.name, None if spec.dtype is None else spec.dtype.name, spec.shape]
+    return [*fields, spec.type, spec.keys] if spec.type else fields
 
 
-def _spec(name: str, dtype: str | None, shape: Sequence[int | str] | None) -> Spec:
-    sizes = None if shape is None else tuple(s if type(s) is str else typed(s, int) for s in shape)
+def _labels(items: Sequence[Any]) -> tuple[int | str, ...]:
+    return tuple(item if type(item) is str else typed(item, int) for item in items)
+
+
+def _spec(
+    name: str,
+    dtype: str | None,
+    shape: Sequence[int | str] | None,
+    kind: str = "",
+    keys: Sequence[int | str] = (),
+) -> Spec:
+    sizes = None if shape is None else _labels(shape)
+    if kind:
+        if not (form := form_of(typed(kind, str))):
+            raise ModelError(f"{kind!r} is not a type of input or output")
+        return Spec(typed(name, str), form.dtype, sizes, kind, _labels(keys))
     return Spec(typed(name, str), None if dtype is None else DType(dtype).numpy, sizes)
 
 
@@ -121,6 +140,7 @@ class SavedFile:
             self._lenient = bool(model["lenient"])
             context = model.get("context_length")
             self._context_length = None if context is None else typed(context, int)
+            self._strings = tuple(typed(string, str) for string in model.get("strings", ()))
             if not self.reader.has("graph") and not self.reader.has("onnx"):
                 raise ModelError("it has no graph")
 
@@ -150,14 +170,18 @@ class SavedFile:
         program = cache(self._program) if self.reader.has("onnx") else None
         specs = self._inputs, self._outputs
         hints, lenient, context = self._hints, self._lenient, self._context_length
-        return Parts(*specs, self.options, executable, program, hints, lenient, context)
+        return Parts(
+            *specs, self.options, executable, program, hints, lenient, context, self._strings
+        )
 
     def _graph(self) -> Graph:
         with reading(self.reader.name):
             graph = Decoder(self.reader).graph(self.reader.document("graph"))
-            if [x.dtype.numpy for x in graph.inputs] != [spec.dtype for spec in self._inputs]:
+            inputs = [x for spec in self._inputs for x in input_tensors(spec)]
+            outputs = [x for spec in self._outputs for x in output_tensors(spec)]
+            if [x.dtype.numpy for x in graph.inputs] != [x.dtype for x in inputs]:
                 raise ModelError("its graph does not take its inputs")
-            if graph.output_names != tuple(dict.fromkeys(spec.name for spec in self._outputs)):
+            if graph.output_names != tuple(dict.fromkeys(x.name for x in outputs)):
                 raise ModelError("its graph does not give its outputs")
             return graph
 

@@ -138,4 +138,4 @@ class InferenceSession:
 def _node_arg(spec: Spec) -> NodeArg:
     dtype = "undefined" if spec.dtype is None else spec.dtype.name
     shape = [None if s == f"{spec.name}_dim{n}" else s for n, s in enumerate(spec.shape or ())]
-    return NodeArg(spec.name, f"tensor({_TYPE_NAMES.get(dtype, dtype)})", shape)
+    return NodeArg(spec.name, spec.type or f"tensor({_TYPE_NAMES.get(dtype, dtype)})", shape)

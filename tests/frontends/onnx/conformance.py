@@ -22,11 +22,20 @@ def _nodes(graph):
             yield from _nodes(attribute.g)
 
 
+def _is_ours(kind):
+    if (inner := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        return _is_ours(getattr(kind, inner).elem_type)
+    code = kind.tensor_type.elem_type
+    return own_dtype(code) or code == onnx.TensorProto.STRING
+
+
 def _is_in_scope(case):
-    """Of the default domain, on dense tensors of our dtypes, and not random."""
+    """Of ONNX's own two domains, on our dtypes, and not random."""
     graph = case.model.graph
-    dense = all(own_dtype(x.type.tensor_type.elem_type) for x in [*graph.input, *graph.output])
-    plain = all(node.domain == "" and node.op_type not in RANDOM for node in _nodes(graph))
+    dense = all(_is_ours(x.type) for x in [*graph.input, *graph.output])
+    plain = all(
+        node.domain in ("", "ai.onnx.ml") and node.op_type not in RANDOM for node in _nodes(graph)
+    )
     drops_at_random = "training_dropout" in case.name and "zero_ratio" not in case.name
     return dense and plain and not drops_at_random
 
@@ -40,14 +49,21 @@ def cases():
 
 
 def _array(value):
+    if value is None or isinstance(value, list):
+        return value and list(map(_array, value))
     return (
         numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
     )
 
 
 def _assert_matches(found, wanted, case):
+    if wanted is None or isinstance(wanted, list):
+        assert type(found) is type(wanted)
+        for pair in zip(found or (), wanted or (), strict=True):
+            _assert_matches(*pair, case)
+        return
     assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
-    if wanted.dtype.kind in "biu":
+    if wanted.dtype.kind in "biuO":
         np.testing.assert_array_equal(found, wanted)
     else:  # ONNX's own runner allows bfloat16 two steps of its precision.
         rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol

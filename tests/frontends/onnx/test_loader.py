@@ -172,7 +172,7 @@ def test_nodes_may_come_in_any_order_and_weights_may_be_sparse():
 
 def test_everything_unsupported_is_listed_at_once():
     proto = parse(
-        """(float[3] x, string[1] s) => (y) {
+        """(float[3] x, complex64[1] s) => (y) {
             a = Frobnicate(x)  b = acme.Warp(a)  c = Neg(b)
             y = If(c) <then_branch = t () => (u) { u = Twiddle(c) },
                        else_branch = e () => (v) { v = Neg(c) } > }""",
@@ -180,7 +180,7 @@ def test_everything_unsupported_is_listed_at_once():
     )
     with pytest.raises(tw.UnsupportedError) as caught:
         tw.compile(proto)
-    for missing in ("Frobnicate", "Warp of the domain 'acme'", "Twiddle", "type string"):
+    for missing in ("Frobnicate", "Warp of the domain 'acme'", "Twiddle", "type tensor(complex64)"):
         assert missing in str(caught.value)
 
 

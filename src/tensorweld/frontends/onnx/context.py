@@ -10,7 +10,13 @@ import numpy as np
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.demands import Demands
-from tensorweld.frontends.onnx.source import Attribute, Nibbles, SourceGraph, SourceNode
+from tensorweld.frontends.onnx.source import (
+    Attribute,
+    Nibbles,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+)
 from tensorweld.frontends.onnx.weights import dtype_of
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, constant
@@ -33,7 +39,31 @@ class Unrounded:
     rounded: Tensor
 
 
-Value: TypeAlias = "Tensor | Unrounded | TensorList | Array | Nibbles | None"
+@dataclass(frozen=True)
+class Strings:
+    """A tensor of strings, as their codes in `SourceModel.strings`. Others have higher codes."""
+
+    codes: Tensor
+
+
+@dataclass(frozen=True)
+class Entries:
+    """An ONNX map, as two vectors."""
+
+    keys: Tensor | Strings
+    values: Tensor | Strings
+
+
+@dataclass(frozen=True)
+class Zipped:
+    """The rows that ZipMap makes maps of. Only the border does that."""
+
+    scores: Tensor
+
+
+Value: TypeAlias = (
+    "Tensor | Unrounded | TensorList | Strings | Entries | Zipped | Array | Nibbles | None"
+)
 """An array is a constant of a type that is not among our dtypes, such as int4."""
 
 _REQUIRED: Any = object()
@@ -47,6 +77,13 @@ def as_value(array: Array | Nibbles, name: str = "") -> Value:
     return constant(array, dtype, name) if dtype else array
 
 
+def as_strings(value: Value, model: SourceModel) -> Strings | None:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        codes = np.array([model.strings[item] for item in value.flat], np.int64)
+        return Strings(constant(codes.reshape(value.shape)))
+    return value if isinstance(value, Strings) else None
+
+
 def as_declared(value: Value) -> Value:
     return value.rounded if isinstance(value, Unrounded) else value
 
@@ -54,13 +91,15 @@ def as_declared(value: Value) -> Value:
 def tensors(values: Sequence[Value]) -> list[Tensor]:
     found = [x for x in map(as_declared, values) if isinstance(x, Tensor)]
     if len(found) < len(values):
-        raise UnsupportedError("a sequence or an optional where data decides what runs")
+        raise UnsupportedError("a sequence, an optional or strings where data decides what runs")
     return found
 
 
 class Surroundings(Protocol):
     """What a converter may ask of the importer."""
 
+    @property
+    def model(self) -> SourceModel: ...
     @property
     def demands(self) -> Demands: ...
     def apply(self, graph: SourceGraph, operands: Sequence[Value]) -> list[Value]: ...
@@ -135,9 +174,16 @@ class OnnxNode:
         value = as_declared(self.operands[position])
         if (raw := self.foreign(position)) is not None:
             raise UnsupportedError(f"the element type {raw.dtype}")
+        if isinstance(value, Strings):
+            raise UnsupportedError("the element type string")
         if not isinstance(value, Tensor):
-            raise ModelError(f"its input {position} is a sequence, not a tensor")
+            raise ModelError(f"its input {position} is a sequence or a map, not a tensor")
         return value
+
+    def strings(self, position: int) -> Strings | None:
+        """The input, if it holds strings."""
+        given = self.has_input(position)
+        return as_strings(self.operands[position], self.scope.model) if given else None
 
     def foreign(self, position: int) -> Array | None:
         """The input, if it is a constant of a type that is not among our dtypes."""

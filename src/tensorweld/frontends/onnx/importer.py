@@ -4,8 +4,11 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from tensorweld.errors import MALFORMED, InputError, ModelError, UnsupportedError
-from tensorweld.frontends.onnx import schemas
+from tensorweld.frontends.border import given_tensors
+from tensorweld.frontends.onnx import containers, schemas, strings
 from tensorweld.frontends.onnx.context import OnnxNode, Unrounded, Value, as_declared, as_value
 from tensorweld.frontends.onnx.demands import Assumptions, Demands
 from tensorweld.frontends.onnx.operators import converters
@@ -19,7 +22,7 @@ from tensorweld.frontends.onnx.source import (
 from tensorweld.ir.checks import collecting_checks
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import Tensor, placeholder
+from tensorweld.ir.node import Tensor, constant, placeholder
 from tensorweld.ir.provenance import stamping
 from tensorweld.limits import MOST_NESTING, MOST_NODES
 from tensorweld.ops.maps import cast
@@ -143,7 +146,7 @@ class Scope:
         schemas.check_signature(node)
         halves = schemas.half_results(node)
         with stamping(mark=_half_mark(node, halves)):
-            found = converters().get((source.domain, source.op_type), OnnxNode.expand)(node)
+            found = strings.apply(converters().get(source[:2], OnnxNode.expand), node)
         results: list[Value] = list(found) if isinstance(found, list | tuple) else [found]  # type: ignore[list-item]
         if any(source.outputs[len(results) :]):
             raise ModelError(f"it gives {len(results)} outputs, not {node.output_count}")
@@ -175,7 +178,8 @@ def require_supported(model: SourceModel) -> None:
     """Refuse, all at once, the operators and the types of input and output that are missing."""
     missing: dict[str, str] = {}
     for x in (*model.graph.inputs, *model.graph.outputs):
-        if x.foreign_type and x.name not in model.graph.initializers:
+        is_fed = x.foreign_type and x.name not in model.graph.initializers
+        if is_fed and not containers.can_cross(x, model.graph, x in model.graph.inputs):
             missing.setdefault(f"an input or output of type {x.foreign_type}", x.name)
     pending, called = [(model.graph, model.opsets)], set()
     while pending:
@@ -233,28 +237,26 @@ def _refuse(missing: Mapping[str, str]) -> None:
 
 def import_graph(model: SourceModel, assumptions: Assumptions) -> Graph:
     """The model as a graph of the inputs in `assumptions.shapes`. May raise `NeedsMore`."""
+    specs = [containers.declared_spec(x, model.graph) for x in model.graph.inputs]
     inputs = {
-        x.name: placeholder(x.name, x.dtype, assumptions.shapes[x.name])
-        for x in model.graph.inputs
-        if x.dtype and x.name in assumptions.shapes
+        x.name: placeholder(x.name, np.dtype(x.dtype), assumptions.shapes[x.name])
+        for x in given_tensors(specs, assumptions.shapes)
     }
-    fixed = {name: as_value(array, name) for name, array in assumptions.values.items()}
+    fixed = {name: constant(array, name=name) for name, array in assumptions.values.items()}
+    operands = {
+        x.name: containers.input_value(x, inputs | fixed)
+        for x in model.graph.inputs
+        if x.name in inputs or x.name not in model.graph.initializers
+    }
     scope = Scope(model, Demands(inputs.values(), assumptions), model.opsets)
     try:
         with collecting_checks() as required:
-            results = scope.run(model.graph, {**inputs, **fixed})
+            results = scope.run(model.graph, operands)
     except _Blocked:
         _refuse(scope.tally.missing)
         raise
-    outputs = {}
+    outputs: dict[str, Tensor] = {}
     for declared, result in zip(model.graph.outputs, results, strict=True):
-        if not isinstance(result, Tensor):
-            raise UnsupportedError(f"The output {declared.name!r} is not a tensor of our dtypes.")
-        if declared.dtype not in (None, result.dtype):
-            raise ModelError(
-                f"The output {declared.name!r} is declared as {declared.dtype}, "
-                f"but the graph makes it {result.dtype}."
-            )
-        outputs[declared.name] = result
+        outputs |= containers.output_values(declared, result, model)
     checks = [*required, *scope.demands.checks, *scope.demands.hopes]
     return Graph(inputs.values(), outputs, checks=checks, size_sources=scope.demands.size_sources)

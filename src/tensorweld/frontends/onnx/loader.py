@@ -146,18 +146,35 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 def _declared(proto: ValueInfoProto) -> Declared:
     name, kind = _text(proto.name), proto.type.WhichOneof("value")
-    if kind != "tensor_type":
-        return Declared(name, None, None, kind.removesuffix("_type") if kind else "")
-    tensor = proto.type.tensor_type
-    dtype = own_dtype(tensor.elem_type)
+    tensor = (
+        proto.type.optional_type.elem_type if kind == "optional_type" else proto.type
+    ).tensor_type
+    dtype = own_dtype(tensor.elem_type) if kind == "tensor_type" else None
     shape = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
         else (_text(dim.dim_param) if dim.dim_param not in ("", "?", "None", "-1") else None)
         for dim in tensor.shape.dim
     )
-    foreign = "" if dtype or not tensor.elem_type else type_name(tensor.elem_type)
+    is_open = not kind or (kind == "tensor_type" and not tensor.elem_type)
+    foreign = "" if dtype or is_open else _spelled(proto.type)
     return Declared(name, dtype, shape if tensor.HasField("shape") else None, foreign)
+
+
+def _spelled(proto: onnx.TypeProto) -> str:
+    """As ONNX Runtime spells a type."""
+    match kind := proto.WhichOneof("value"):
+        case "tensor_type" if proto.tensor_type.elem_type:
+            return f"tensor({type_name(proto.tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({_spelled(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_spelled(proto.optional_type.elem_type)})"
+        case "map_type":
+            return (
+                f"map({type_name(proto.map_type.key_type)},{_spelled(proto.map_type.value_type)})"
+            )
+    return kind.removesuffix("_type") if kind else "undefined"
 
 
 def _node(proto: NodeProto, weights: WeightReader) -> SourceNode:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tensorweld.errors import ModelError
 from tensorweld.formats.graph_format import Decoder, Encoder, typed
 from tensorweld.frontends.onnx.loader import link_graph
@@ -19,6 +21,8 @@ from tensorweld.frontends.onnx.source import (
 )
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ops.packed import BYTES
+
+_MOST_SPELLED_OUT = 256
 
 
 class SourceEncoder(Encoder):
@@ -38,6 +42,11 @@ class SourceEncoder(Encoder):
             return {"onnx_graph": self._graph(value)}
         if isinstance(value, Nibbles):
             return {"nibbles": super().value(value.codes)}
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return {"strings": [value.shape, value.ravel().tolist()]}
+        is_long = type(value) is tuple and len(value) > _MOST_SPELLED_OUT
+        if is_long and set(map(type, value)) in ({int}, {float}):
+            return {"numbers": super().value(np.array(value))}
         return super().value(value)
 
     def _named(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,9 +75,19 @@ class SourceDecoder(Decoder):
         return SourceModel(graph, _opsets(data["opsets"]), functions, metadata)
 
     def tagged(self, tag: str, content: Any) -> Any:
-        return self._graph(content) if tag == "onnx_graph" else super().tagged(tag, content)
+        match tag:
+            case "onnx_graph":
+                return self._graph(content)
+            case "numbers":
+                return tuple(self.array(content).tolist())
+            case "strings":
+                shape, items = content
+                return np.array([typed(item, str) for item in items], object).reshape(shape)
+        return super().tagged(tag, content)
 
     def _initializer(self, data: dict[str, Any]) -> Array | Nibbles:
+        if "strings" in data:
+            return np.asarray(self.value(data))
         if "nibbles" not in data:
             return self.array(data)
         codes = self.array(data["nibbles"])

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensorweld.errors import InputError, ModelError, UnsupportedError
+from tensorweld.frontends.border import form_of, given_tensors, input_tensors
+from tensorweld.frontends.onnx.containers import declared_spec
 from tensorweld.frontends.onnx.demands import Assumptions, NeedsMore
 from tensorweld.frontends.onnx.importer import require_supported
 from tensorweld.frontends.onnx.sizing import import_related, substitute_in
@@ -73,8 +75,12 @@ class OnnxProgram:
         self.model = model
         self._options, self._lenient = options, lenient
         declared = [
-            _input_spec(x) for x in model.graph.inputs if x.dtype or not self._has_default(x)
+            declared_spec(x, model.graph)
+            for x in model.graph.inputs
+            if x.dtype or not self._has_default(x)
         ]
+        if untyped := [x.name for x in declared if x.dtype is None]:
+            raise ModelError(f"The input {untyped[0]!r} has no element type.")
         self.inputs = tuple(x for x in declared if not self._has_default(x))
         self.overridable = tuple(x for x in declared if self._has_default(x))
         self._hints = checked_hints(hints, self.inputs)
@@ -86,15 +92,17 @@ class OnnxProgram:
 
     def general_graph(self, measure_inputs: bool = False) -> Graph | None:
         """The graph for the declared shapes, unless it takes a call to know enough."""
-        if any(x.shape is None for x in self.inputs):
+        inputs = [x for spec in self.inputs for x in input_tensors(spec)]
+        forms = filter(None, (form_of(x.type) for x in self.inputs))
+        if any(x.shape is None for x in inputs) or any(form.varies for form in forms):
             return None
-        shapes = {x.name: _symbolic(x.shape or ()) for x in self.inputs}
+        shapes = {x.name: _symbolic(x.shape or ()) for x in inputs}
         typical = typical_sizes(shapes, self._hints)
         example = {
             x.name: tuple(
                 s if isinstance(s, int) else typical.get(s, _GUESSED_SIZE) for s in x.shape or ()
             )
-            for x in self.inputs
+            for x in inputs
         }
         try:
             return self._import(Assumptions(shapes, example, measure_inputs=measure_inputs))
@@ -104,7 +112,13 @@ class OnnxProgram:
     def output_specs(self, graph: Graph | None) -> tuple[Spec, ...]:
         """The outputs as declared, filled in from what the import found."""
         found = dict(zip(graph.output_names, graph.outputs, strict=True)) if graph else {}
-        return tuple(_output_spec(x, found.get(x.name)) for x in self.model.graph.outputs)
+        source = self.model.graph
+        return tuple(
+            _output_spec(x, found[x.name])
+            if found and not x.foreign_type
+            else declared_spec(x, source)
+            for x in source.outputs
+        )
 
     def plan_without_call(self) -> Executable:
         """Something to report on, for a model that has no general plan and has not been run."""
@@ -151,7 +165,7 @@ class OnnxProgram:
         raise AssertionError("the last attempt gives a plan or an error")
 
     def _specs(self, actual: Shapes) -> list[Spec]:
-        return [x for x in (*self.inputs, *self.overridable) if x.name in actual]
+        return list(given_tensors((*self.inputs, *self.overridable), actual))
 
     def _relaxations(self, actual: Shapes) -> Iterator[Assumptions]:
         """Symbolic assumptions, each weaker than the one before."""
@@ -231,21 +245,7 @@ def _symbolic(shape: tuple[int | str, ...]) -> Shape:
     return tuple(symbol(size) if isinstance(size, str) else size for size in shape)
 
 
-def _named(x: Declared) -> tuple[int | str, ...] | None:
-    if x.shape is None:
-        return None
-    return tuple(f"{x.name}_dim{axis}" if s is None else s for axis, s in enumerate(x.shape))
-
-
-def _input_spec(x: Declared) -> Spec:
-    if x.dtype is None:
-        raise ModelError(f"The input {x.name!r} has no element type.")
-    return Spec(x.name, x.dtype.numpy, _named(x))
-
-
-def _output_spec(declared: Declared, found: Tensor | None) -> Spec:
-    if found is None:
-        return Spec(declared.name, declared.dtype and declared.dtype.numpy, _named(declared))
+def _output_spec(declared: Declared, found: Tensor) -> Spec:
     spec = Spec.of(declared.name, found)
     if declared.shape is None or len(declared.shape) != found.rank:
         return spec

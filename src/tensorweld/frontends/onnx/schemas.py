@@ -12,7 +12,7 @@ from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode, Value, as_declared
 from tensorweld.frontends.onnx.loader import load_attribute, load_function
 from tensorweld.frontends.onnx.microsoft import SIGNATURES
-from tensorweld.frontends.onnx.source import SourceFunction
+from tensorweld.frontends.onnx.source import ML, SourceFunction
 from tensorweld.frontends.onnx.weights import WeightReader, code_of
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
@@ -22,7 +22,7 @@ OLDEST_OPSET = 7
 
 @lru_cache(maxsize=4096)
 def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
-    known = not domain and onnx.defs.has(op_type, opset, domain)
+    known = domain in ("", ML) and onnx.defs.has(op_type, opset, domain)
     return onnx.defs.get_schema(op_type, opset, domain) if known else None
 
 

@@ -6,8 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tensorweld.concurrency import cached_property
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ops.packed import unpack_array
+
+ML = "ai.onnx.ml"
+UNUSED_STRING = "_Unused"
+"""What the encoders of that domain give by default."""
 
 
 class Declared(NamedTuple):
@@ -17,7 +24,7 @@ class Declared(NamedTuple):
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
     foreign_type: str = ""
-    """What it is instead, if not a tensor of one of our dtypes."""
+    """ONNX's name for its type, if that is not a tensor of one of our dtypes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,3 +117,24 @@ class SourceModel:
     functions: Mapping[tuple[str, str, str], SourceFunction]
     """By domain, name and overload."""
     metadata: Metadata
+
+    @cached_property
+    def strings(self) -> dict[str, int]:
+        """A code for each string that a tensor can get from the model."""
+        found = {UNUSED_STRING}.union(*map(_strings_in, self._graphs()))
+        return {string: code for code, string in enumerate(sorted(found))}
+
+    def _graphs(self) -> Iterator[SourceGraph]:
+        for graph in (self.graph, *(function.body for function in self.functions.values())):
+            yield graph
+            yield from (inner for node in graph.walk() for inner in node.subgraphs)
+
+
+def _strings_in(graph: SourceGraph) -> Iterator[str]:
+    constants = list(graph.initializers.values())
+    for node in graph.nodes:
+        for name, (_, value, _) in node.attributes.items():
+            constants.append(np.asarray(value, object) if "string" in name else value)
+    for array in constants:
+        if isinstance(array, np.ndarray) and array.dtype == object:
+            yield from (item for item in array.flat if isinstance(item, str))

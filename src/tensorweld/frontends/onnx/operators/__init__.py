@@ -11,6 +11,6 @@ from tensorweld.frontends.onnx.registry import CONVERTERS, Converter
 @cache
 def converters() -> Mapping[tuple[str, str], Converter]:
     """Every converter, by domain and operator."""
-    for module in pkgutil.iter_modules(__path__):
-        import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        import_module(module.name)
     return CONVERTERS
