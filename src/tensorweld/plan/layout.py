@@ -65,9 +65,9 @@ def lay_out(
     overwritten = {sources[x] for x in graph.outputs}.intersection(graph.inputs)
     outputs = [sources[x] for x in graph.outputs if sources[x] not in overwritten]
     runs: list[list[Step]] = []
-    for kind, group in itertools.groupby(fused.steps, type):
+    for is_native, group in itertools.groupby(fused.steps, lambda x: isinstance(x, FusedStep)):
         steps = list(group)
-        runs += [steps] if kind is FusedStep and not stepwise else [[step] for step in steps]
+        runs += [steps] if is_native and not stepwise else [[step] for step in steps]
 
     def reads(step: Step) -> list[Tensor]:
         variable = (x for x in step.inputs if x.value is None)

@@ -19,8 +19,9 @@ from tensorweld.ir.size import Size
 
 SWEEP_PARAMETERS = (POINTER,) * 4 + (INT64,) * 6
 
-# The head of the frame: a flag, the index that was out of range, and the size of its axis.
-FAULT, FAULT_INDEX, FAULT_EXTENT, FRAME_HEAD = range(4)
+# The head of the frame: a flag, the index that was out of range, the size of its axis, which of a
+# nest's lookups met it (counted from 1), and the address of the calling thread's watch.
+FAULT, FAULT_INDEX, FAULT_EXTENT, FAULT_SITE, WATCH, FRAME_HEAD = range(6)
 
 
 class NativeKernel(NamedTuple):

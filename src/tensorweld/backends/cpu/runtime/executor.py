@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tensorweld.backends.cpu.convention import FAULT, FRAME_HEAD
+from tensorweld.backends.cpu.convention import FAULT, FRAME_HEAD, WATCH
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.llvm import Library, host_target
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER, Value
@@ -76,14 +76,17 @@ def _walk(target: Target, run_tasks: Function) -> Function:
 
     watch = Words(code.allocate(INT64, tasks.WATCH_WORDS))
     watch.set(tasks.INTERRUPTED, 0)
-    watch.set(tasks.NEXT_LOOK, system.nanoseconds(code, coarse=True) + tasks.LOOK_INTERVAL_NS)
+    watch.set(tasks.HOLDING, 0)
+    watch.set(tasks.POOL, pool.start)
+    frame.set(WATCH, watch.start)
     is_main = code.call_for(INT64, "PyThread_get_thread_ident").equals(
         pool.number(pools.MAIN_THREAD)
     )
+    first_look = system.nanoseconds(code, coarse=True) + tasks.LOOK_INTERVAL_NS
+    watch.set(tasks.NEXT_LOOK, code.select(is_main, first_look, DType.INT64.highest))
     own_watch = code.select(is_main, watch.start, 0)
     watch.set(tasks.THREAD_STATE, code.call_for(POINTER, "PyEval_SaveThread"))
 
-    holding = code.variable(code.constant(0).differs(0))
     position = code.variable(code.parameters[2])
     with code.forever() as leave_if:
         number = position.get()
@@ -93,22 +96,16 @@ def _walk(target: Target, run_tasks: Function) -> Function:
         launches = grids.follow(kernel.number(tasks.GRID))
         with code.loop(0, launches.number(0)) as n:
             launch = launches.skip(1 + n * tasks.LAUNCH_WORDS)
-            count = launch.number(tasks.TASKS)
-            divisible = (launch.number(tasks.THREADS) > 1) & (count > 1)
-            with code.when(divisible & ~holding.get()):
-                holding.set(code.atomic_replace(pool.address(pools.HELD), 0, 1))
+            watch.set(tasks.KERNEL, kernel.start)
+            watch.set(tasks.LAUNCH, launch.start)
             job = kernel.start, launch.start, frame.start, own_watch
-            together = divisible & holding.get()
-            with code.when(together):
-                code.call(pool.pointer(pools.SHARE_FUNCTION), pool.start, *job)
-            with code.when(~together):
-                code.call(run_tasks, *job, 0, 0, count)
+            pools.run_launch(code, run_tasks, watch, job)
         stopped = frame.number(FAULT).differs(0)
         with code.when(stopped):
             frame.set(FAULT, number + 1)
         leave_if(stopped)
 
-    with code.when(holding.get()):
+    with code.when(watch.number(tasks.HOLDING).differs(0)):
         pool.publish(pools.HELD, 0)
     code.call("PyEval_RestoreThread", watch.pointer(tasks.THREAD_STATE))
     return code.finish("walk", -watch.number(tasks.INTERRUPTED), is_hot=False)

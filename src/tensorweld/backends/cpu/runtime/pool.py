@@ -11,9 +11,10 @@ from collections.abc import Callable
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER, Number, Value
 from tensorweld.backends.cpu.runtime import system
-from tensorweld.backends.cpu.runtime.tasks import TASKS, THREADS
+from tensorweld.backends.cpu.runtime.tasks import HOLDING, POOL, TASKS, THREADS
 from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target
+from tensorweld.ir.dtype import DType
 from tensorweld.limits import MOST_THREADS
 
 _LINE = 16
@@ -158,6 +159,22 @@ def share_out(target: Target, take_parts: Function) -> Function:
     code.call(take_parts, pool.start, watch.start, 0, crew)
     _wait(code, pool, _mailbox(pool, 0), lambda: pool.observe(_PARTS_LEFT).equals(0))
     return code.finish("share_out", is_hot=False)
+
+
+def run_launch(
+    code: Code, run_tasks: Function, watch: Words, job: tuple[Value, Value, Value, Value]
+) -> None:
+    """Run `(kernel, launch, frame, watch)` on the pool, or alone if another caller holds that."""
+    pool, launch = watch.follow(POOL), Words(job[1])
+    count = launch.number(TASKS)
+    divisible = (launch.number(THREADS) > 1) & (count > 1)
+    with code.when(divisible & watch.number(HOLDING).equals(0)):
+        watch.set(HOLDING, code.atomic_replace(pool.address(HELD), 0, 1).to(DType.INT64))
+    together = divisible & watch.number(HOLDING).differs(0)
+    with code.when(together):
+        code.call(pool.pointer(SHARE_FUNCTION), pool.start, *job)
+    with code.when(~together):
+        code.call(run_tasks, *job, 0, 0, count)
 
 
 def _muster(code: Code, pool: Words, wanted: Value) -> Value:

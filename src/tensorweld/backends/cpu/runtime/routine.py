@@ -229,6 +229,8 @@ def _launches(grid_at: Callable[..., Any], threads: int, *values: int) -> _Launc
 
 
 def _raise_fault(code: NativeStretch, sizes: Sizes, frame_head: bytes) -> NoReturn:
-    kernel, index, extent = struct.unpack("3q", frame_head)
+    kernel, index, extent, site = struct.unpack_from("4q", frame_head)
     lookups = code.lookups[code.kernels[kernel - 1].step]
+    if site:
+        lookups = ((extent, lookups[site - 1][1]),)
     raise bad_index(lookups, lambda size: evaluate(size, sizes), index, extent)

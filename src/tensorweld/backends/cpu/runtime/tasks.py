@@ -21,8 +21,9 @@ GRID, SCRATCH_SLOT, SWEEPS, KERNEL_WORDS = range(4)
 ROW_TILES, CHUNKS, TASKS, LAUNCH_WORDS = range(len(Launch._fields), len(Launch._fields) + 4)
 THREADS = Launch._fields.index("threads")
 
-# What Python's main thread keeps while it computes, in order to notice Ctrl-C.
-THREAD_STATE, NEXT_LOOK, INTERRUPTED, WATCH_WORDS = range(4)
+# The watch, which the calling thread keeps while it computes: what it needs to notice Ctrl-C, and
+# for a nest that makes launches of its own, the pool, whether it is held, and what is running.
+THREAD_STATE, NEXT_LOOK, INTERRUPTED, POOL, HOLDING, KERNEL, LAUNCH, WATCH_WORDS = range(8)
 LOOK_INTERVAL_NS = 100_000_000
 
 
@@ -66,11 +67,11 @@ def run_tasks(target: Target) -> Function:
             function, slots = sweeps.pointer(2 * sweep), sweeps.pointer(2 * sweep + 1)
             code.call(function, frame.start, slots, *buffers, *rows, *columns)
         with code.when(watch.start.differs(0)):
-            _look_for_signals(code, watch, frame)
+            look_for_signals(code, watch, frame)
     return code.finish("run_tasks", is_hot=False)
 
 
-def _look_for_signals(code: Code, watch: Words, frame: Words) -> None:
+def look_for_signals(code: Code, watch: Words, frame: Words) -> None:
     """Now and then, let Python's handlers run. If one raises, all threads skip what is left."""
     now = system.nanoseconds(code, coarse=True)
     with code.when(now > watch.number(NEXT_LOOK)):
