@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from tensorweld import __version__
+from tensorweld.cli.execute import SETTINGS, execute
 from tensorweld.cli.generate import generate
 from tensorweld.printable import printable
 
@@ -83,6 +84,7 @@ def run(
 
 
 app.command()(generate)
+app.command("exec", context_settings=SETTINGS)(execute)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.formats.container import is_container
 from tensorweld.formats.fingerprints import SourceFiles, read_steadily
+from tensorweld.frontends.onnx.overrides import NO_OVERRIDES, Overrides
 from tensorweld.frontends.signature import Spec, checked_hints, typical_sizes
 from tensorweld.ir.graph import Graph
 from tensorweld.limits import within_memory
@@ -175,6 +176,7 @@ def compile_onnx(
     shapes: Hints | None = None,
     progress: Progress | None = None,
     lenient: bool = False,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> Model:
     fetch = None
     if isinstance(source, str) and source.startswith(hub.SCHEME):
@@ -197,7 +199,7 @@ def compile_onnx(
         from tensorweld.frontends.onnx.program import OnnxProgram
 
         name = repr(str(source)) if isinstance(source, Path) else "The data"
-        model, files = read_steadily(partial(load_model, source, fetch), name)
+        model, files = read_steadily(partial(load_model, source, fetch, overrides=overrides), name)
         program = OnnxProgram(model, options, shapes, lenient)
         graph = program.general_graph()
         outputs = program.output_specs(graph)
@@ -215,7 +217,7 @@ def compile_onnx(
         )
         return parts, files
 
-    slot = PlanSlot(source, options, shapes, lenient)
+    slot = PlanSlot(None if overrides.has_weights else source, options, shapes, lenient, overrides)
     return Model(slot.restore() or slot.keep(*build()))
 
 

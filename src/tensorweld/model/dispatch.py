@@ -32,6 +32,7 @@ class Dispatcher:
         self.output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
         self.general = self.latest = parts.executable
         self._program, self.origin = parts.program, parts.origin
+        self._lenient = parts.lenient
         self.derived: Variants[Any] = Variants(_MOST_DERIVED)
         """The plans that the model's states share."""
 
@@ -94,7 +95,8 @@ class Dispatcher:
             if spec.name in feeds:
                 value = self._on_device(feeds[spec.name], spec)
                 checked[spec.name] = spec.convert(feeds[spec.name]) if value is None else value
-                spec.require_shape(tuple(checked[spec.name].shape))
+                if spec.shape != () or not self._lenient:  # ONNX Runtime gives a scalar any shape.
+                    spec.require_shape(tuple(checked[spec.name].shape))
         return checked
 
     def _accepted(self, feeds: Feeds) -> tuple[Spec, ...]:

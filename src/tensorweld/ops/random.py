@@ -24,15 +24,22 @@ _STREAM_STEP = 0x9E3779B97F4A7C15
 
 Words = tuple[Tensor, Tensor]
 
+_seeds: "np.random.Generator | None" = None
+
 fresh_seed = primitive(
     Op(
         "fresh_seed",
         Kind.HOST,
         lambda: TensorType(DType.INT64, ()),
-        lambda: np.random.default_rng().integers(1 << 63),
+        lambda: np.random.default_rng(_seeds).integers(1 << 63),
     )
 )
-"""A seed that is drawn from the system's entropy at each call."""
+"""A seed that is drawn at each call, from the system's entropy until `seed_the_seeds`."""
+
+
+def seed_the_seeds(seed: int | None) -> None:
+    global _seeds
+    _seeds = None if seed is None else np.random.default_rng(seed % (1 << 64))
 
 
 def threefry(key: Words, counter: Words, rounds: int = _ROUNDS) -> Words:

@@ -1,5 +1,6 @@
 """From a file, bytes or a ModelProto to a `SourceModel`, refusing what is not well formed."""
 
+import copy
 import heapq
 import io
 from collections.abc import Iterable, Sequence, Sized
@@ -13,10 +14,13 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.formats.fingerprints import SourceFiles
 from tensorweld.frontends.onnx import spilling
+from tensorweld.frontends.onnx.editing import override
+from tensorweld.frontends.onnx.overrides import NO_OVERRIDES, Overrides
 from tensorweld.frontends.onnx.source import (
     Attribute,
     Declared,
     Metadata,
+    NotOnnx,
     SourceFunction,
     SourceGraph,
     SourceModel,
@@ -27,17 +31,22 @@ from tensorweld.limits import MOST_NODES
 
 
 def load_model(
-    source: Path | bytes | ModelProto, fetch: Fetch | None = None, files: SourceFiles | None = None
+    source: Path | bytes | ModelProto,
+    fetch: Fetch | None = None,
+    files: SourceFiles | None = None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> SourceModel:
     """The result depends on no file. `files` notes those that it was read from."""
-    weights = WeightReader(source.parent if isinstance(source, Path) else None, fetch, files)
+    weights = WeightReader(overrides.folder_for(source), fetch, files)
     proto = source if isinstance(source, ModelProto) else _parse(source, weights)
     if not proto.HasField("graph") or not proto.opset_import:
         lacking = "opset" if proto.HasField("graph") else "graph"
-        raise ModelError(
+        raise NotOnnx(
             f"{_describe(source)} is not an ONNX model, or is truncated: it has no {lacking}."
         )
     _require_few(proto.opset_import, proto.functions, proto.metadata_props)
+    if overrides:
+        override(proto := copy.deepcopy(proto) if proto is source else proto, overrides)
     opsets, graph = _opsets(proto.opset_import), _graph(proto.graph, weights)
     if graph.captures:
         raise ModelError(
@@ -108,7 +117,7 @@ def _parse(source: Path | bytes, weights: WeightReader) -> ModelProto:
     except OSError as error:
         raise ModelError(f"{_describe(source)} cannot be read: {error.strerror}.") from None
     except (DecodeError, ValueError, EOFError):
-        raise ModelError(
+        raise NotOnnx(
             f"{_describe(source)} is not an ONNX model, or is truncated: it cannot be parsed. "
             "If it was downloaded, check that the download finished."
         ) from None

@@ -9,12 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorweld.concurrency import cached_property
+from tensorweld.errors import ModelError
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ops.packed import unpack_array
 
 ML = "ai.onnx.ml"
 UNUSED_STRING = "_Unused"
 """What the encoders of that domain give by default."""
+
+
+class NotOnnx(ModelError):
+    """The data is no ONNX model at all."""
 
 
 class Declared(NamedTuple):

@@ -1,0 +1,1 @@
+"""Libraries that sit on ONNX Runtime, called as their own documentation shows."""

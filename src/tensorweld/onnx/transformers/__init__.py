@@ -1,0 +1,1 @@
+"""What clients need of `onnxruntime.transformers` in order to run a model."""
