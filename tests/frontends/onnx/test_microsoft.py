@@ -78,3 +78,65 @@ def test_a_table_of_floats_may_share_its_scales(block, scales):
     table = draw.normal(5, 32).astype(ml_dtypes.float8_e4m3fn)
     operands = [Fixed(table), np.int64([3, 1, 4]), Fixed(draw.scales(*scales))]
     assert_like_peer("com.microsoft.GatherBlockQuantized", operands, block_size=block)
+
+
+@pytest.mark.parametrize("activation", ["Selu", "ParametricSoftplus"])
+def test_a_fused_activation_with_two_parameters(activation):
+    draws, second = Draws(), "gamma" if activation == "Selu" else "beta"
+    attributes = {"activation": activation, "activation_alpha": 0.7, f"activation_{second}": 1.3}
+    operands = [draws.normal(3, 5), draws.normal(5, 7)]
+    assert_like_peer("com.microsoft.FusedGemm", operands, **attributes)
+
+
+@pytest.mark.parametrize("has_segments", [False, True])
+def test_quantised_embeddings_and_their_norm(has_segments):
+    draws = Draws()
+    ids, segments, mask = (draws.random.integers(0, n, (2, 5), np.int32) for n in (9, 2, 2))
+    tables = [draws.whole(np.uint8, *shape) for shape in [(9, 7), (6, 7), (2, 7), (7,), (7,)]]
+    parameters = [*draws.scales(5), *draws.whole(np.uint8, 5)]
+    operands = [ids, segments, *map(Fixed, tables), mask, *map(Fixed, parameters)]
+    for position in () if has_segments else (1, 4, 10, 15):
+        operands[position] = None
+    assert_like_peer("com.microsoft.QEmbedLayerNormalization", operands, 2, epsilon=1e-5)
+
+
+def test_a_choice_between_quantised_tensors():
+    draws = Draws()
+    x, y = draws.whole(np.uint8, 3, 7), draws.whole(np.uint8, 7)
+    pairs = zip(draws.scales(3), draws.whole(np.uint8, 3), strict=True)
+    first, second, result = (list(map(Fixed, pair)) for pair in pairs)
+    assert_like_peer("com.microsoft.QLinearWhere", [x > 99, x, *first, y, *second, *result])
+
+
+@pytest.mark.parametrize("levels", [0, 1])
+def test_weights_in_the_levels_of_bitsandbytes(levels):
+    draws = Draws()
+    operands = [draws.normal(2, 3, 11), Fixed(draws.whole(np.uint8, 39)), Fixed(draws.normal(5))]
+    assert_like_peer(
+        "com.microsoft.MatMulBnb4", operands, K=11, N=7, block_size=16, quant_type=levels
+    )
+
+
+def test_quantised_windows_with_channels_last():
+    draws = Draws()
+    x, weight = draws.whole(np.uint8, 2, 7, 9, 3), Fixed(draws.whole(np.uint8, 5, 3, 3, 2))
+    window = {"strides": [2, 1], "pads": [1, 0, 1, 1]}
+    assert_like_peer("com.microsoft.NhwcMaxPool", [x], kernel_shape=[3, 2], **window)
+    fine, coarse, zero = Fixed(np.float32(0.01)), Fixed(np.float32(0.07)), Fixed(np.uint8(120))
+    operands = [x, fine, zero, weight, fine, zero, coarse, zero]
+    assert_like_peer("com.microsoft.QLinearConv", operands, channels_last=1, **window)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shapes", "attributes"),
+    [
+        ("CDist", [(5, 3), (7, 3)], {"metric": "euclidean"}),
+        ("CDist", [(5, 3), (7, 3)], {"metric": "sqeuclidean"}),
+        ("TransposeMatMul", [(3, 5), (3, 7)], {"transA": 1, "alpha": 0.5}),
+        ("Trilu", [(3, 5)], {"upper": 0}),
+    ],
+)
+def test_other_names_for_standard_work(op_type, shapes, attributes):
+    draws = Draws()
+    operands = [draws.normal(*shape) for shape in shapes]
+    assert_like_peer(f"com.microsoft.{op_type}", operands, **attributes)

@@ -10,6 +10,7 @@ from tensorweld.ops import maps, nn
 from tensorweld.ops.math import clip
 from tensorweld.ops.shapes import require_broadcasts_to
 
+_SELU = 1.6732632423543772, 1.0507009873554805
 # What recurrent and fused operators name in an attribute, with the defaults of its parameters.
 _NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "": (lambda x: x, ()),
@@ -20,6 +21,8 @@ _NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "softsign": (lambda x: x / (maps.abs(x) + 1), ()),
     "hardswish": (nn.hard_swish, ()),
     "elu": (nn.elu, (1.0,)),
+    "selu": (lambda x, alpha, gamma: nn.elu(x, alpha) * gamma, _SELU),
+    "parametricsoftplus": (lambda x, outer, inner: nn.softplus(x * inner) * outer, (1.0, 1.0)),
     "leakyrelu": (nn.leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, floor: maps.where(x > floor, x, 0), (1.0,)),
     "affine": (lambda x, scale, shift: x * scale + shift, (1.0, 0.0)),
@@ -75,8 +78,8 @@ def elu(node: OnnxNode) -> Tensor:
 
 @operator("Selu")
 def selu(node: OnnxNode) -> Tensor:
-    unit = nn.elu(node.input(0), node.attr("alpha", 1.6732632423543772))
-    return unit * float(node.attr("gamma", 1.0507009873554805))
+    unit = nn.elu(node.input(0), node.attr("alpha", _SELU[0]))
+    return unit * float(node.attr("gamma", _SELU[1]))
 
 
 @operator("Gelu")

@@ -41,7 +41,8 @@ def gemm(node: OnnxNode) -> Tensor:
 @operator("FusedGemm", domain="com.microsoft")
 def gemm_with_activation(node: OnnxNode) -> Tensor:
     activation = node.attr("activation", "")
-    defaults = zip(("alpha", "beta"), activation_defaults(activation), strict=False)
+    names = "alpha", "gamma" if activation == "Selu" else "beta"
+    defaults = zip(names, activation_defaults(activation), strict=False)
     parameters = [node.attr(f"activation_{name}", default) for name, default in defaults]
     return named_activation(activation, parameters)(gemm(node))
 

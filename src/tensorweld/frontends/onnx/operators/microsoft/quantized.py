@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.onnx.context import OnnxNode
-from tensorweld.frontends.onnx.operators import converters
 from tensorweld.frontends.onnx.operators.dense import transposed
-from tensorweld.frontends.onnx.operators.microsoft_attention import (
+from tensorweld.frontends.onnx.operators.microsoft.attention import (
     attend_projected,
     microsoft,
 )
+from tensorweld.frontends.onnx.operators.microsoft.variants import converted_as
+from tensorweld.frontends.onnx.operators.norms import embedding_norm
 from tensorweld.frontends.onnx.operators.quantized import (
     along,
     centered_input,
@@ -22,14 +23,20 @@ from tensorweld.frontends.onnx.operators.quantized import (
 from tensorweld.frontends.onnx.operators.recurrent import recurrent
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.size import ceil_div
 from tensorweld.ops import indexing, nn, quantization, views
 from tensorweld.ops.maps import cast, where, widen
-from tensorweld.ops.matmul import widening_matmul
+from tensorweld.ops.matmul import matmul, widening_matmul
 from tensorweld.ops.packed import dequantize_blocks, round_to_byte_blocks, unpack
 from tensorweld.ops.quantization import centered
 from tensorweld.ops.shapes import normalize_axis
+
+_FP4 = [sign * level / 12 for sign in (1, -1) for level in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+_NF4 = [-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0]
+_NF4 += [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+_LEVELS = _FP4, _NF4
+"""The two 4-bit types of bitsandbytes."""
 
 
 def _rescaled(sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -87,12 +94,7 @@ def _quantized(node: OnnxNode, x: Tensor, first: int, dtype: DType) -> Tensor:
 
 def _in_floats(node: OnnxNode, operands: list[Tensor]) -> Tensor:
     """What the operator of the same name without "QLinear" gives."""
-    op_type = node.op_type.removeprefix("QLinear")
-    source = node.source._replace(domain="", op_type=op_type)
-    plain = replace(node, source=source, operands=operands, opset=node.attr("opset", 19))
-    result = converters()["", op_type](plain)
-    assert isinstance(result, Tensor)
-    return result
+    return converted_as("", node.op_type.removeprefix("QLinear"), node, [*operands])
 
 
 @microsoft("QLinearAdd", "QLinearMul")
@@ -116,6 +118,24 @@ def unary(node: OnnxNode) -> Tensor:
 def concat(node: OnnxNode) -> Tensor:
     parts = [_dequantized(node, first) for first in range(2, len(node.operands), 3)]
     return _quantized(node, views.concat(parts, node.attr("axis")), 0, node.input(2).dtype)
+
+
+@microsoft("QLinearWhere")
+def choose(node: OnnxNode) -> Tensor:
+    chosen = where(node.input(0), _dequantized(node, 1), _dequantized(node, 4))
+    return _quantized(node, chosen, 7, node.input(1).dtype)
+
+
+@microsoft("QEmbedLayerNormalization")
+def embedding(node: OnnxNode) -> list[Tensor]:
+    """Three tables, a scale and a shift are bytes, which stay so until they are read."""
+    operands = list(node.operands[:8])
+    for position in filter(node.has_input, range(2, 7)):
+        codes, scale, zero = node.input(position), *map(node.scalar, (position + 6, position + 11))
+        operands[position] = dequantize_blocks(
+            codes, scale, zero, bits=8, length=codes.shape[-1], axis=0, block=1
+        )
+    return embedding_norm(replace(node, operands=operands))
 
 
 @microsoft("DynamicQuantizeLSTM")
@@ -171,6 +191,21 @@ def matmul_narrow(node: OnnxNode) -> Tensor:
         x, length = round_to_byte_blocks(x, block), blocks * block
     weight = dequantize_blocks(codes, scales, zeros, bits=bits, length=length, axis=1, block=block)
     return nn.linear(x, views.matrix_transpose(weight), node.optional(5))
+
+
+@microsoft("MatMulBnb4")
+def matmul_by_levels(node: OnnxNode) -> Tensor:
+    """Each weight is one of 16 levels times its block's scale. The high half of a byte is first."""
+    depth, columns, block = node.attr("K"), node.attr("N"), node.attr("block_size")
+    if block < 1 or node.attr("quant_type") not in range(len(_LEVELS)):
+        raise ModelError("it needs a positive block_size, and a quant_type of 0 or 1")
+    codes, levels = node.input(1), constant(_LEVELS[node.attr("quant_type")], DType.FLOAT32)
+    codes = views.reshape(views.stack([codes >> 4, codes & 15], -1), [2 * codes.size])
+    weight = indexing.take(levels, views.narrow(codes, 0, 0, depth * columns), 0)
+    weight = views.reshape(weight * repeated(node.input(2), 0, block, weight), (columns, depth))
+    return matmul(
+        node.input(0), views.matrix_transpose(weight) if node.attr("transB", 1) else weight
+    )
 
 
 @microsoft("GatherBlockQuantized")

@@ -1,0 +1,1 @@
+"""The domain com.microsoft: what the optimiser and the quantiser of ONNX Runtime write."""
