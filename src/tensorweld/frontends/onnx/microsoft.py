@@ -91,7 +91,7 @@ SIGNATURES = {
     "NhwcFusedConv": _FUSED_CONV,
     "NhwcMaxPool": Signature(1, int_="ceil_mode", string="auto_pad", ints=_DILATED),
     "QAttention": Signature(9, 2, _PROJECTED, _SCORES, typed_like=2),
-    "QEmbedLayerNormalization": Signature(18, 2, "mask_index_type", "epsilon", typed_like=8),
+    "QEmbedLayerNormalization": Signature(18, 2, float_="epsilon", typed_like=8),
     "QGemm": Signature(9, int_="transA transB", float_="alpha"),
     "QLinearAdd": Signature(8),
     "QLinearAveragePool": Signature(
