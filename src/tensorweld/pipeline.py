@@ -8,17 +8,21 @@ from importlib.util import find_spec
 
 from tensorweld.backends.cpu.backend import CpuBackend
 from tensorweld.backends.cpu.loop_ir.llvm import host_target
+from tensorweld.backends.cpu.products.instructions import quickest, without_units
+from tensorweld.backends.cpu.target import Target
 from tensorweld.cache.plans import PlanEntry
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.fusion.cost import CPU, GPU
 from tensorweld.fusion.custom_ops import inline_fragments
 from tensorweld.fusion.partition import Partition, partition
+from tensorweld.fusion.precision import lower_products
 from tensorweld.fusion.winograd import winograd
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.verifier import sizes_defined_in, verify
 from tensorweld.limits import check_graph
-from tensorweld.options import Options, report_wanted
+from tensorweld.options import Options, precision_in_torch, report_wanted
 from tensorweld.passes import runner
 from tensorweld.passes.algebra import simplify
 from tensorweld.passes.byte_products import byte_products
@@ -37,6 +41,23 @@ from tensorweld.plan.compilation import Compilation, Stored
 from tensorweld.plan.executable import Executable
 
 
+def precision_of(options: Options) -> str:
+    """A GPU's arrays are torch's, so there its setting is the default."""
+    return options.precision or (precision_in_torch() if options.device == "cuda" else "float32")
+
+
+def _target_for(options: Options) -> Target:
+    """The bfloat16 units flush denormals."""
+    is_exact = options.exact and options.precision != "bfloat16"
+    return without_units(host_target(), DType.BFLOAT16) if is_exact else host_target()
+
+
+def _halves_with_a_unit(options: Options) -> tuple[DType, ...]:
+    if options.device == "cuda":
+        return DType.FLOAT16, DType.BFLOAT16
+    return (DType.BFLOAT16,) if quickest(_target_for(options), DType.BFLOAT16) else ()
+
+
 def built_in_passes(options: Options) -> list[Pass]:
     clean_up = [fold_constants, simplify, fold_constants, share_subexpressions]
     packing = keep_weights_packed(has_panels=options.device != "cuda")
@@ -47,13 +68,17 @@ def built_in_passes(options: Options) -> list[Pass]:
         *clean_up,
         fold_conv_scales,
     ]
-    if options.device == "cuda":
-        rewrites[:0] = [narrow_products(options.exact), widen_late(rounds=not options.exact)]
-    else:
-        rewrites.insert(0, widen_late(rounds=False))
+    halves, on_gpu = _halves_with_a_unit(options), options.device == "cuda"
+    rewrites[:0] = [
+        narrow_products(halves, options.exact),
+        widen_late(() if options.exact else halves, keeps_weights=options.exact or not on_gpu),
+    ]
+    if not on_gpu:
         rewrites.append(halve_gram_products)
-        rewrites += [byte_products, *clean_up] if host_target().has_byte_products else []
+        rewrites += [byte_products, *clean_up] if quickest(host_target(), DType.UINT8) else []
         rewrites += [] if options.exact else [winograd(CPU), fold_constants]
+    if precision_of(options) == "bfloat16":
+        rewrites += [lower_products(DType.BFLOAT16 in halves), *clean_up]
     return [inline_fragments, shorten_write_backs, *map(inside_regions, rewrites)]
 
 
@@ -92,14 +117,14 @@ def _fuser(options: Options) -> Callable[[Graph, Sequence[int]], Partition]:
 
 def backend_for(options: Options) -> Backend:
     if options.device == "cpu":
-        return CpuBackend(host_target(), options.threads)
+        return CpuBackend(_target_for(options), options.threads)
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         raise UnsupportedError(
             f"device='cuda' needs {' and '.join(missing)}. Install tensorweld's `cuda` extra."
         )
     from tensorweld.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(options.exact)
+    return CudaBackend(options.exact, precision_of(options) != "float32")
 
 
 def _compile(

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorweld.backends.cpu.loop_ir import llvm
+from tensorweld.backends.cpu.products.instructions import VPDPBUSD
 from tensorweld.backends.cpu.products.microkernel import register_tiles
 from tensorweld.backends.cpu.products.tiles import choose_tile
 from tensorweld.backends.cpu.target import AVX2, AVX512, Target
@@ -105,6 +106,6 @@ def test_weights_that_span_more_than_a_byte_stay_wide():
 @pytest.mark.parametrize(("base", "feature"), [(AVX2, "avxvnni"), (AVX512, "avx512vnni")])
 def test_vnni_is_used_where_there_is_one(base, feature):
     target = Target(base.triple, base.cpu, f"{base.features},+{feature}")
-    tile = choose_tile(target, DType.INT32, 1000, group=4)
+    tile = choose_tile(target, DType.INT32, 1000, VPDPBUSD)
     assembly = llvm.assembly(register_tiles(target, tile, False, tile.vectors), target)
     assert assembly.count("vpdpbusd") >= 4 * tile.rows * tile.vectors

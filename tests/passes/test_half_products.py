@@ -13,6 +13,7 @@ from tensorweld.ir.node import Kind
 from tensorweld.options import Options
 from tensorweld.passes.runner import run_passes
 from tensorweld.pipeline import built_in_passes
+from tests.backends.cpu.test_other_targets import pretend
 from tests.frontends.onnx.text import ints, normal, parse
 
 IDS = ints(3, 70, 5, 3, 11)
@@ -40,7 +41,8 @@ def operand_types(graph):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("options", [{}, {"device": "cuda", "exact": True}], ids=str)
-def test_weights_stay_narrow_and_no_bit_changes(dtype, options):
+def test_weights_stay_narrow_and_no_bit_changes(dtype, options, monkeypatch):
+    pretend(monkeypatch, 32)
     source, graph = tied(dtype, **options)
     constants = [x for node in graph.nodes for x in node.inputs if x.value is not None]
     assert {x.dtype for x in constants if x.size > 100} == {DType.of(dtype)}
@@ -54,6 +56,13 @@ def test_weights_that_the_file_casts_to_float32_stay_narrow():
     constants = [x for node in graph.nodes for x in node.inputs if x.value is not None]
     assert {x.dtype for x in constants} == {DType.FLOAT16}
     np.testing.assert_array_equal(interpret(graph, [IDS])[0], interpret(source, [IDS])[0])
+
+
+def test_a_processor_with_a_unit_multiplies_in_bfloat16(monkeypatch):
+    pretend(monkeypatch, 32, "vdpbf16ps")
+    assert operand_types(tied(ml_dtypes.bfloat16)[1]) == {DType.BFLOAT16}
+    assert DType.FLOAT32 in operand_types(tied(ml_dtypes.bfloat16, exact=True)[1])
+    assert DType.FLOAT32 in operand_types(tied(np.float16)[1])
 
 
 def test_a_gpu_multiplies_in_the_declared_type():

@@ -33,6 +33,10 @@ Threads = Annotated[int | None, Option(min=1, help="Use at most this many thread
 Device = Annotated[str, Option(metavar="cpu|cuda", help="Where the kernels run.")]
 Fuse = Annotated[bool, Option(help="--no-fuse gives a kernel for each primitive.")]
 Exact = Annotated[bool, Option("--exact", help="Forgo quicker methods that round differently.")]
+Precision = Annotated[
+    str | None,
+    Option(metavar="float32|tfloat32|bfloat16", help="What products round their operands to."),
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -62,6 +66,7 @@ def run(
     device: Device = "cpu",
     fuse: Fuse = True,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Run a model once, and list its outputs."""
     from tensorweld.cli.feeds import write_arrays
@@ -74,7 +79,14 @@ def run(
 
     with sparing_sources(output, source, inputs):
         model, feeds = model_and_inputs(
-            source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
+            source,
+            inputs,
+            shape,
+            threads=threads,
+            device=device,
+            fuse=fuse,
+            exact=exact,
+            precision=precision,
         )
     results = model.run(feeds)
     if output:
@@ -102,6 +114,7 @@ def explain(
     device: Device = "cpu",
     fuse: Fuse = True,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Show what fused into which kernel, and the reason at each boundary."""
     from tensorweld.cli.session import is_standard_output, model_and_inputs, sparing_sources
@@ -111,7 +124,14 @@ def explain(
         raise typer.BadParameter("Give --json or --asm, not both.")
     with sparing_sources(html, source, inputs):
         model, feeds = model_and_inputs(
-            source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
+            source,
+            inputs,
+            shape,
+            threads=threads,
+            device=device,
+            fuse=fuse,
+            exact=exact,
+            precision=precision,
         )
     report = model.profile(feeds) if profile else model.report(feeds)
     if html:
@@ -138,12 +158,20 @@ def verify(
     device: Device = "cpu",
     fuse: Fuse = True,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Check the kernels against the reference interpreter."""
     from tensorweld.cli.session import model_and_inputs
 
     model, feeds = model_and_inputs(
-        source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
+        source,
+        inputs,
+        shape,
+        threads=threads,
+        device=device,
+        fuse=fuse,
+        exact=exact,
+        precision=precision,
     )
     outcome = model.verify(feeds)
     print(outcome)
@@ -160,6 +188,7 @@ def bench(
     device: Device = "cpu",
     fuse: Fuse = True,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Time a model's start-up and its calls."""
     from tensorweld.cli.session import model_and_inputs
@@ -167,7 +196,14 @@ def bench(
 
     start = time.perf_counter()
     model, feeds = model_and_inputs(
-        source, inputs, shape, threads=threads, device=device, fuse=fuse, exact=exact
+        source,
+        inputs,
+        shape,
+        threads=threads,
+        device=device,
+        fuse=fuse,
+        exact=exact,
+        precision=precision,
     )
     model.run(feeds)
     ready = time.perf_counter()
@@ -197,6 +233,7 @@ def compile(
     device: Device = "cpu",
     fuse: Fuse = True,
     exact: Exact = False,
+    precision: Precision = None,
 ) -> None:
     """Compile a model, and save it with its weights and native code."""
     from tensorweld.cli.feeds import parse_shapes
@@ -204,7 +241,9 @@ def compile(
 
     shapes, output = parse_shapes(shape or ()), output or Path(f"{Path(source).stem}.tw")
     with sparing_sources(output, source):
-        model = compiled(source, shapes, threads=None, device=device, fuse=fuse, exact=exact)
+        model = compiled(
+            source, shapes, threads=None, device=device, fuse=fuse, exact=exact, precision=precision
+        )
     model.save(output)
     if output.is_file() and not is_standard_output(output):
         print(f"Saved {printable(str(output))}, {output.stat().st_size / 1e6:.1f} MB")

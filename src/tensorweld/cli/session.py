@@ -69,8 +69,10 @@ def is_standard_output(output: Path | None) -> bool:
 def compiled(source: str, shapes: Shapes, **options: Any) -> tw.Model:
     with progress_bar() as progress:
         if is_container(Path(source)):
-            if not options["fuse"] or options["exact"]:
-                raise InputError("A saved model keeps the --exact and --no-fuse that it had.")
+            if not options["fuse"] or options["exact"] or options.get("precision"):
+                raise InputError(
+                    "A saved model keeps the --precision, --exact and --no-fuse that it had."
+                )
             where = {name: options[name] for name in ("threads", "device")}
             return tw.load(source, progress=progress, **where)
         return tw.compile(source, shapes=shapes, progress=progress, **options)

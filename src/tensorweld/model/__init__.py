@@ -128,6 +128,7 @@ def compile(
     passes: Sequence[Pass] = (),
     verbose: bool = False,
     exact: bool = False,
+    precision: str | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Compile a model to fused native kernels.
@@ -136,7 +137,7 @@ def compile(
     `tw.Graph` or a torch `ExportedProgram`. `shapes` gives typical input shapes by name, as hints.
     `progress(done, total)` is called as kernels compile. `Options` describes the rest.
     """
-    options = Options(threads, device, policy, fuse, passes, verbose, exact)
+    options = Options(threads, device, policy, fuse, passes, verbose, exact, precision)
     if _is_instance(model, "torch.export", "ExportedProgram"):
         from tensorweld.frontends.torch.export import graph_of
 

@@ -70,6 +70,7 @@ def write(parts: Parts, writer: Writer) -> None:
         "policy": options.policy.value,
         "fuse": bool(options.fuse),
         "exact": bool(options.exact),
+        "precision": options.precision,
         "shapes": parts.hints,
         "lenient": parts.lenient,
         "context_length": parts.context_length,
@@ -133,6 +134,7 @@ class SavedFile:
                 FusionPolicy(model["policy"]),
                 fuse=typed(model["fuse"], bool),
                 exact=typed(model["exact"], bool),
+                precision=model.get("precision"),
             )
             self._inputs = tuple(_spec(*fields) for fields in model["inputs"])
             self._outputs = tuple(_spec(*fields) for fields in model["outputs"])

@@ -1,10 +1,10 @@
 """Products that read 16-bit floats as they are, where the graph widens them first.
 
-Weights then stay at their size, and a GPU can use its tensor cores. These passes run before
+Weights then stay at their size, and a unit for such products can take them. These passes run before
 constant folding, which would widen the weights for good.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
@@ -79,15 +79,15 @@ def _summed_in_float32(node: Node, operands: list[Tensor]) -> Tensor:
     return node.op(*operands, **{**node.attrs, "dtype": DType.FLOAT32})
 
 
-def widen_late(rounds: bool) -> Pass:
+def widen_late(rounded: Collection[DType], keeps_weights: bool) -> Pass:
     """Widen a declared 16-bit value after it is moved, or within the product that reads it.
 
-    With `rounds`, a product also rounds its other operands to their declared type. Without it,
-    16-bit weights that the graph casts to float32 are widened late too.
+    A product that is declared as one of `rounded` rounds its other operands too. With
+    `keeps_weights`, 16-bit weights that the graph casts to float32 are widened late as well.
     """
 
     def half_of(node: Node) -> DType | None:
-        return _declared(node) or (None if rounds else _kept_as(node))
+        return _declared(node) or (_kept_as(node) if keeps_weights else None)
 
     def rewrite(node: Node) -> Tensor | None:
         if node.op is _CAST and (maker := node.inputs[0].node):
@@ -100,7 +100,7 @@ def widen_late(rounds: bool) -> Pass:
             return None
         narrow = {x: y for x in node.inputs if (y := _narrow(x)) is not None and y.dtype is half}
         operands = [narrow.get(x, x) for x in node.inputs]
-        if is_product and rounds and node.output.dtype.is_float:
+        if is_product and _declared(node) in rounded and node.output.dtype.is_float:
             return _summed_in_float32(node, [_rounded(x, half) for x in operands])
         if is_product:
             return _summed_in_float32(node, operands) if narrow else None
@@ -132,11 +132,13 @@ def _only_rounded_to(graph: Graph, x: Tensor) -> DType | None:
     return None
 
 
-def narrow_products(exact: bool) -> Pass:
+def narrow_products(halves: Collection[DType], exact: bool) -> Pass:
     """Unless `exact`, attention whose values and result have 16 bits rounds its weights too."""
 
     @graph_pass
     def half_products(graph: Graph) -> Graph:
+        if not any(x.dtype in halves for node in graph.nodes for x in node.inputs):
+            return graph
         products = [node for node in graph.nodes if node.op.kind is Kind.CONTRACT]
         # A rewrite sees copies of the nodes, in the same order.
         results = iter([_only_rounded_to(graph, node.output) for node in products])
@@ -145,7 +147,7 @@ def narrow_products(exact: bool) -> Pass:
             if node.op.kind is not Kind.CONTRACT:
                 return None
             result, (left, right) = next(results), map(_narrow, node.inputs)
-            if right is None:
+            if right is None or right.dtype not in halves:
                 return None
             if result is right.dtype and not exact and _is_softmax(node.inputs[0]):
                 left = maps.cast(node.inputs[0], right.dtype)

@@ -90,22 +90,26 @@ class Executable:
 
     def verify(self, arrays: Sequence[Any]) -> Verification:
         """Compare with the reference interpreter on the graph as it was given."""
+        from tensorweld.fusion.precision import LOWERED
         from tensorweld.report import Verification
         from tensorweld.report.comparison import check_step, compare, tolerance_of
 
         compilation, _ = self.select(arrays)
         fused, on_host = compilation.fused, compilation.backend.on_host
         arrays = [on_host(a, x.dtype) for a, x in zip(arrays, self.source.inputs, strict=True)]
-        tolerance = tolerance_of(x for node in fused.graph.nodes for x in node.outputs)
+        lowered = [node for node in fused.graph.nodes if LOWERED in node.provenance.marks]
+        made = [x for node in fused.graph.nodes for x in node.outputs]
+        tolerance = tolerance_of([*made, *(x for node in lowered for x in node.inputs)])
         overwrites = compilation.plan.layout.overwrites
         own = [np.array(array) if n in overwrites else array for n, array in enumerate(arrays)]
         found = [*self.run(own), *(own[n] for n in overwrites)]
         agree, error = compare(found, partial(interpret, self.source, arrays, None), tolerance)
+        verdict = "Agrees with the reference, within" if agree else "Differs from the reference by"
+        message = f"{verdict} {error:.1e}."
+        if lowered:
+            message += f" That is what bfloat16 costs in {len(lowered)} float32 product(s)."
         if agree:
-            return Verification(
-                True, error, None, f"Agrees with the reference, within {error:.1e}."
-            )
-        message = f"Differs from the reference by {error:.1e}."
+            return Verification(True, error, None, message)
         steps: list[tuple[bool, float]] = []
         compilation.observe(arrays, lambda *step: steps.append(check_step(fused, *step)))
         first = next((n for n, (ok, _) in enumerate(steps) if not ok), None)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tensorweld.backends.cpu.loop_ir import llvm
+from tensorweld.backends.cpu.products.instructions import PMADDWD
 from tensorweld.backends.cpu.products.microkernel import register_tiles
 from tensorweld.backends.cpu.products.tiles import choose_tile
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
@@ -39,7 +40,7 @@ def test_the_inner_loop_is_fused_multiply_adds_with_no_spills(name, dtype, windo
 
 
 def test_int16_products_use_the_pairwise_multiply_add():
-    tile = choose_tile(AVX2, DType.INT32, 1000, group=2)
+    tile = choose_tile(AVX2, DType.INT32, 1000, PMADDWD)
     loop = busiest_loop(llvm.assembly(register_tiles(AVX2, tile, False, 2), AVX2), "vpmaddwd")
     assert loop.count("vpmaddwd") == 4 * tile.rows * tile.vectors
     assert "%rsp" not in loop

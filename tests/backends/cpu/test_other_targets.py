@@ -41,11 +41,16 @@ class Pretending(Target):
         return feature == "fma" and super().has(feature)
 
 
+def pretend(monkeypatch, width, *imitated):
+    host = llvm.host_target()
+    target = Pretending(host.triple, host.cpu, host.features, width, imitates=imitated)
+    monkeypatch.setattr(pipeline, "host_target", lambda: target)
+    return target
+
+
 @pytest.fixture(params=[16, 64])
 def width(request, monkeypatch):
-    host = llvm.host_target()
-    target = Pretending(host.triple, host.cpu, host.features, request.param)
-    monkeypatch.setattr(pipeline, "host_target", lambda: target)
+    pretend(monkeypatch, request.param)
     return request.param
 
 

@@ -1,18 +1,17 @@
 """Panels of codes and of 16-bit floats, on each processor's instructions."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
-from tensorweld import pipeline
 from tensorweld.backends.cpu.loop_ir import llvm
-from tensorweld.backends.cpu.loop_ir.code import Code
+from tensorweld.backends.cpu.products.instructions import for_codes
 from tensorweld.backends.cpu.products.microkernel import register_tiles
 from tensorweld.backends.cpu.products.panels import unpacked
-from tensorweld.backends.cpu.products.tiles import Format, choose_tile, terms_in_a_step
+from tensorweld.backends.cpu.products.tiles import Format, choose_tile
 from tensorweld.backends.cpu.target import AVX2, AVX512, NEON
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.graph import Graph
@@ -22,7 +21,7 @@ from tensorweld.ops.packed import dequantize_blocks, round_to_byte_blocks
 from tensorweld.options import Options
 from tensorweld.pipeline import compile_graph
 from tests.backends.cpu.test_microkernel import busiest_loop
-from tests.backends.cpu.test_other_targets import Pretending
+from tests.backends.cpu.test_other_targets import pretend
 from tests.guards import guard_pages
 
 
@@ -111,29 +110,11 @@ def test_bytes_by_codes(weights):
     assert_multiplies(weights, in_bytes=True)
 
 
-@dataclass(frozen=True)
-class PretendingVnni(Pretending):
-    has_byte_products = True
-
-
-def by_definition(code, name, returns, *operands, intrinsic=Code.intrinsic):
-    """Intel's vpdpbusd: each word gains four products of an unsigned byte and a signed one."""
-    if "vpdpbusd" not in name:
-        return intrinsic(code, name, returns, *operands)
-    total, unsigned, signed = operands
-    for start in range(0, 32, 8):
-        total += (unsigned >> start & 255) * (signed << 24 - start >> 24)
-    return total
-
-
 @pytest.mark.parametrize(
-    ("kind", "width", "bits"), [(Pretending, 16, 4), (PretendingVnni, 32, 8)], ids=["plain", "vnni"]
+    ("imitated", "width", "bits"), [("pmaddubsw", 16, 4), ("sdot", 16, 4), ("vpdpbusd", 32, 8)]
 )
-def test_bytes_by_codes_as_other_processors_multiply_them(monkeypatch, kind, width, bits):
-    host = llvm.host_target()
-    target = kind(host.triple, host.cpu, host.features, width)
-    monkeypatch.setattr(pipeline, "host_target", lambda: target)
-    monkeypatch.setattr(Code, "intrinsic", by_definition)
+def test_bytes_by_codes_as_other_processors_multiply_them(monkeypatch, imitated, width, bits):
+    pretend(monkeypatch, width, imitated)
     assert_multiplies(Weights(bits, 64, 1600, 3), in_bytes=True)
 
 
@@ -151,11 +132,12 @@ def with_feature(target, cpu, feature):
         (with_feature(AVX512, "znver4", "avx512vnni"), 4, "vpdpbusd"),
         (with_feature(AVX512, "sapphirerapids", "avx512vnni"), 8, "vpdpbusd"),
         (with_feature(NEON, NEON.cpu, "dotprod"), 4, "sdot"),
+        (with_feature(NEON, NEON.cpu, "i8mm"), 8, "usdot"),
     ],
     ids=lambda x: getattr(x, "cpu", None),
 )
 def test_sums_of_bytes_stay_in_registers(target, bits, instruction):
-    tile = choose_tile(target, DType.FLOAT32, 1000, terms_in_a_step(target, bits))
+    tile = choose_tile(target, DType.FLOAT32, 1000, for_codes(target, bits))
     tile = tile._replace(format=Format(bits=bits, block=32, scales=DType.BFLOAT16, zeros=8))
     for form in (tile, unpacked(tile)):
         assembly = llvm.assembly(register_tiles(target, form, False, tile.vectors), target)

@@ -125,7 +125,7 @@ def _traits_of(kernel: Kernel) -> Traits:
         weights = [body.right.tensor] if isinstance(body.right, Load) else []
         narrow.update(filter(fits_16_bits, weights))
         lefts = [load.tensor for load in loads_in(body.left)]
-        has_zeros = body.left.dtype is DType.FLOAT32 and any(map(is_often_zero, lefts))
+        has_zeros = body.left.dtype.widened is DType.FLOAT32 and any(map(is_often_zero, lefts))
         if (
             has_zeros
             and not body.needed

@@ -1,6 +1,6 @@
 """What the schedules need to know about a processor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tensorweld.ir.dtype import DType
 
@@ -13,9 +13,15 @@ class Target:
     cpu: str
     features: str
     """LLVM's list, such as "+avx2,+fma,-avx512f"."""
+    imitates: tuple[str, ...] = field(default=(), kw_only=True)
+    """Product instructions that schedules count on, and that plain vectors stand in for."""
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def without(self, *features: str) -> "Target":
+        kept = (x for x in self.features.split(",") if x[1:] not in features)
+        return replace(self, features=",".join(kept))
 
     @property
     def is_x86(self) -> bool:
@@ -32,11 +38,6 @@ class Target:
         """
         is_quick = self.has("avx512bw") or (self.has("avx2") and not self.has("sse4a"))
         return is_quick and dtype.itemsize >= 4
-
-    @property
-    def has_byte_products(self) -> bool:
-        """VNNI, which also adds a product of int16 pairs to a total in one instruction."""
-        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
 
     @property
     def vector_bytes(self) -> int:

@@ -10,6 +10,7 @@ import torch
 from tensorweld.backends.cuda.compiler import compile_function
 from tensorweld.backends.cuda.runtime.device import Buffer, current_device
 from tensorweld.backends.cuda.runtime.stretch import Launches, Workshop, alignment_of, evaluator
+from tensorweld.backends.cuda.target import Precision
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
@@ -31,14 +32,17 @@ class _Code(NamedTuple):
 
 
 class CudaBackend(Backend):
-    def __init__(self, exact: bool) -> None:
+    def __init__(self, exact: bool, allows_tf32: bool) -> None:
         self._device, self._exact = current_device(), exact
+        self._precision: Precision = "ieee" if exact else "tf32" if allows_tf32 else "split"
         self._workshops: dict[Graph, Workshop] = {}
         self._last: Partition | None = None
 
     def _workshop(self, fused: Partition) -> Workshop:
         if fused.graph not in self._workshops:
-            self._workshops[fused.graph] = Workshop(self._device, fused, self._exact)
+            self._workshops[fused.graph] = Workshop(
+                self._device, fused, self._exact, self._precision
+            )
         return self._workshops[fused.graph]
 
     def compile(

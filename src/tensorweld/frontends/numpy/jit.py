@@ -235,7 +235,8 @@ def jit(function: Any = None, /, *, static: str | Sequence[str] = (), **options:
     """Compile a NumPy function into fused kernels. Use it as `@jit` or `@jit(option=...)`.
 
     `static` names the arguments that are Python values, with a compilation for each value.
-    The other options are `threads`, `device`, `policy`, `fuse`, `passes`, `verbose` and `exact`.
+    The other options are `threads`, `device`, `policy`, `fuse`, `passes`, `verbose`, `exact`
+    and `precision`.
     """
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := [name for name in options if name not in known]:

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._guards import TracingContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorweld.errors import InputError
 from tensorweld.frontends.torch.decompositions import decompositions, restore_checks
 from tensorweld.frontends.torch.program import changes, compile_program
 from tensorweld.frontends.torch.settings import Settings
+from tensorweld.options import precision_in_torch
 
 _MODES = ("reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -30,6 +34,8 @@ def backend(
     if mode is not None and mode not in _MODES:
         raise InputError(f"tensorweld has no mode {mode!r}. Leave `mode` out.")
     settings = Settings.of(options or {})
+    if not (options or {}).get("precision"):
+        _guard_precision(settings.options.precision)
     weights = _weight_positions(module, examples) if settings.freeze else set()
 
     def compile_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
@@ -55,6 +61,19 @@ def backend(
     )
     restore_checks(module)
     return compiler(module, examples)
+
+
+def _guard_precision(precision: str | None) -> None:
+    """Dynamo's own guard does not tell "medium" from "high"."""
+
+    def add(builder: Any, guard: Any) -> None:
+        reason = ["the float32 matmul precision changed"]
+        builder.guard_manager.root.add_lambda_guard(
+            lambda _: precision_in_torch() == precision, reason, guard.user_stack
+        )
+
+    if precision != "float32" and TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(add))
 
 
 def _compile(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorweld.errors import InputError
-from tensorweld.options import Options
+from tensorweld.options import Options, precision_in_torch
 
 _SWITCHES = ("freeze", "eager_random")
 
@@ -33,4 +33,5 @@ class Settings:
         chosen = {name: given[name] for name in shared if name in given}
         # Dynamo compiles again when torch's thread count changes.
         chosen["threads"] = given.get("threads", torch.get_num_threads())
+        chosen["precision"] = given.get("precision") or precision_in_torch()
         return Settings(Options(**chosen), *(given.get(name, False) for name in _SWITCHES))

@@ -31,9 +31,20 @@ def storage(dtype: DType) -> DType:
     return dtype if dtype.widened is dtype else DType.UINT16
 
 
+class _Widened(Value):
+    """A bfloat16 that remembers its bits, so that storing it takes no rounding."""
+
+    __slots__ = ("bits",)
+
+    def __init__(self, bits: Value) -> None:
+        wide = (bits.to(DType.UINT32) << 16).bits_as(F32)
+        super().__init__(wide.code, wide.type, wide.text, wide.depth)
+        self.bits = bits.bits_as(DType.UINT16)
+
+
 def from_storage(x: Value, dtype: DType) -> Value:
     if dtype is BF16:
-        return (x.to(DType.UINT32) << 16).bits_as(F32)
+        return _Widened(x)
     if dtype is not F16:
         return x
     if _converts_halves(x):
@@ -49,6 +60,8 @@ def to_storage(x: Value, dtype: DType) -> Value:
     """Rounds to nearest, ties to even."""
     if dtype.widened is dtype:
         return x
+    if dtype is BF16 and isinstance(x, _Widened):
+        return x.bits
     code, bits = x.code, x.bits_as(DType.UINT32)
     if dtype is BF16:
         nearest = bits + 0x7FFF + (bits >> 16 & 1)

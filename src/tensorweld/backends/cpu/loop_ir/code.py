@@ -30,7 +30,12 @@ from tensorweld.backends.cpu.loop_ir.values import (
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import DType
 
-_FLOAT_NAMES = {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}
+_FLOAT_NAMES = {
+    DType.FLOAT16: "half",
+    DType.BFLOAT16: "bfloat",
+    DType.FLOAT32: "float",
+    DType.FLOAT64: "double",
+}
 _FOLDS: dict[str, Callable[[float, float], float]] = {
     "add": operator.add,
     "sub": operator.sub,

@@ -32,6 +32,9 @@ class Block(NamedTuple):
         """In bytes from the start of a row, for term `k + extra`."""
         return k * dtype.itemsize + extra * dtype.itemsize
 
+    def two_words(self, row: Value, k: Value, extra: int, dtype: DType) -> Value:
+        return k.code.load(k.code.offset(row, self.term_offset(k, extra, dtype)), Type(dtype, 2))
+
     def results(self, result: Block, row: Value, dtype: DType) -> Block:
         """Where `result_row` counts from, for the rows from `row` on."""
         return result.at(row, 0, dtype)
@@ -60,6 +63,11 @@ class Windows(NamedTuple):
 
     def term_offset(self, k: Value, extra: int, dtype: DType) -> Value:
         return k.code.load(k.code.offset(k.code.offset(self.terms, k, _WORD), extra, _WORD), INT64)
+
+    def two_words(self, row: Value, k: Value, extra: int, dtype: DType) -> Value:
+        places = (k.code.offset(row, self.term_offset(k, extra + n, dtype)) for n in (0, 1))
+        first, second = (k.code.load(place, Type(dtype)) for place in places)
+        return k.code.insert(k.code.splat(first, 2), 1, second)
 
     def results(self, result: Block, row: Value, dtype: DType) -> Block:
         return result

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from tensorweld.backends.cpu.loop_ir.code import Function
+from tensorweld.backends.cpu.loop_ir.code import Function, Variable
+from tensorweld.backends.cpu.loop_ir.shuffles import woven
 from tensorweld.backends.cpu.loop_ir.values import POINTER, Type, Value
 from tensorweld.backends.cpu.products.blocks import Block, Left, Pointer, Wanted, receive
 from tensorweld.backends.cpu.products.instructions import as_floats, multiply_add
@@ -65,22 +66,37 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
     """Multiplies a `_Strip`, by the first `vectors` of its panels' columns."""
     code, strip = receive(target, _Strip, windows)
     left, result, depth = strip.left, strip.result, strip.depth
-    dtype, vector, length = tile.dtype, Type(tile.dtype, tile.lanes), tile.run(target)
+    dtype, vector, length = tile.dtype, Type(tile.dtype, tile.lanes), tile.run
     word = Type(DType.INT32 if tile.is_scaled else dtype)
-    summed = Type(tile.sums(target), tile.lanes * dtype.itemsize // tile.sums(target).itemsize)
+    summed = Type(tile.sums, tile.lanes * dtype.itemsize // tile.sums.itemsize)
     unroll = max(min(length, _SCALED_UNROLL) if tile.is_scaled else _UNROLL, tile.line_steps)
     panels = [strip.right.at(tile, n) for n in range(-(-vectors // tile.vectors))]
     starts = [strip.right.depth * (n * tile.line_bytes) for n in range(len(panels))]
     coming = code.variable(strip.ahead)
     sums = [[code.variable(0, summed) for _ in range(vectors)] for _ in range(tile.rows)]
+    by_lanes = tile.instruction.by_lanes or tile.instruction
+    squared = tile.rows & -2 if tile.instruction.side == 2 else 0
+    """So many rows go in pairs, and each of their registers holds a square of 2x2 sums."""
 
     def step(rows: Sequence[Value], term: Value, k: Value, extra: int | None) -> None:
         weights = [x for panel in panels for x in panel.weights(tile, k, extra)]
         offset = left.term_offset(term, extra or 0, dtype)
-        for row, totals in zip(rows, sums, strict=True):
+        for row, totals in list(zip(rows, sums, strict=True))[0 if extra is None else squared :]:
             factor = code.splat(code.load(code.offset(row, offset), word), tile.lanes)
             for weight, total in zip(weights[:vectors], totals, strict=True):
-                total.set(multiply_add(tile, factor, weight, total.get()))
+                sides = (weight, factor) if tile.is_scaled else (factor, weight)
+                total.set(multiply_add(by_lanes, *sides, total.get()))
+
+    def square_steps(rows: Sequence[Value], term: Value, k: Value, extra: int) -> None:
+        words = [left.two_words(row, term, extra, dtype) for row in rows[:squared]]
+        factors = [code.shuffle(words[n], words[n + 1], range(4)) for n in range(0, squared, 2)]
+        lines = [[x for y in panels for x in y.weights(tile, k, extra + n)] for n in (0, 1)]
+        for column, half in itertools.product(range(vectors), (0, 1)):
+            both = woven([line[column] for line in lines])
+            weight = code.shuffle(both, None, range(4 * half, 4 * half + 4))
+            for factor, totals in zip(factors, sums[half::2], strict=False):
+                total = totals[column]
+                total.set(multiply_add(tile.instruction, factor, weight, total.get()))
 
     def steps(rows: Sequence[Value], term: Value, k: Value) -> None:
         """From word `term` of the rows, and step `k` of the panels."""
@@ -89,6 +105,8 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
                 for start in starts:
                     code.prefetch(code.offset(coming.get(), start), nearness=2)
                 coming.set(code.offset(coming.get(), strip.ahead_step))
+            if squared and extra % 2 == 0:
+                square_steps(rows, term, k, extra)
             step(rows, term, k, extra)
 
     def begin_run(top: Value, start: Value | int) -> list[Value]:
@@ -107,6 +125,7 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
         rows, end = begin_run(top, 0), code.minimum(first + length, depth)
         with code.loop(first, end & -unroll, unroll) as k:
             steps(rows, k, k)
+        _squares_to_rows(sums[:squared])
         with code.loop(end & -unroll, end) as k:
             step(rows, k, k, None)
         pairs = list(zip(itertools.chain(*cells(top)), itertools.chain(*sums), strict=True))
@@ -117,7 +136,7 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
             code.store(address, total.get())
 
     def scaled_run(top: Value, first: Value) -> None:
-        rows = begin_run(top, _left_position(first, tile, target))
+        rows = begin_run(top, _left_position(first, tile))
         with code.loop(0, length, unroll) as k:
             steps(rows, k, first + k)
         parameters = [panel.parameters(tile, first, prefetches=True) for panel in panels]
@@ -142,9 +161,17 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
     return code.finish(f"tile{tile.rows}x{vectors * tile.lanes}")
 
 
-def _left_position(k: Value, tile: Tile, target: Target) -> Value:
+def _squares_to_rows(sums: Sequence[Sequence[Variable]]) -> None:
+    for upper, lower in zip(sums[::2], sums[1::2], strict=True):
+        for pair in zip(upper, lower, strict=True):
+            a, b = (x.get() for x in pair)
+            for total, picks in zip(pair, ((0, 1, 4, 5), (2, 3, 6, 7)), strict=True):
+                total.set(a.code.shuffle(a, b, picks))
+
+
+def _left_position(k: Value, tile: Tile) -> Value:
     """The word of a left side's row at which a run starts."""
-    shift = tile.run(target).bit_length() - 1
+    shift = tile.run.bit_length() - 1
     return k + (k >> shift) * RUN_FACTORS if tile.is_scaled else k
 
 
@@ -224,7 +251,7 @@ def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[i
                 done, height = code.select(is_taller, 0, taller), short + is_taller.to(DType.INT64)
                 row, resume = done * (short + 1), k.differs(0).to(DType.INT64)
                 strip = _Strip(
-                    left=job.left.at(row, _left_position(k, tile, target), dtype),
+                    left=job.left.at(row, _left_position(k, tile), dtype),
                     result=job.left.results(job.result, row, dtype).at(0, column, dtype),
                     wanted=job.wanted.only_if(is_last)._replace(row=row, column=column),
                     right=panel,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tensorweld.backends.cpu.elements import access, interior
+from tensorweld.backends.cpu.elements import access, arithmetic, interior
 from tensorweld.backends.cpu.elements.loops import Loops, Vectors, vectors_for
 from tensorweld.backends.cpu.elements.nests import (
     Nest,
@@ -17,8 +17,9 @@ from tensorweld.backends.cpu.elements.nests import (
 )
 from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import LANE, Register
-from tensorweld.backends.cpu.loop_ir.shuffles import transposed
-from tensorweld.backends.cpu.loop_ir.values import Number, Value
+from tensorweld.backends.cpu.loop_ir.shuffles import transposed, woven
+from tensorweld.backends.cpu.loop_ir.values import Number, Type, Value
+from tensorweld.backends.cpu.products.blocks import Block
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, Expr, Load
@@ -42,10 +43,10 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
 
     if _is_turned(x, left, nest, probes, x.row, nest.axes[-1:]):
         terms = code.constant(0), point.index(x.terms)
-        with code.loop(*terms, lanes) as first:
+        with code.loop(*terms, lanes * x.tile.group) as first:
 
             def store(row: Value, line: Value) -> None:
-                position = (row - rows[0]) * point.index(x.left_pitch) + first
+                position = (row - rows[0]) * point.index(x.left_pitch * x.tile.group) + first
                 code.store(code.offset(scratch, position, x.tile.operands), line)
 
             _turn_strip(x, point, left, (x.row, rows), (nest.axes[0], (first, terms[1])), store)
@@ -54,6 +55,17 @@ def pack_left(x: Product, point: Point, scratch: Value, rows: Range) -> None:
     with code.loop(*rows) as row:
         for version in interior.versions(point.at(x.row, row), [(left, {})], nest.axes):
             pack_row(x, version, nest, probes, scratch)
+    if x.is_ragged:
+        fill_last_words(x, point, Block(scratch, point.index(x.left_pitch)), rows)
+
+
+def fill_last_words(x: Product, point: Point, left: Block, rows: Range) -> None:
+    """The right side's are filled with zeros, but zero times a stray NaN would be NaN."""
+    code, operands = point.code, x.tile.operands
+    if operands.is_float:
+        with code.loop(0, rows[1] - rows[0]) as row:
+            end = code.offset(left.at(row, 0, x.tile.dtype).start, point.index(x.terms), operands)
+            code.store(end, code.constant(0, Type(arithmetic.storage(operands))))
 
 
 def pack_row(x: Product, point: Point, nest: Nest, probes: list[Probe], scratch: Value) -> None:
@@ -104,15 +116,15 @@ def pack_right(x: Product, point: Point, scratch: Value, columns: Range) -> None
     point, nest, probes = enter_depth(x, point, x.body.right, over)
     panels = (end - first + tile.columns - 1) // tile.columns
     if not nest.axes or not _is_turned(x, x.body.right, nest, probes, nest.axes[0], [x.column]):
-        _pack_lines(x, point, nest.axes, scratch, columns, panels)
+        _pack_lines(x, point, nest, scratch, columns, panels)
         return
-    terms = code.constant(0), point.index(x.terms)
+    terms, depth = (code.constant(0), point.index(x.terms)), point.index(x.depth)
     with code.loop(0, panels * tile.vectors) as strip:
-        start = strip // tile.vectors * terms[1] * tile.columns + strip % tile.vectors * tile.lanes
+        start = strip // tile.vectors * depth * tile.columns + strip % tile.vectors * tile.lanes
 
         def store(position: Value, line: Value) -> None:
-            term = point.at(nest.axes[0], position).index(x.term)
-            code.store(code.offset(scratch, start + term * tile.columns, x.tile.operands), line)
+            step = point.at(nest.axes[0], position).index(x.term // tile.group)
+            code.store(code.offset(scratch, start + step * tile.columns, tile.dtype), line)
             if x.is_right_by_columns:  # Squares are read in an order that no processor foresees.
                 passed = (strip * terms[1] + position) * tile.lanes
                 ahead = code.offset(right_source(x, point, first), _BYTES_AHEAD)
@@ -130,26 +142,63 @@ def enter_depth(
     return point.bind(x.binding, *nest.bindings), nest, bound(probes, *nest.bindings)
 
 
+def _walks_words(x: Product, nest: Nest) -> bool:
+    """Is there one loop over the terms, which meets those of a word one after another?"""
+    if len(nest.axes) != 1:
+        return False
+    return x.tile.group == 1 or bound([Probe(x.term)], *nest.bindings)[0].size == nest.axes[0].size
+
+
+def _words(x: Product, members: Sequence[Value]) -> Value:
+    """Each member gives one term of every word, or a lone member all of them in turn."""
+    if x.tile.group == 1:
+        return members[0]
+    stored = [arithmetic.to_storage(member, x.tile.operands) for member in members]
+    return (woven(stored) if stored[1:] else stored[0]).bits_as(x.tile.dtype)
+
+
 def _is_turned(
     x: Product, side: Expr, nest: Nest, probes: list[Probe], read: Axis, written: Sequence[Axis]
 ) -> bool:
     """Is a side best read along `read` and transposed, when it is wanted along `written`?"""
-    if len(nest.axes) != 1 or x.tile.group > 1 or read.extent == 1:
+    if not _walks_words(x, nest) or read.extent == 1:
         return False
-    if len(loads_in(side)) * x.tile.lanes > _MOST_TURNED_LOADS:
+    if len(loads_in(side)) * x.tile.lanes * x.tile.group > _MOST_TURNED_LOADS:
         return False
     costs = [vector_cost(a, probes, 1, 1, x.storage.layouts.typical) for a in (read, *written)]
     return costs[0] < costs[1]
 
 
 def _pack_lines(
-    x: Product, point: Point, axes: Sequence[Axis], scratch: Value, columns: Range, panels: Value
+    x: Product, point: Point, nest: Nest, scratch: Value, columns: Range, panels: Value
 ) -> None:
     code, right, width, (first, end) = point.code, x.body.right, x.tile.columns, columns
-    line = (_PANEL.size * x.depth + x.term // x.tile.group) * width
-    offset = (line + LANE.size) * x.tile.group + x.term % x.tile.group
-    if x.terms % x.tile.group != 0:
-        # The terms do not fill the last element of a line.
+    group, line = x.tile.group, (_PANEL.size * x.depth + x.term // x.tile.group) * width
+
+    def in_panel(at: Point, panel: Value) -> Point:
+        start = first + panel * width
+        return replace(at.at(x.column, start).at(_PANEL, panel), vector=x.column, lanes=width)
+
+    def read(at: Point) -> Value:
+        if isinstance(right, Load) and not lookups_in(right.index):
+            ahead: dict[Atom, Size] = {axis: axis.size + _TERMS_AHEAD for axis in x.over[-1:]}
+            source = x.storage.offset(right.tensor, right.index)
+            access.prefetch(at, right.tensor, substitute(source, ahead))
+        if x.column.extent % width == 0:
+            return code.splat(at.value(right), width)
+        mask = at.lane_numbers(DType.INT32) < (end - at.loops[x.column]).to(DType.INT32)
+        return _zero_unless(mask, code.splat(replace(at, mask=mask).value(right), width), x)
+
+    if _walks_words(x, nest):
+        [axis], terms = nest.axes, point.index(x.terms)
+        with code.loop(0, terms, group) as term, code.loop(0, panels) as panel:
+            at = in_panel(point, panel)
+            members = _members(x, term, terms, lambda place: read(at.at(axis, place)))
+            address = code.offset(scratch, at.at(axis, term).index(line), x.tile.dtype)
+            code.store(address, _words(x, members))
+        return
+
+    if x.is_ragged:
         with code.loop(0, panels) as panel:
             last = code.maximum(point.index(x.depth) * (panel + 1) - 1, 0)
             zeros = code.vector([0] * width, x.tile.dtype)
@@ -157,21 +206,25 @@ def _pack_lines(
 
     def copy(at: Point) -> list[Value]:
         with code.loop(0, panels) as panel:
-            start = first + panel * width
-            whole = replace(at.at(x.column, start).at(_PANEL, panel), vector=x.column, lanes=width)
-            if isinstance(right, Load) and not lookups_in(right.index):
-                ahead: dict[Atom, Size] = {axis: axis.size + _TERMS_AHEAD for axis in x.over[-1:]}
-                source = x.storage.offset(right.tensor, right.index)
-                access.prefetch(whole, right.tensor, substitute(source, ahead))
-            if x.column.extent % width == 0:
-                value = whole.value(right)
-            else:
-                mask = whole.lane_numbers(DType.INT32) < (end - start).to(DType.INT32)
-                value = code.select(mask, replace(whole, mask=mask).value(right), 0)
-            access.write(whole, scratch, offset, x.tile.operands, value)
+            whole, offset = in_panel(at, panel), (line + LANE.size) * group + x.term % group
+            access.write(whole, scratch, offset, x.tile.operands, read(whole))
         return []
 
-    Loops().run(point, axes, copy)
+    Loops().run(point, nest.axes, copy)
+
+
+def _zero_unless(condition: Value, value: Value, x: Product) -> Value:
+    stored = value.code.select(condition, arithmetic.to_storage(value, x.tile.operands), 0)
+    return arithmetic.from_storage(stored, x.tile.operands)
+
+
+def _members(x: Product, first: Value, end: Value, read: Callable[[Value], Value]) -> list[Value]:
+    """The terms of the word that starts at `first`."""
+    members = [read(first)]
+    for term in (first + n for n in range(1, x.tile.group)):
+        value = read(first.code.minimum(term, end - 1))
+        members.append(_zero_unless(term < end, value, x) if x.is_ragged else value)
+    return members
 
 
 def _turn_strip(
@@ -182,18 +235,29 @@ def _turn_strip(
     across: tuple[Axis, Range],
     store: Callable[[Value, Value], None],
 ) -> None:
-    """Read vectors `along`, at a vector's worth of places `across`, and transpose each square.
+    """Read vectors of words `along`, at a vector's worth of places `across`, and transpose them.
 
-    `store(position along, line)` gets the results. Places past the end repeat the last one.
+    `store(position along, line)` gets the results. Places past the end repeat the last term.
     """
     code, lanes = point.code, x.tile.lanes
     (axis, (start, stop)), (other, (first, end)) = along, across
+    step = 1 if axis == x.row else x.tile.group
 
     def square(at: Point) -> list[Value]:
-        places = (code.minimum(first + n, end - 1) for n in range(lanes))
-        rows = [code.splat(at.at(other, place).value(side), lanes) for place in places]
-        for n, line in enumerate(transposed(rows)):
-            position = at.loops[axis] + n
+        def read(place: Value) -> Value:
+            return code.splat(at.at(other, place).value(side), at.lanes)
+
+        def words(n: int) -> Value:
+            if axis == x.row:
+                term = code.minimum(first + n * x.tile.group, end - 1)
+                return _words(x, _members(x, term, end, read))
+            value = read(code.minimum(first + n, end - 1))
+            if at.mask is not None and x.is_ragged:
+                value = _zero_unless(at.mask, value, x)
+            return _words(x, [value])
+
+        for n, line in enumerate(transposed(list(map(words, range(lanes))))):
+            position = at.loops[axis] + n * step
             if at.mask is None:
                 store(position, line)
                 continue
@@ -201,4 +265,5 @@ def _turn_strip(
                 store(position, line)
         return []
 
-    Loops(Vectors(axis, lanes, lanes)).vector_loop(point, start, stop, square, axis != x.row)
+    vectors = Vectors(axis, lanes * step, lanes * step)
+    Loops(vectors).vector_loop(point, start, stop, square, axis != x.row)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from tensorweld.backends.cpu.elements.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.elements.storage import Storage, row_pitch
 from tensorweld.backends.cpu.products.constants import Panels, panels_of_codes
-from tensorweld.backends.cpu.products.tiles import Format, Tile, choose_tile, terms_in_a_step
+from tensorweld.backends.cpu.products.instructions import FMA, for_codes, quickest
+from tensorweld.backends.cpu.products.tiles import Format, Tile, choose_tile
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
 from tensorweld.ir.dtype import DType
@@ -69,10 +70,12 @@ class Product:
                 return x.dtype.widened
             return DType.BFLOAT16 if x.dtype is DType.FLOAT32 else x.dtype
 
-        group = result.itemsize // body.left.dtype.itemsize if result is DType.INT32 else 1
+        instruction, operands = FMA, body.left.dtype
         if (coded := body.coded) and coded.left_too:
-            group = terms_in_a_step(target, coded.bits)
-        tile = choose_tile(target, result, loops[1].extent, group)
+            instruction = for_codes(target, coded.bits)
+        elif result is DType.INT32 or operands is body.right.dtype is DType.BFLOAT16:
+            instruction = quickest(target, operands) or FMA
+        tile = choose_tile(target, result, loops[1].extent, instruction)
         x = Product(stage, body, binding, tile, *loops, storage, target)
         if coded:
             zeros = coded.zeros if isinstance(coded.zeros, int) else coded.zeros.dtype
@@ -82,8 +85,8 @@ class Product:
         if stage.tensor in storage.traits.chunked:
             pitch = storage.layouts.typical(loops[1].extent)
             return replace(x, tile=tile._replace(format=Format(pitch=pitch)))
-        if x.packed_constant and (element := kept_as(x.packed_constant[0].source)).is_float:
-            return replace(x, tile=tile.keeping(element))
+        if instruction is FMA and x.packed_constant:
+            return replace(x, tile=tile.keeping(kept_as(x.packed_constant[0].source)))
         return x
 
     @cached_property
@@ -102,6 +105,11 @@ class Product:
     @property
     def depth(self) -> Size:
         return ceil_div(self.terms, self.tile.group)
+
+    @property
+    def is_ragged(self) -> bool:
+        """May the terms leave part of the last word empty?"""
+        return self.terms % self.tile.group != 0
 
     @property
     def cost(self) -> Size:
@@ -126,6 +134,8 @@ class Product:
         is_deep = provably_at_most(_FEWEST_SPARSE_TERMS, self.terms)
         return (
             self.stage.tensor in self.storage.traits.sparse
+            and self.tile.instruction.side == 1
+            and (self.tile.group == 1 or self.packed_constant is not None)
             and is_wide
             and is_deep
             and not self.stop
@@ -143,7 +153,9 @@ class Product:
         others = (*atoms_of(start), *atoms_of(pitch))
         if any(atom in (term, self.row) or isinstance(atom, Opaque) for atom in others):
             return None
-        if self.terms % self.tile.group != 0 or pitch % self.tile.group != 0:
+        scratch = self.storage.scratch.get(left.tensor)
+        has_room = scratch and scratch.pitch not in (None, 1) and scratch.elements == self.terms
+        if (self.is_ragged and not has_room) or pitch % self.tile.group != 0:
             return None
         return (left.tensor, start, pitch // self.tile.group) if 1 in (step, self.terms) else None
 

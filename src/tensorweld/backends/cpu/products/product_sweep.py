@@ -26,7 +26,13 @@ from tensorweld.backends.cpu.products import scaled, sparse, windows
 from tensorweld.backends.cpu.products.blocks import Block, Part, Wanted, Windows
 from tensorweld.backends.cpu.products.epilogue import Epilogue
 from tensorweld.backends.cpu.products.microkernel import BlockProduct, block_product, unpacked_depth
-from tensorweld.backends.cpu.products.packing import FIRST_ROW, pack_left, pack_right, right_source
+from tensorweld.backends.cpu.products.packing import (
+    FIRST_ROW,
+    fill_last_words,
+    pack_left,
+    pack_right,
+    right_source,
+)
 from tensorweld.backends.cpu.products.panels import Right
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.backends.cpu.products.tiles import RUN
@@ -42,6 +48,7 @@ from tensorweld.ir.element import (
 from tensorweld.ir.size import (
     Atom,
     Size,
+    ceil_div,
     product,
     substitute,
 )
@@ -164,7 +171,7 @@ class ProductSweep:
                 depth, spare = sweep.size(x.depth), self._new_block()
                 [(left, _)] = lefts[key]
                 assert isinstance(left, Block)
-                marks[key] = sparse.mark(sparse.Terms(left, count, depth, words), spare)
+                marks[key] = sparse.mark(sparse.Terms(left, count, depth, words), x.tile, spare)
 
         is_plain = not marks and all(isinstance(x, Block) for xs in lefts.values() for x, _ in xs)
         with self._blocks(point, count, start, last, is_plain) as (first, skipped):
@@ -229,7 +236,7 @@ class ProductSweep:
 
         def depth_of(row: Value) -> Value:
             here = point.at(self.row, point.loops[FIRST_ROW] + row).bind(x.binding)
-            return code.maximum(here.index(stop.at), 0)
+            return code.maximum(here.index(ceil_div(stop.at, x.tile.group)), 0)
 
         with code.forever() as leave_if:
             leave_if((first := row.get()) >= job.rows)
@@ -263,6 +270,8 @@ class ProductSweep:
             step = point.index(pitch)
             offset = point.index(start) + rows[0] * step * x.tile.group
             first = self.code.offset(self.sweep.base(tensor), offset, x.tile.operands)
+            if x.is_ragged:
+                fill_last_words(x, point, Block(first, step), rows)
             return [(Block(first, step), rows[1] - rows[0])]
         scratch = self.reserve(per_row=round_up(x.left_pitch * x.tile.dtype.itemsize, CACHE_LINE))
         if load := windows.windowed_load(x, self.tile_row):
@@ -304,4 +313,4 @@ def _left_key(x: Product) -> Hashable:
         return x.stage
     form = x.tile.format  # Scaled runs are laid out for the codes, and hold what their zero adds.
     runs = (form.bits, form.offset, form.zeros) if x.tile.is_scaled else None
-    return loads, x.over, frozenset(x.binding.items()), x.may_be_sparse, runs
+    return loads, x.over, frozenset(x.binding.items()), x.may_be_sparse, x.tile.instruction, runs

@@ -17,13 +17,13 @@ from tensorweld.ir.size import Size
 
 
 def row_words(x: Product) -> Size:
-    return x.depth + x.depth // x.tile.run(x.target) * RUN_FACTORS
+    return x.depth + x.depth // x.tile.run * RUN_FACTORS
 
 
 def pack_runs(x: Product, point: Point, left: Block, rows: Range) -> None:
     """A weight is `(code - zero) * scale`, so a run's zero point counts once for its whole sum."""
     code, tile, (blocks, within) = point.code, x.tile, x.body.over
-    (codes, scale), length = x.body.left_blocks, tile.run(code.target)
+    (codes, scale), length = x.body.left_blocks, tile.run
     terms = length * tile.group
     # A step takes every so many of the codes in a word of weights, so that one mask frees them.
     order = (

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Type, Value
 from tensorweld.backends.cpu.products.blocks import Block, Pointer, Wanted, receive
+from tensorweld.backends.cpu.products.instructions import multiply_add
 from tensorweld.backends.cpu.products.panels import load_line
 from tensorweld.backends.cpu.products.product import Product
 from tensorweld.backends.cpu.products.tiles import RUN, Tile
@@ -81,18 +82,19 @@ class Marks(NamedTuple):
         return goes.get()
 
 
-def mark(terms: Terms, spare: Value) -> Marks:
-    return Marks(terms, spare.code.call_for(INT64, _mark_nonzeros(spare.code.target), terms), spare)
+def mark(terms: Terms, tile: Tile, spare: Value) -> Marks:
+    function = _mark_nonzeros(spare.code.target, _F32 if tile.group == 1 else DType.INT32)
+    return Marks(terms, spare.code.call_for(INT64, function, terms), spare)
 
 
 @cache
-def _mark_nonzeros(target: Target) -> Function:
+def _mark_nonzeros(target: Target, words: DType) -> Function:
     """Marks the nonzero `Terms`, and counts them."""
     code, (left, rows, depth, marks) = receive(target, Terms, returns=INT64)
     count, whole = code.variable(0), depth & -_SPAN
 
     def mark_span(row: Value, k: Value, mask: Value | None) -> None:
-        terms = code.load(left.at(row, k, _F32).start, Type(_F32, _SPAN), mask)
+        terms = code.load(left.at(row, k, _F32).start, Type(words, _SPAN), mask)
         word = terms.differs(0).bits_as(DType.INT64)
         code.store(code.offset(marks, k // _SPAN * rows + row, DType.INT64), word)
         count.set(count.get() + code.math("ctpop", word))
@@ -136,11 +138,11 @@ def _sparse_product(target: Target, tile: Tile) -> Function:
         with code.when(word.differs(0)), code.forever() as leave_if:
             bits = unvisited.get()
             k = code.intrinsic("llvm.cttz.i64", INT64, bits, code.constant(1, BOOL))
-            factor = code.load(code.offset(terms, k, _F32), Type(_F32))
+            factor = code.splat(code.load(code.offset(terms, k, _F32), Type(_F32)), tile.lanes)
             here = (code.offset(line, k * tile.line_bytes) for line in lines)
             weights = (weight for line in here for weight in load_line(tile, line))
             for weight, total in zip(weights, sums.values(), strict=True):
-                total.set(code.multiply_add(factor, weight, total.get()))
+                total.set(multiply_add(tile.instruction, factor, weight, total.get()))
             unvisited.set(bits := bits & bits - 1)
             leave_if(bits.equals(0))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tensorweld.backends.cpu.products.instructions import ADDING_APART, FMA, Instruction
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.size import Size, ceil_div
@@ -40,18 +41,22 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
-    group: int
-    """Terms in a step, which share a word: two of 16 bits, or four bytes."""
+    instruction: Instruction
     format: Format = Format()
+
+    @property
+    def group(self) -> int:
+        """Terms in a step, which share a word: two of 16 bits, or four bytes."""
+        return self.instruction.group
 
     @property
     def is_scaled(self) -> bool:
         """Are the left side and the weights both codes, whose integer sums join float totals?"""
-        return self.group > 1 and self.dtype.is_float
+        return self.dtype.is_float and self.sums.is_integer
 
     @property
     def operands(self) -> DType:
-        return {1: self.dtype, 2: DType.INT16, 4: DType.UINT8}[self.group]
+        return self.instruction.operands or self.dtype
 
     @property
     def columns(self) -> int:
@@ -80,19 +85,19 @@ class Tile(NamedTuple):
 
     def keeping(self, element: DType) -> Tile:
         """The tile for panels of the same columns, such as those of their scales."""
-        return self._replace(group=1, format=Format(None if element is self.dtype else element))
+        form = Format(None if element is self.dtype else element)
+        return self._replace(instruction=FMA, format=form)
 
-    def sums(self, target: Target) -> DType:
-        if not self.is_scaled:
-            return self.dtype
-        adds_four = target.has_byte_products or target.has("dotprod")
-        return DType.INT16 if self.group == 4 and not adds_four else DType.INT32
+    @property
+    def sums(self) -> DType:
+        return self.instruction.sums or self.dtype
 
-    def run(self, target: Target) -> int:
+    @property
+    def run(self) -> int:
         """The steps that are summed from zero before they join the total."""
         if not self.is_scaled:
             return RUN
-        longest = _SHORT_RUN if self.sums(target) is DType.INT16 else _LONGEST_SCALED_RUN
+        longest = _SHORT_RUN if self.sums is DType.INT16 else _LONGEST_SCALED_RUN
         return min(self.format.block // self.group, longest)
 
     def widths(self, columns: Size) -> frozenset[int]:
@@ -103,19 +108,18 @@ class Tile(NamedTuple):
         return frozenset({min(vectors, self.vectors), vectors % self.vectors} - {0})
 
 
-def terms_in_a_step(target: Target, bits: int) -> int:
-    """For int8 by codes. Without VNNI, two products of whole bytes could saturate an int16."""
-    return 4 if bits < 8 or target.has_byte_products else 2
-
-
-def choose_tile(target: Target, result: DType, columns: Size, group: int = 1) -> Tile:
+def choose_tile(
+    target: Target, result: DType, columns: Size, instruction: Instruction = FMA
+) -> Tile:
     dtype = result.widened
     lanes, vectors = target.vector_bytes // dtype.itemsize, target.vector_registers // 8
     while vectors > 1 and isinstance(columns, int) and columns <= vectors // 2 * lanes:
         vectors //= 2
     # Left over: a row of the panel, and a broadcast with temporaries. Arm multiplies by a lane
     # instead of broadcasting, which takes a register for each row.
-    adds_apart = group > 1 and not target.has_byte_products
+    adds_apart = instruction in ADDING_APART
     spare = target.vector_registers - vectors - (1 + vectors if adds_apart else 2)
     rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
-    return Tile(dtype, rows, vectors, lanes, group)
+    if instruction.side == 2:  # Two rows share a register.
+        rows = min(spare // (2 * vectors + 1) * 2, 8)
+    return Tile(dtype, rows, vectors, lanes, instruction)

@@ -18,7 +18,7 @@ import triton
 from tensorweld.backends.cuda.compiler import ALIGNMENT, compile_function
 from tensorweld.backends.cuda.launch import Function
 from tensorweld.backends.cuda.runtime import driver
-from tensorweld.backends.cuda.target import Precision, Target, power_of_two
+from tensorweld.backends.cuda.target import Target, power_of_two
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.ir.dtype import Array, DType
 
@@ -274,7 +274,3 @@ def current_device() -> Device:
             "slowly, set TRITON_INTERPRET=1."
         )
     return _gpu(torch.cuda.current_device())
-
-
-def float32_precision() -> Precision:
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "split"

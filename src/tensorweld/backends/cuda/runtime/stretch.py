@@ -15,9 +15,9 @@ from typing import TypeAlias
 from tensorweld.backends.cuda.compiler import ALIGNMENT
 from tensorweld.backends.cuda.launch import Fault, Launch
 from tensorweld.backends.cuda.packing import packed_orders
-from tensorweld.backends.cuda.runtime.device import Buffer, Device, Job, float32_precision
+from tensorweld.backends.cuda.runtime.device import Buffer, Device, Job
 from tensorweld.backends.cuda.schedule import schedule
-from tensorweld.backends.cuda.target import Ceilings
+from tensorweld.backends.cuda.target import Ceilings, Precision
 from tensorweld.errors import UnsupportedError
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.node import Tensor
@@ -46,11 +46,9 @@ def alignment_of(launch: Launch, value_of: Evaluator) -> tuple[bool, ...]:
 class Workshop:
     """Keeps what the kernels of one graph need on a device: their launches and their constants."""
 
-    def __init__(self, device: Device, fused: Partition, exact: bool) -> None:
+    def __init__(self, device: Device, fused: Partition, exact: bool, precision: Precision) -> None:
         self.device, self.owners = device, fused.owners
-        self._target = replace(
-            device.target, precision="ieee" if exact else float32_precision(), exact=exact
-        )
+        self._target = replace(device.target, precision=precision, exact=exact)
         stages = (x for step in fused.steps if isinstance(step, FusedStep) for x in step.stages)
         self._layouts = fused.layouts.overridden(packed_orders(stages, self._target))
         self._schedules: dict[tuple[Kernel, int], list[tuple[Ceilings, list[Launch]]]] = {}
