@@ -34,6 +34,9 @@ def generate(
     ] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the draws repeatable.")] = None,
     threads: Annotated[int | None, Option(min=1, help="Use at most this many threads.")] = None,
+    precision: Annotated[
+        str | None, Option(metavar="bfloat16", help="What products round their operands to.")
+    ] = None,
 ) -> None:
     """Answer a prompt with a language model."""
     from tensorweld.cli.session import compiled
@@ -43,7 +46,9 @@ def generate(
     folder = ModelFolder(source, file)
     codec = TextCodec(folder)
     ids, ends = codec.encode(prompt, system, raw), codec.end_tokens()
-    model = compiled(folder.model, {}, threads=threads, device="cpu", fuse=True, exact=False)
+    model = compiled(
+        folder.model, {}, threads=threads, device="cpu", fuse=True, exact=False, precision=precision
+    )
     seconds: list[float] = []
     tokens = tw.generate(model, ids, max_new_tokens, temperature, top_k, top_p, seed, ends)
     if isinstance(sys.stdout, io.TextIOWrapper):
