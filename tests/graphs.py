@@ -60,13 +60,16 @@ def small_numbers(rng, dtype, shape):
     return rng.integers(low, high, shape).astype(dtype.numpy)
 
 
+_REALS = [dtype for dtype in DType if not dtype.is_complex]
+
+
 class RandomGraph:
     """Grows a graph by applying random ops to values that it already has."""
 
     def __init__(self, seed, steps=10):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.symbols = {name: self.random.choice(SIZES) for name in "ab"}
-        self.dtype = self.random.choice([DType.FLOAT32] * 8 + list(DType))
+        self.dtype = self.random.choice([DType.FLOAT32] * 8 + _REALS)
         self.inputs, self.arrays, self.indexed = [], [], {}
         self.values = [self.fresh([self.size() for _ in range(self.random.randint(0, 4))])]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
@@ -152,7 +155,7 @@ class RandomGraph:
         return maps.where(test(x, y), y, x)
 
     def move_cast(self, x):
-        dtype = self.random.choice(list(DType))
+        dtype = self.random.choice(_REALS)
         if x.dtype.is_float and dtype.is_integer:  # NaN and negative values have no fixed result.
             x = maps.where(x > 0, x, 0)
         return self.tame(maps.cast(x, dtype))

@@ -11,6 +11,7 @@ from tensorweld.ir.provenance import stamping
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.ops.regions import enclose, region
 from tensorweld.options import Options
+from tensorweld.passes.complex_pairs import with_borders_of
 from tensorweld.passes.runner import Pass
 
 
@@ -21,7 +22,7 @@ def fuse(
     if not isinstance(graph, Graph):
         raise InputError(f"fuse takes a tw.Graph, not {type(graph).__name__}.")
     options = Options(device=device, exact=exact, passes=passes)
-    graph = pipeline.optimised(graph, options)
+    source, graph = graph, pipeline.optimised(graph, options)
     fused = pipeline.fused(graph, options)
     new: dict[Tensor, Tensor] = {x: x for x in graph.inputs}
 
@@ -48,10 +49,11 @@ def fuse(
             name = "+".join(name_patterns(step.nodes)) or step.nodes[-1].op.name
             outputs = enclose(region, [new[x] for x in operands], body, name=name)
         new.update(zip(results, outputs, strict=True))
-    return Graph(
+    result = Graph(
         graph.inputs,
         dict(zip(graph.output_names, (new[x] for x in fused.graph.outputs), strict=True)),
         checks=graph.checks,
         size_sources=[new[x] for x in fused.graph.size_sources],
         typical=graph.typical,
     )
+    return with_borders_of(source, result)

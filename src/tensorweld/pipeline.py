@@ -27,6 +27,7 @@ from tensorweld.passes import runner
 from tensorweld.passes.algebra import simplify
 from tensorweld.passes.byte_products import byte_products
 from tensorweld.passes.channel_groups import ungroup_channels
+from tensorweld.passes.complex_pairs import without_complex
 from tensorweld.passes.conv_scales import fold_conv_scales
 from tensorweld.passes.folding import fold_constants
 from tensorweld.passes.gram import halve_gram_products
@@ -39,6 +40,7 @@ from tensorweld.passes.write_backs import shorten_write_backs
 from tensorweld.plan.backend import Backend, Progress
 from tensorweld.plan.compilation import Compilation, Stored
 from tensorweld.plan.executable import Executable
+from tensorweld.plan.layout import Pairing
 
 
 def precision_of(options: Options) -> str:
@@ -83,10 +85,11 @@ def built_in_passes(options: Options) -> list[Pass]:
 
 
 def optimised(source: Graph, options: Options) -> Graph:
-    """The graph after the passes."""
+    """The graph after the passes. Its complex inputs and outputs have become pairs of reals."""
     check_graph(source)
     verify(source)
-    graph = runner.run_passes(source, [*options.passes, *built_in_passes(options)], options.verbose)
+    graph = without_complex(runner.run_passes(source, options.passes, options.verbose))
+    graph = runner.run_passes(graph, built_in_passes(options), options.verbose)
     return _with_optimised_bodies(graph, options, ())
 
 
@@ -135,9 +138,14 @@ def _compile(
     cached: bool = True,
 ) -> Compilation:
     graph, backend = optimised(source, options), backend_for(options)
-    entry = PlanEntry.of(graph, backend, options.fuse, tuple(overwrites)) if cached else None
+    pairing = Pairing.of(source)
+    entry = (
+        PlanEntry.of(graph, backend, options.fuse, tuple(overwrites), pairing) if cached else None
+    )
     stored = entry.read() if entry else None
-    compilation = Compilation(lambda: graph, _fuser(options), backend, overwrites, stored, progress)
+    compilation = Compilation(
+        lambda: graph, _fuser(options), backend, overwrites, stored, progress, pairing
+    )
     if entry and not stored:
         entry.write(compilation.stored.without_constants())
     if report_wanted():

@@ -34,6 +34,12 @@ def scattered(how):
     return lambda base, updates: indexing.scatter(base, updates, [REPEATED], (0, None), how)
 
 
+def through_complex(x, y):
+    z = maps.complex(x, y)
+    w = maps.log(maps.sin(z) / maps.sqrt(z) + maps.tanh(z) ** z)
+    return [maps.real(w), maps.imag(w), maps.abs(z)]
+
+
 def named(module, names, *arrays):
     return {name: (getattr(module, name), *arrays) for name in names.split()}
 
@@ -55,6 +61,7 @@ CASES = {
     "powers at zero": (lambda x: [x**0, x**1, x**2, x**3], AT_ZERO),
     "where": (lambda x, y: maps.where(FLAGS, x, y), ROW, COLUMN),
     "cast": (lambda x: x * maps.cast(maps.cast(x * 3, DType.INT32), x.dtype), X),
+    "complex": (through_complex, X, ROW),
     "reshape": (lambda x: views.reshape(x, (5, 6)), CUBE),
     "transpose": (lambda x: views.transpose(x, (1, 2, 0)), CUBE),
     "broadcast": (lambda x: views.broadcast_to(x, (2, 3, 7)), COLUMN),

@@ -22,6 +22,7 @@ Mask: TypeAlias = Tensor | None
 """Bools that broadcast to a tensor's shape, and are kept as small as they can be. None is all."""
 
 _MOST_FOLDED = 4096
+_ADDING = ("add", "sub", "neg", "cast", "complex", "real", "imag", "sum", "cumsum", "overlap_add")
 _ANY = PRIMITIVES["max"]
 
 
@@ -116,7 +117,7 @@ def selects(node: Node) -> bool:
 def only_moves(node: Node) -> bool:
     """Does its derivative just copy, select and add gradients, so that zeros stay zeros?"""
     moves = node.op.kind in (Kind.VIEW, Kind.GATHER) or selects(node)
-    return moves or node.op.name in ("add", "sub", "neg", "cast", "sum", "cumsum", "overlap_add")
+    return moves or node.op.name in _ADDING
 
 
 def multiplies_across(node: Node) -> bool:

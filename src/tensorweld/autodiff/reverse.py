@@ -32,7 +32,7 @@ def gradients(
     Inputs may be any float tensors, and the sweep does not look behind them.
     """
     for x in inputs:
-        if not x.dtype.is_float:
+        if not x.dtype.is_inexact:
             raise InputError(f"Only floats have gradients, not {x.type}. Cast it to a float first.")
     sweep = _Sweep(inputs)
     sweep.schedule(nodes_behind(outputs, stop=inputs))
@@ -73,7 +73,7 @@ class _Sweep:
         """Queue those of the nodes, given in order, that depend on the inputs."""
         for node in nodes:
             if not self.active.isdisjoint(node.inputs):
-                self.active.update(x for x in node.outputs if x.dtype.is_float)
+                self.active.update(x for x in node.outputs if x.dtype.is_inexact)
                 self.pending.append(node)
 
     def gradient_of(self, x: Tensor) -> Tensor:

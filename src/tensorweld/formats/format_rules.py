@@ -18,7 +18,7 @@ _LARGEST_STEP = 1 << 31
 _MAP_OPERANDS = {
     3: "fma where",
     2: "add sub mul div copysign maximum minimum pow quotient fmod atan2 equal not_equal less "
-    "less_equal and or xor shift_left shift_right",
+    "less_equal complex and or xor shift_left shift_right",
 }
 
 
@@ -38,6 +38,12 @@ def _is_offset(value: Any) -> bool:
     return type(value) is Poly or _between(-_LARGEST_STEP, _LARGEST_STEP)(value)
 
 
+def _is_plain(value: Any) -> bool:
+    return _of_type(type(None), bool, int, float, str, Poly, DType)(value) or _each(_is_plain)(
+        value
+    )
+
+
 _is_size = _of_type(int, Poly)
 _FORMS: dict[str, _Test] = {
     name: test
@@ -52,11 +58,13 @@ _FORMS: dict[str, _Test] = {
         "carried": _between(0, _LARGEST_STEP),
         "fill": _of_type(bool, int, float),
         "matrix": _each(_each(_of_type(int, float))),
-        "keepdims clamp by_value inverse onesided indexes": _of_type(bool),
-        "combine name message": _of_type(str),
+        "keepdims clamp by_value inverse onesided indexes paired": _of_type(bool),
+        "combine name message function": _of_type(str),
         "names": _each(_of_type(str)),
         "shapes": _each(_each(_of_type(int, Poly, str))),
         "dtype": _of_type(DType, type(None)),
+        "dtypes": _each(_of_type(DType)),
+        "arguments": _each(lambda pair: _is_plain(pair) and len(pair) == 2),
         "body then otherwise": _of_type(Graph),
     }.items()
     for name in names.split()

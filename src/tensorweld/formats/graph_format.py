@@ -63,8 +63,10 @@ def typed(value: Any, kind: type[T]) -> T:
 
 
 def primitive_named(name: str) -> Op:
-    for module in () if name in PRIMITIVES else pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{module.name}")
+    for module in (
+        () if name in PRIMITIVES else pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")
+    ):
+        importlib.import_module(module.name)
     if name not in PRIMITIVES:
         raise UnsupportedError(f"The operation {name!r} is not known here. Upgrade tensorweld.")
     return PRIMITIVES[name]

@@ -15,12 +15,12 @@ import numpy as np
 
 from tensorweld.errors import InputError
 from tensorweld.frontends.signature import Spec
-from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.dtype import REAL, Array, DType
 
 ABSENT = -1
 """Stands in place of the shapes of an optional output that has no value."""
 _CODES = DType.INT64.numpy
-_ELEMENTS: dict[str, DType | None] = {str(dtype): dtype for dtype in DType}
+_ELEMENTS: dict[str, DType | None] = {str(dtype): dtype for dtype in REAL}
 _ELEMENTS |= {"float": DType.FLOAT32, "double": DType.FLOAT64, "string": None}
 
 _Kind: TypeAlias = Literal["tensor", "sequence", "map", "maps"]

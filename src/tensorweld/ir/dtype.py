@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from string import ascii_lowercase
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,12 +31,16 @@ class DType(Enum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    COMPLEX64 = "complex64"
+    COMPLEX128 = "complex128"
 
     def __init__(self, name: str) -> None:
         self.is_float = "float" in name
+        self.is_complex = "complex" in name
+        self.is_inexact = self.is_float or self.is_complex
         self.is_integer = "int" in name
         self.is_signed = name.startswith("int")
-        self.bits = 8 if name == "bool" else int(name.lstrip("abfilnotu"))
+        self.bits = 8 if name == "bool" else int(name.lstrip(ascii_lowercase))
         self.itemsize = self.bits // 8
 
     def __str__(self) -> str:
@@ -69,6 +74,16 @@ class DType(Enum):
         return DType.FLOAT32 if self.is_float and self.bits == 16 else self
 
     @property
+    def real(self) -> DType:
+        """The type of a complex number's parts, and any other as it is."""
+        return DType(f"float{self.bits // 2}") if self.is_complex else self
+
+    @property
+    def complex(self) -> DType:
+        """The narrowest complex type that holds this float."""
+        return DType.COMPLEX128 if self.real is DType.FLOAT64 else DType.COMPLEX64
+
+    @property
     def lowest(self) -> int | float:
         if self.is_float:
             return float("-inf")
@@ -84,5 +99,10 @@ class DType(Enum):
 ALL = frozenset(DType)
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
 INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+COMPLEX = frozenset(dtype for dtype in DType if dtype.is_complex)
+REAL = ALL - COMPLEX
+"""The types that have an order, and the only ones that reach fusion and the back ends."""
 NUMBERS = FLOATS | INTEGERS
+INEXACT = FLOATS | COMPLEX
+ARITHMETIC = NUMBERS | COMPLEX
 BITS = INTEGERS | {DType.BOOL}

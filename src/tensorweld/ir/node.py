@@ -207,8 +207,8 @@ class Tensor:
 
     @property
     def scalar(self) -> float | int | None:
-        """The value of a constant that holds one element."""
-        if self.value is None or self.value.size != 1:
+        """The value of a constant that holds one real number."""
+        if self.value is None or self.value.size != 1 or self.dtype.is_complex:
             return None
         return float(self.value.item()) if self.dtype.is_float else int(self.value.item())
 
@@ -253,6 +253,6 @@ def as_tensor(operand: Operand, dtype: DType | None) -> Tensor:
     if isinstance(operand, Poly):
         size = PRIMITIVES["size"](size=operand)
         return size if dtype in (None, DType.INT64) else PRIMITIVES["cast"](size, dtype=dtype)
-    if isinstance(operand, float) and dtype and not dtype.is_float and not operand.is_integer():
+    if isinstance(operand, float) and dtype and not dtype.is_inexact and not operand.is_integer():
         raise ModelError(f"{operand} is not a value of {dtype}; cast the tensor first")
     return constant(operand, dtype)

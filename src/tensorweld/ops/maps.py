@@ -7,7 +7,19 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import ModelError
-from tensorweld.ir.dtype import ALL, BITS, FLOATS, INTEGERS, NUMBERS, Array, DType
+from tensorweld.ir.dtype import (
+    ALL,
+    ARITHMETIC,
+    BITS,
+    COMPLEX,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    REAL,
+    Array,
+    DType,
+)
 from tensorweld.ir.element import Apply, Index, load_broadcast
 from tensorweld.ir.node import Kind, Node, Op, Tensor, TensorType, primitive
 from tensorweld.ops.shapes import broadcast_shapes, common_dtype
@@ -74,6 +86,13 @@ def _pow_vjp(grad: Tensor, result: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor
     return grad * y * x**exponent, grad * result * log(where(equal(x, 0), 1, x))
 
 
+def _abs_vjp(grad: Tensor, result: Tensor, x: Tensor) -> tuple[Tensor]:
+    if not x.dtype.is_complex:
+        return (where(x < 0, -grad, where(x > 0, grad, 0)),)
+    along = complex(grad * (real(x) / result), -grad * (imag(x) / result))
+    return (where(equal(result, 0), 0, along),)
+
+
 def _pow(x: Array, y: Array) -> Any:
     if x.dtype.kind != "i":
         return np.power(x, y)
@@ -90,21 +109,27 @@ def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
 
-add = elementwise("add", NUMBERS, np.add, lambda g, out, x, y: (g, g))
-sub = elementwise("sub", NUMBERS, np.subtract, lambda g, out, x, y: (g, -g))
-mul = elementwise("mul", NUMBERS, np.multiply, lambda g, out, x, y: (g * y, g * x))
-div = elementwise("div", FLOATS, np.divide, lambda g, out, x, y: (g / y, -(g / y) * out), cost=5)
+add = elementwise("add", ARITHMETIC, np.add, lambda g, out, x, y: (g, g))
+sub = elementwise("sub", ARITHMETIC, np.subtract, lambda g, out, x, y: (g, -g))
+mul = elementwise("mul", ARITHMETIC, np.multiply, lambda g, out, x, y: (g * y, g * x))
+div = elementwise("div", INEXACT, np.divide, lambda g, out, x, y: (g / y, -(g / y) * out), cost=5)
 fma = elementwise("fma", FLOATS, _fma, lambda g, out, x, y, z: (g * y, g * x, g))
-neg = elementwise("neg", NUMBERS, np.negative, lambda g, out, x: (-g,))
-abs = elementwise("abs", NUMBERS, np.abs, lambda g, out, x: (where(x < 0, -g, where(x > 0, g, 0)),))
+neg = elementwise("neg", ARITHMETIC, np.negative, lambda g, out, x: (-g,))
+abs = _map(
+    "abs",
+    lambda x: common_dtype([x], ARITHMETIC).real,
+    lambda x: np.abs(widen_array(x)),
+    _abs_vjp,
+    1,
+)
 copysign: Op = elementwise(
     "copysign",
     FLOATS,
     np.copysign,
     lambda g, out, x, y: (g * copysign(1, x) * copysign(1, y), None),
 )
-maximum = elementwise("maximum", ALL, np.maximum, _extreme_vjp, cost=2)
-minimum = elementwise("minimum", ALL, np.minimum, _extreme_vjp, cost=2)
+maximum = elementwise("maximum", REAL, np.maximum, _extreme_vjp, cost=2)
+minimum = elementwise("minimum", REAL, np.minimum, _extreme_vjp, cost=2)
 
 # Both round towards zero, as in C. For integers, a zero divisor gives 0.
 quotient = elementwise("quotient", INTEGERS, lambda x, y: (x - np.fmod(x, y)) // y, cost=60)
@@ -119,12 +144,12 @@ round: Op = elementwise("round", FLOATS, np.rint, _no_gradient)
 copy = elementwise("copy", ALL, lambda x: x, lambda g, out, x: (g,), cost=0)
 stop_gradient = elementwise("stop_gradient", ALL, lambda x: x, _no_gradient, cost=0)
 
-sqrt = elementwise("sqrt", FLOATS, np.sqrt, lambda g, out, x: (g * 0.5 / out,), cost=8)
-exp = elementwise("exp", FLOATS, np.exp, lambda g, out, x: (g * out,), cost=15)
-expm1 = elementwise("expm1", FLOATS, np.expm1, lambda g, out, x: (g * exp(x),), cost=22)
-log = elementwise("log", FLOATS, np.log, lambda g, out, x: (g / x,), cost=25)
-log1p = elementwise("log1p", FLOATS, np.log1p, lambda g, out, x: (g / (x + 1),), cost=32)
-tanh = elementwise("tanh", FLOATS, np.tanh, lambda g, out, x: (g * (1 - out * out),), cost=20)
+sqrt = elementwise("sqrt", INEXACT, np.sqrt, lambda g, out, x: (g * 0.5 / out,), cost=8)
+exp = elementwise("exp", INEXACT, np.exp, lambda g, out, x: (g * out,), cost=15)
+expm1 = elementwise("expm1", INEXACT, np.expm1, lambda g, out, x: (g * exp(x),), cost=22)
+log = elementwise("log", INEXACT, np.log, lambda g, out, x: (g / x,), cost=25)
+log1p = elementwise("log1p", INEXACT, np.log1p, lambda g, out, x: (g / (x + 1),), cost=32)
+tanh = elementwise("tanh", INEXACT, np.tanh, lambda g, out, x: (g * (1 - out * out),), cost=20)
 sigmoid = elementwise(
     "sigmoid",
     FLOATS,
@@ -135,8 +160,8 @@ sigmoid = elementwise(
 erf = elementwise(
     "erf", FLOATS, _erf, lambda g, out, x: (g * (2 / math.sqrt(math.pi)) * exp(-(x * x)),), cost=22
 )
-sin = elementwise("sin", FLOATS, np.sin, lambda g, out, x: (g * cos(x),), cost=28)
-cos: Op = elementwise("cos", FLOATS, np.cos, lambda g, out, x: (-g * sin(x),), cost=28)
+sin = elementwise("sin", INEXACT, np.sin, lambda g, out, x: (g * cos(x),), cost=28)
+cos: Op = elementwise("cos", INEXACT, np.cos, lambda g, out, x: (-g * sin(x),), cost=28)
 atan2 = elementwise(
     "atan2",
     FLOATS,
@@ -144,12 +169,12 @@ atan2 = elementwise(
     lambda g, out, y, x: (g * x / (x * x + y * y), -g * y / (x * x + y * y)),
     cost=40,
 )
-pow = elementwise("pow", NUMBERS, _pow, _pow_vjp, cost=80)
+pow = elementwise("pow", ARITHMETIC, _pow, _pow_vjp, cost=80)
 
 equal = elementwise("equal", ALL, np.equal, result=DType.BOOL)
 not_equal = elementwise("not_equal", ALL, np.not_equal, result=DType.BOOL)
-less = elementwise("less", ALL, np.less, result=DType.BOOL)
-less_equal = elementwise("less_equal", ALL, np.less_equal, result=DType.BOOL)
+less = elementwise("less", REAL, np.less, result=DType.BOOL)
+less_equal = elementwise("less_equal", REAL, np.less_equal, result=DType.BOOL)
 
 and_ = elementwise("and", BITS, np.bitwise_and)
 or_ = elementwise("or", BITS, np.bitwise_or)
@@ -167,10 +192,35 @@ def _where_dtype(condition: Tensor, x: Tensor, y: Tensor) -> DType:
 
 
 def _bitcast_dtype(x: Tensor, *, dtype: DType) -> DType:
-    if x.dtype.bits != dtype.bits or DType.BOOL in (x.dtype, dtype):
+    if x.dtype.bits != dtype.bits or {x.dtype, dtype} & {DType.BOOL, *COMPLEX}:
         raise ModelError(f"its bits cannot be read as {dtype}")
     return dtype
 
+
+def _cast_array(x: Array, *, dtype: DType) -> Array:
+    drops_a_part = x.dtype.kind == "c" and not dtype.is_complex and dtype is not DType.BOOL
+    return widen_array(x.real if drops_a_part else x).astype(dtype.numpy)
+
+
+def _complex_array(re: Array, im: Array) -> Array:
+    pairs = np.stack(np.broadcast_arrays(re, im), -1)
+    return np.ascontiguousarray(pairs).view(DType.of(re.dtype).complex.numpy)[..., 0]
+
+
+def _part_dtype(z: Tensor) -> DType:
+    return common_dtype([z], COMPLEX).real
+
+
+# The gradient by x + iy is d/dx - i d/dy, as in JAX, so that analytic functions keep their rules.
+complex: Op = _map(
+    "complex",
+    lambda re, im: common_dtype([re, im], {dtype.real for dtype in COMPLEX}).complex,
+    _complex_array,
+    lambda g, out, re, im: (real(g), -imag(g)),
+    cost=0,
+)
+real: Op = _map("real", _part_dtype, np.real, lambda g, out, z: (complex(g, 0),), cost=0)
+imag: Op = _map("imag", _part_dtype, np.imag, lambda g, out, z: (complex(0, -g),), cost=0)
 
 where: Op = _map(
     "where",
@@ -182,8 +232,8 @@ where: Op = _map(
 _cast = _map(
     "cast",
     lambda x, dtype: dtype,
-    lambda x, dtype: widen_array(x).astype(dtype.numpy),
-    lambda g, out, x, dtype: (cast(g, x.dtype) if x.dtype.is_float else None,),
+    _cast_array,
+    lambda g, out, x, dtype: (cast(g, x.dtype) if x.dtype.is_inexact else None,),
     cost=1,
 )
 _bitcast = _map(

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorweld.errors import ModelError
 from tensorweld.ir.checks import require_equal
-from tensorweld.ir.dtype import NUMBERS, Array, DType
+from tensorweld.ir.dtype import ARITHMETIC, Array, DType
 from tensorweld.ir.element import Apply, Axis, Contract, Expr, Index, Reduce, load_broadcast
 from tensorweld.ir.node import PRIMITIVES, Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import product
@@ -22,7 +22,7 @@ def product_dtype(left: Tensor, right: Tensor, result: DType | None) -> DType:
         return DType.INT32
     if left.dtype is not right.dtype and left.dtype.widened is right.dtype.widened is result:
         return result  # Weights of 16 bits need not be widened beforehand.
-    operands = common_dtype((left, right), NUMBERS)
+    operands = common_dtype((left, right), ARITHMETIC)
     wider = DType.INT32 if operands is DType.INT16 else operands.widened
     if result and (result is operands or result is not wider):
         raise ModelError("only 16-bit operands can have a wider result, of int32 or float32")

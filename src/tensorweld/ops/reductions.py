@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorweld.errors import ModelError
-from tensorweld.ir.dtype import ALL, FLOATS, NUMBERS, Array, DType
+from tensorweld.ir.dtype import ARITHMETIC, FLOATS, REAL, Array, DType
 from tensorweld.ir.element import Axis, Index, Load, Reduce, Scan, Sort
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, as_tensor, primitive
 from tensorweld.ir.size import Shape, product, provably_at_most
@@ -35,7 +35,7 @@ def _reduction(
 
     def reference(x: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
         dtype = DType.of(x.dtype)
-        wide = x.astype(np.float64) if dtype.is_float else x
+        wide = x.astype(complex if dtype.is_complex else float) if dtype.is_inexact else x
         return ufunc.reduce(wide, axes, wide.dtype, keepdims=keepdims, initial=identity(dtype))
 
     def lower(index: Index, x: Tensor, *, axes: tuple[int, ...], keepdims: bool) -> Reduce:
@@ -77,15 +77,15 @@ def _prod_vjp(grad: Tensor, out: Tensor, x: Tensor, axes: tuple[int, ...]) -> Te
 
 _sum = _reduction(
     "sum",
-    NUMBERS,
+    ARITHMETIC,
     maps.add,
     lambda dtype: 0,
     np.add,
     lambda grad, out, x, axes: views.broadcast_to(grad, x.shape),
 )
-_prod = _reduction("prod", NUMBERS, maps.mul, lambda dtype: 1, np.multiply, _prod_vjp)
-_max = _reduction("max", ALL, maps.maximum, lambda dtype: dtype.lowest, np.maximum, _extreme_vjp)
-_min = _reduction("min", ALL, maps.minimum, lambda dtype: dtype.highest, np.minimum, _extreme_vjp)
+_prod = _reduction("prod", ARITHMETIC, maps.mul, lambda dtype: 1, np.multiply, _prod_vjp)
+_max = _reduction("max", REAL, maps.maximum, lambda dtype: dtype.lowest, np.maximum, _extreme_vjp)
+_min = _reduction("min", REAL, maps.minimum, lambda dtype: dtype.highest, np.minimum, _extreme_vjp)
 
 
 def _reducer(op: Op) -> Callable[..., Tensor]:
@@ -144,7 +144,7 @@ def _scan(name: str, combine: Op, ufunc: np.ufunc, vjp: Callable[..., tuple[Tens
         Op(
             name,
             Kind.ORDERED,
-            lambda x, axis: TensorType(common_dtype([x], NUMBERS), x.shape),
+            lambda x, axis: TensorType(common_dtype([x], ARITHMETIC), x.shape),
             reference,
             lambda index, x, axis: Scan(combine, axis, Load(x, index)),
             vjp,

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorweld.errors import ModelError
 from tensorweld.ir.checks import require_at_most, require_equal
-from tensorweld.ir.dtype import NUMBERS, Array
+from tensorweld.ir.dtype import ARITHMETIC, Array
 from tensorweld.ir.element import Expr, Index, Literal, Load, Reduce, axes_over, guard, positions
 from tensorweld.ir.node import Kind, Op, Tensor, TensorType, primitive
 from tensorweld.ir.size import Poly, Shape, Size, ceil_div, maximum, minimum
@@ -197,7 +197,7 @@ def _overlap_add_type(x: Tensor, *, sizes: Shape, **attrs: Any) -> TensorType:
         raise ModelError("it needs an axis of windows and an axis of taps for each spatial axis")
     for size, wanted in zip(x.shape[lead:], sliding.counts + sliding.kernel, strict=True):
         require_equal(size, wanted, "the windows must cover the result")
-    return TensorType(common_dtype([x], NUMBERS), (*x.shape[:lead], *sizes))
+    return TensorType(common_dtype([x], ARITHMETIC), (*x.shape[:lead], *sizes))
 
 
 def _overlap_add_array(x: Array, *, sizes: tuple[int, ...], **attrs: Any) -> Any:

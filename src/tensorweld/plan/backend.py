@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, TensorType
 
@@ -93,6 +95,14 @@ class Backend(ABC):
 
     @abstractmethod
     def copy_into(self, target: Any, buffer: Any, dtype: DType) -> None: ...
+
+    def as_pairs(self, value: Any) -> Any:
+        """A view of complex numbers, with their parts along a new last axis."""
+        array = np.asarray(value)
+        return array[..., None].view(array.real.dtype)
+
+    def as_complex(self, pairs: Any) -> Any:
+        return pairs.view(np.result_type(pairs, 1j))[..., 0]
 
     @abstractmethod
     def seconds(self, action: Callable[[], object]) -> float: ...

@@ -11,8 +11,8 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.plan.backend import Backend, Image, Progress, Sizes
-from tensorweld.plan.layout import Layout, lay_out
-from tensorweld.plan.plan import Plan
+from tensorweld.plan.layout import Layout, Pairing, lay_out
+from tensorweld.plan.plan import Plan, plan_of
 
 if TYPE_CHECKING:
     from tensorweld.fusion.partition import Partition
@@ -45,15 +45,18 @@ class Compilation:
         overwrites: Sequence[int] = (),
         stored: Stored | None = None,
         progress: Progress | None = None,
+        pairing: Pairing | None = None,
     ) -> None:
         self._graph, self._fuse, self._overwrites = graph, fuse, overwrites
         self.backend = backend
         if stored is None:
-            stored = Stored(lay_out(self.fused, backend, fuse)[0], backend.finish(progress))
+            layout = lay_out(self.fused, backend, fuse)[0]._replace(pairing=pairing or Pairing())
+            stored = Stored(layout, backend.finish(progress))
         elif progress:
             progress(*[len(stored.image.objects)] * 2)
         image, routine = backend.link(stored.image)
-        self.stored, self.plan = Stored(stored.layout, image), Plan(stored.layout, backend, routine)
+        self.stored = Stored(stored.layout, image)
+        self.plan = plan_of(stored.layout, backend, routine)
 
     @cached_property
     def fused(self) -> Partition:
@@ -62,7 +65,9 @@ class Compilation:
     @cached_property
     def _stepwise(self) -> tuple[Plan, list[Tensor]]:
         layout, tensors = lay_out(self.fused, self.backend, self._fuse, stepwise=True)
-        return Plan(layout, self.backend, self.backend.link(self.backend.finish(None))[1]), tensors
+        layout = layout._replace(pairing=self.stored.layout.pairing)
+        routine = self.backend.link(self.backend.finish(None))[1]
+        return plan_of(layout, self.backend, routine), tensors
 
     def report(
         self, nodes_before: int, sizes: Sizes, seconds: Sequence[float] | None = None

@@ -35,6 +35,18 @@ class Part(NamedTuple):
     """The values that nothing reads later."""
 
 
+class Pairing(NamedTuple):
+    """The inputs and outputs that callers hold as complex numbers, and kernels as pairs."""
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(source: Graph) -> Pairing:
+        sides = source.inputs, source.outputs
+        return Pairing(*(tuple(n for n, x in enumerate(xs) if x.dtype.is_complex) for xs in sides))
+
+
 class Layout(NamedTuple):
     """The inputs are the first values."""
 
@@ -45,6 +57,7 @@ class Layout(NamedTuple):
     parts: tuple[Part, ...]
     checks: tuple[Check, ...]
     tuning: Tuning
+    pairing: Pairing = Pairing()
 
 
 def lay_out(

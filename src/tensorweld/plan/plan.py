@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorweld.ir.dtype import Array
+from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
 from tensorweld.ir.node import Tensor
@@ -67,9 +67,10 @@ class Plan:
 
     def with_copies(self, arrays: Sequence[Any]) -> list[Any]:
         """Inputs on which it can be run without changing the caller's."""
-        pairs = enumerate(zip(arrays, self._inputs, strict=True))
+        dtypes = _as_held((x.dtype for x in self._inputs), self.layout.pairing.inputs)
+        pairs = enumerate(zip(arrays, dtypes, strict=True))
         writable, overwrites = self._backend.writable, self.layout.overwrites
-        return [writable(a, x.dtype, copy=True) if n in overwrites else a for n, (a, x) in pairs]
+        return [writable(a, dtype, copy=True) if n in overwrites else a for n, (a, dtype) in pairs]
 
     def _run(self, arrays: Sequence[Any], bound: BoundSizes, watcher: Watcher | None) -> list[Any]:
         if self.sole_routine and not watcher:
@@ -91,8 +92,50 @@ class Plan:
         return [values[number] for number, _ in self.layout.outputs]
 
     def outputs_on_host(self, outputs: Sequence[Any]) -> list[Array]:
-        pairs = zip(outputs, self.layout.outputs, strict=True)
-        return [self._backend.on_host(x, type.dtype) for x, (_, type) in pairs]
+        dtypes = _as_held((x.dtype for _, x in self.layout.outputs), self.layout.pairing.outputs)
+        return [self._backend.on_host(x, dtype) for x, dtype in zip(outputs, dtypes, strict=True)]
+
+
+def _as_held(dtypes: Iterable[DType], paired: Sequence[int]) -> list[DType]:
+    return [dtype.complex if n in paired else dtype for n, dtype in enumerate(dtypes)]
+
+
+class _PairedPlan(Plan):
+    """Its kernels see each complex array as pairs of reals, in the same memory."""
+
+    def _as_pairs(self, arrays: Sequence[Any]) -> list[Any]:
+        paired, as_pairs = self.layout.pairing.inputs, self._backend.as_pairs
+        return [as_pairs(x) if n in paired else x for n, x in enumerate(arrays)]
+
+    def _as_complex(self, outputs: Sequence[Any]) -> list[Any]:
+        paired, as_complex = self.layout.pairing.outputs, self._backend.as_complex
+        return [as_complex(x) if n in paired else x for n, x in enumerate(outputs)]
+
+    def bind(self, arrays: Sequence[Any], outer: Sizes | None = None) -> BoundSizes:
+        return super().bind(self._as_pairs(arrays), outer)
+
+    def entry(self, sizes: BoundSizes) -> Entry:
+        inner, count, paired = super().entry(sizes), len(self._inputs), self.layout.pairing.inputs
+
+        def enter(*arrays: Any) -> list[Any] | None:
+            if len(arrays) != count:
+                return None
+            for n in paired:
+                if type(arrays[n]) is not np.ndarray or arrays[n].dtype.kind != "c":
+                    return None
+            outputs = inner(*self._as_pairs(arrays))
+            return outputs and self._as_complex(outputs)
+
+        return declining if inner is declining else enter
+
+    def run(
+        self, arrays: Sequence[Any], bound: BoundSizes, watcher: Watcher | None = None
+    ) -> list[Any]:
+        return self._as_complex(super().run(self._as_pairs(arrays), bound, watcher))
+
+
+def plan_of(layout: Layout, backend: Backend, routine: Callable[[Stretch], Routine]) -> Plan:
+    return (_PairedPlan if any(layout.pairing) else Plan)(layout, backend, routine)
 
 
 class _Host:

@@ -29,13 +29,17 @@ _MOST_NOISES = 8
 Reference: TypeAlias = Callable[[NodeRunner], Sequence[Array]]
 
 
+def _widest(x: Array) -> Array:
+    return x.astype(complex if x.dtype.kind == "c" else float)
+
+
 def relative_error(found: Array, wanted: Array) -> float:
     """The largest difference over the largest magnitude. Infinite if NaNs or infinities differ."""
     if found.shape != wanted.shape:
         return float("inf")
-    if not DType.of(wanted.dtype).is_float:
+    if not DType.of(wanted.dtype).is_inexact:
         return 0.0 if np.array_equal(found, wanted) else float("inf")
-    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    found, wanted = _widest(found), _widest(wanted)
     finite = np.isfinite(wanted)
     if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
         return float("inf")
@@ -51,7 +55,7 @@ def compare(found: Sequence[Array], reference: Reference, coarsest: float) -> tu
     errors = [relative_error(a, b) for a, b in zip(found, wanted, strict=True)]
     if math.inf in errors:
         return False, math.inf
-    tolerance = max([coarsest, *(_TOLERANCES.get(DType.of(x.dtype), 0) for x in wanted)])
+    tolerance = max([coarsest, *(_TOLERANCES.get(DType.of(x.dtype).real, 0) for x in wanted)])
 
     def shaken(amplitude: float) -> Iterator[Sequence[Array]]:
         # Each noise is tried both ways, so that one run crosses any threshold that rounding could.
@@ -91,7 +95,7 @@ class _Doubt:
 
     def __init__(self, found: Array, wanted: Array, tolerance: float) -> None:
         self._found, self._wanted, self._tolerance = found, wanted, tolerance
-        self._tiny = np.finfo(wanted.dtype if wanted.dtype.kind == "f" else np.float32).tiny
+        self._tiny = np.finfo(wanted.dtype if wanted.dtype.kind in "fc" else np.float32).tiny
         self._places = np.flatnonzero(np.isfinite(wanted))
         self.error = math.inf
         """The largest of theirs, over the element's own size and sensitivity."""
@@ -102,7 +106,7 @@ class _Doubt:
 
     def excuse(self, shaken: Array) -> None:
         arrays = self._found, self._wanted, shaken
-        found, wanted, moved = (x.ravel()[self._places].astype(np.float64) for x in arrays)
+        found, wanted, moved = (_widest(x.ravel()[self._places]) for x in arrays)
         with np.errstate(all="ignore"):
             scales = np.abs(wanted) + _MARGIN * np.abs(moved - wanted) / self._tolerance
             errors = np.abs(found - wanted) / (scales + self._tiny)

@@ -41,14 +41,14 @@ def compose_report(
     def render(number: int, form: str) -> str:
         step = fused.steps[number]
         if not isinstance(step, FusedStep):
-            return f"# {step.node.op.name} runs in Python"
+            return f"# {_name_of(step.node)} runs in Python"
         return format_step(step) if form == "loops" else machine_code(number, form)
 
     kernels = tuple(
         KernelReport(
             patterns=tuple(name_patterns(step.nodes)),
             origins=_origins(step.nodes),
-            ops=tuple(node.op.name for node in step.nodes),
+            ops=tuple(map(_name_of, step.nodes)),
             flops=flops(step, value_of),
             bytes_moved=bytes_moved(step, value_of),
             on_host=not isinstance(step, FusedStep),
@@ -65,6 +65,10 @@ def compose_report(
     )
     saved = sum(bytes_saved(step, value_of) for step in fused.steps)
     return FusionReport(kernels, boundaries, nodes_before, saved, sizes)
+
+
+def _name_of(node: Node) -> str:
+    return str(node.attrs["function"]) if node.op.name == "library" else node.op.name
 
 
 def _origins(nodes: Sequence[Node]) -> tuple[str, ...]:

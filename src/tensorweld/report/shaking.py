@@ -16,6 +16,8 @@ _FUNCTIONS = {
     *("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "atan2", "pow"),
     *("fma", "prod", "cumprod"),
 }
+_OF_SEVERAL_STEPS = {"mul", "div", "sqrt", "abs"}
+"""On complex numbers."""
 
 
 class Shaker:
@@ -41,12 +43,17 @@ class Shaker:
         results = run_node(node, arrays, sizes)
         if node.op.kind is Kind.HOST:
             self._from_hosts[node] = results
-        return [self._shaken(x) for x in results] if node.op.name in _FUNCTIONS else results
+        rounds = node.op.name in _FUNCTIONS or (
+            node.op.name in _OF_SEVERAL_STEPS and node.inputs[0].dtype.is_complex
+        )
+        return [self._shaken(x) for x in results] if rounds else results
 
     def _shaken(self, x: Array, by_largest: bool = False) -> Array:
-        if not self._amplitude or not DType.of(x.dtype).is_float:
+        if not self._amplitude or not DType.of(x.dtype).is_inexact:
             return x
         scale = np.where(np.isfinite(x), np.abs(x), 0)
         noise = (2 * self._random.random(x.shape, np.float32) - 1) * self._amplitude
+        if x.dtype.kind == "c":
+            noise = noise * np.exp(2j * np.pi * self._random.random(x.shape))
         with np.errstate(over="ignore"):
             return np.asarray(x + noise * (scale.max(initial=0) if by_largest else scale), x.dtype)

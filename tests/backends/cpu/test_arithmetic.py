@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorweld.ir.dtype import FLOATS, INTEGERS, DType
+from tensorweld.ir.dtype import FLOATS, INTEGERS, REAL, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
 from tensorweld.ops import maps
@@ -74,11 +74,13 @@ def test_integer_division_is_exact_by_constants_and_next_to_multiples(dtype):
     assert_runs_exactly(Graph([x, y], results), [near, bottom])
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", sorted(REAL, key=str), ids=str)
 def test_casts_in_one_kernel_keep_their_own_signedness_and_rounding(dtype):
     values = awkward(dtype)
     x = placeholder("x", dtype, values.shape)
-    targets = [other for other in DType if not (dtype.is_float and other.is_integer)]
+    targets = [
+        other for other in sorted(REAL, key=str) if not (dtype.is_float and other.is_integer)
+    ]
     results = [maps.cast(maps.cast(x, other), DType.FLOAT64) for other in targets]
     assert_runs_exactly(Graph([x], results), [values])
 

@@ -10,7 +10,7 @@ import tensorweld as tw
 from tensorweld import pipeline
 from tensorweld.backends.cuda import folds
 from tensorweld.fusion.cost import GPU
-from tensorweld.ir.dtype import DType
+from tensorweld.ir.dtype import REAL
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import placeholder
 from tensorweld.ops import maps
@@ -41,7 +41,7 @@ def test_many_more_random_graphs(seed, monkeypatch):
     run_random_graph(seed, monkeypatch)
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", sorted(REAL, key=str), ids=str)
 def test_maps_and_casts_on_all_pairs_of_awkward_values(place, dtype):
     binary, unary = [maps.add, maps.sub, maps.mul, maps.fmod], [maps.neg, maps.abs]
     if dtype.is_float:
@@ -54,7 +54,11 @@ def test_maps_and_casts_on_all_pairs_of_awkward_values(place, dtype):
         binary, unary = [maps.and_, maps.or_, maps.xor], [maps.not_]
     values = awkward(dtype)
     x, y = placeholder("x", dtype, (len(values), 1)), placeholder("y", dtype, (len(values),))
-    casts = [maps.cast(y, other) for other in DType if not (dtype.is_float and other.is_integer)]
+    casts = [
+        maps.cast(y, other)
+        for other in sorted(REAL, key=str)
+        if not (dtype.is_float and other.is_integer)
+    ]
     results = [op(x, y) for op in binary + COMPARISONS] + [op(y) for op in unary] + casts
     assert_runs_exactly(Graph([x, y], results), [values[:, None], values], device="cuda")
 

@@ -15,6 +15,8 @@ def sample(*shape, dtype=np.float32, seed=0):
     """Repeatable values: normal for floats, and small for integers."""
     rng = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])
     kind = np.dtype(dtype).kind
+    if kind == "c":
+        return np.asarray(rng.standard_normal(shape) + 1j * rng.standard_normal(shape), dtype)
     if kind == "f":
         return np.asarray(rng.standard_normal(shape), dtype)
     return np.asarray(
@@ -39,12 +41,12 @@ def assert_same(actual, expected, exact=False, where="result"):
         assert actual == expected, where
     else:
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
-        if exact or expected.dtype.kind != "f":
+        if exact or expected.dtype.kind not in "fc":
             np.testing.assert_array_equal(actual, expected, err_msg=where)
             signs = [np.signbit(x) & (x == x) for x in (actual, expected)]
             np.testing.assert_array_equal(*signs, err_msg=f"{where}: the sign of a zero")
         else:
-            limit = TOLERANCES[expected.itemsize]
+            limit = TOLERANCES[expected.real.itemsize]
             np.testing.assert_allclose(actual, expected, limit, limit, err_msg=where)
 
 

@@ -43,21 +43,18 @@ class Library:
 
 LIBRARY = Library()
 UNSUPPORTED = [
-    (lambda x: np.linalg.svd(x), "np.linalg.svd is not supported.*outside the jitted function"),
-    (lambda x: np.unique(x), "np.unique is not supported"),
+    (lambda x: np.linalg.eig(x), "np.linalg.eig is not supported.*outside the jitted function"),
     (lambda x: special.gammaln(x), "gammaln is not supported"),
     (lambda x: x.tobytes(), "ndarray.tobytes is not supported"),
     (lambda x: np.pad(x, 1, "median"), "mode='median' is not supported"),
     (lambda x: np.sort(x, order="a"), "np.sort with these arguments"),
-    (lambda x: x * 1j, "complex.*real and imaginary parts"),
-    (lambda x: x.astype(np.complex64), "complex64.*real and imaginary parts"),
     (lambda x: x if x.sum() > 0 else -x, r"`if`.*np\.where"),
     (lambda x: max(x[0, 0], 0), "np.maximum"),
     (lambda x: x[x > 0], r"boolean mask.*np\.where"),
     (lambda x: np.where(x > 0), "size depends on data"),
     (lambda x: x[: x.argmax()], r"start \+ np\.arange"),
     (lambda x: x.dtype.type(x), r"x\.astype"),
-    (lambda x: ndimage.gaussian_filter(x, 1), "needs the data of an array"),
+    (lambda x: ndimage.label(x), "needs the data of an array"),
     (lambda x: np.apply_along_axis(np.sum, 1, np.tile(x, (99, 1))), "297 times.*axis="),
     (lambda x: float(x.sum()), "Keep it as an array"),
     (lambda x: math.sqrt(x.sum()), "np.sqrt"),
@@ -119,7 +116,6 @@ def test_code_that_passes_dispatch_by_is_refused_with_the_spelling_that_works(na
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: np.ones(3, complex), "real and imaginary parts"),
         (lambda: np.array(["a"]), "dtype <U1"),
         (lambda: np.array([None]), "dtype object"),
         (lambda: np.ma.ones(3), "MaskedArray"),

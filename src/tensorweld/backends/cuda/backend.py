@@ -89,6 +89,15 @@ class CudaBackend(Backend):
             tensor = target if isinstance(target, torch.Tensor) else torch.from_dlpack(target)  # type: ignore[attr-defined]
             tensor.detach().copy_(buffer)
 
+    def as_pairs(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return super().as_pairs(value)
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)  # type: ignore[attr-defined]
+        return torch.view_as_real(tensor.detach().resolve_conj())
+
+    def as_complex(self, pairs: Any) -> Any:
+        return torch.view_as_complex(pairs)
+
     def seconds(self, action: Callable[[], object]) -> float:
         return self._device.seconds(action)
 

@@ -125,7 +125,7 @@ def _value_and_gradient(
         return result[0] if has_aux else result
 
     value, pull_back = _traced_vjp(value_of, [args[position] for position in positions])
-    if tree.is_container(value) or np.ndim(value) or dtype_of(value).kind in "biuOSU":
+    if tree.is_container(value) or np.ndim(value) or dtype_of(value).kind in "biucOSU":
         is_array = isinstance(value, np.ndarray | np.generic)
         found = f"{value.dtype} of shape {np.shape(value)}" if is_array else type(value).__name__
         raise invalid(
@@ -154,7 +154,7 @@ def _watched(leaf: Any) -> Any:
 
 
 def _seed(output: Tensor, cotangent: Any) -> Tensor | None:
-    if cotangent is None or not output.dtype.is_float:
+    if cotangent is None or not output.dtype.is_inexact:
         return None
     seed = tensor_of(cotangent, output.dtype)
     if seed.rank not in (0, output.rank):

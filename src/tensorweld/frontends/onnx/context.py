@@ -18,7 +18,7 @@ from tensorweld.frontends.onnx.source import (
     SourceNode,
 )
 from tensorweld.frontends.onnx.weights import dtype_of
-from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.dtype import REAL, Array, DType
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.size import Size
 from tensorweld.ops import maps, views
@@ -67,7 +67,7 @@ Value: TypeAlias = (
 """An array is a constant of a type that is not among our dtypes, such as int4."""
 
 _REQUIRED: Any = object()
-_DTYPES = {str(dtype): dtype for dtype in DType}
+_DTYPES = {str(dtype): dtype for dtype in REAL}
 
 
 def as_value(array: Array | Nibbles, name: str = "") -> Value:

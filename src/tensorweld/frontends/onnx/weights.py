@@ -13,10 +13,10 @@ from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.formats.fingerprints import SourceFiles
 from tensorweld.frontends.onnx.source import Nibbles
 from tensorweld.frontends.onnx.spilling import SPILLED
-from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.dtype import REAL, Array, DType
 from tensorweld.spill import Spill
 
-_DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in DType}
+_DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype.numpy)): dtype for dtype in REAL}
 _NIBBLE_BYTES: dict[int, int] = {
     TensorProto.INT4: TensorProto.INT8,
     TensorProto.UINT4: TensorProto.UINT8,

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.ir.dtype import Array, DType
+from tensorweld.ir.dtype import REAL, Array, DType
 
-DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in DType}
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in REAL}
 
 _OMP_PAUSE_SOFT = 1
 

@@ -77,7 +77,7 @@ def kind_of(leaf: Any) -> object:
 
 def is_variable(value: Any) -> bool:
     kind = type(value)
-    return kind in PLAIN_ARRAYS or kind is float or kind is int or issubclass(kind, np.number)
+    return kind in PLAIN_ARRAYS or kind in (float, int, complex) or issubclass(kind, np.number)
 
 
 def twins_among(leaves: Sequence[Any]) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Shape, symbols_of
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 
-_IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic, np.dtype, type, Enum)
+_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, type, Enum)
 
 
 class Result(NamedTuple):

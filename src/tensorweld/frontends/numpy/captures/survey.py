@@ -114,7 +114,7 @@ class Restless(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) or issubclass(type(value), np.number)
+    return type(value) in (int, float, complex) or issubclass(type(value), np.number)
 
 
 def _frozen(keywords: dict[str, Any] | None) -> tuple[tuple[str, Any], ...]:

@@ -24,9 +24,10 @@ from tensorweld.frontends.numpy.tracing.operands import (
 )
 from tensorweld.frontends.numpy.tracing.scalars import from_size, to_axes, to_shape, to_size
 from tensorweld.frontends.numpy.tracing.tracer import Layout, Tracer, is_weak
-from tensorweld.ir.dtype import DType
+from tensorweld.ir.dtype import COMPLEX, DType
+from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import maximum, minimum
-from tensorweld.ops import maps, views
+from tensorweld.ops import complex_math, maps, views
 
 
 def _dtype(dtype: Any, default: Any) -> DType:
@@ -41,10 +42,8 @@ def _layout(order: Any, like: Any, rank: int) -> Layout:
 implements(np.shape)(lambda a: tracer_of(a).shape)
 implements(np.ndim)(lambda a: tracer_of(a).ndim)
 implements(np.result_type)(lambda *operands: np.result_type(*map(_sample, operands)))
-implements(np.iscomplexobj)(lambda x: False)
-implements(np.isrealobj)(lambda x: True)
-implements(np.real)(lambda val: val)
-implements(np.imag)(lambda val: np.zeros_like(val))
+implements(np.iscomplexobj)(lambda x: dtype_of(x).kind == "c")
+implements(np.isrealobj)(lambda x: dtype_of(x).kind != "c")
 
 
 @implements(np.size)
@@ -95,10 +94,21 @@ def astype(x: Any, dtype: Any, *, copy: Any = True) -> Any:
     return converted[()] if tracer_of(x).is_scalar else converted
 
 
+def _side_by_side(z: Tensor) -> Tensor:
+    return views.reshape(complex_math.to_pairs(z), (*z.shape[:-1], z.shape[-1] * 2))
+
+
+def _paired_up(x: Tensor) -> Tensor:
+    return complex_math.from_pairs(views.reshape(x, (*x.shape[:-1], x.shape[-1] // 2, 2)))
+
+
 @implements(np.ndarray.view)
 def view(x: Tracer, dtype: Any) -> Any:
     old, new = x.tensor.dtype, _dtype(dtype, x.dtype)
-    if old.bits != new.bits or (old is not new and DType.BOOL in (old, new)):
+    if old is not new and old.real is new.real and x.ndim and x.layout is Layout.DENSE:
+        steps = (_side_by_side, _paired_up) if old.is_complex else (_paired_up, _side_by_side)
+        return view_of(x, steps[0], lambda _, y: steps[1](y), x.layout)
+    if old.bits != new.bits or (old is not new and {old, new} & {DType.BOOL, *COMPLEX}):
         raise unsupported(hints.missing(f"a view of {old} as {new}"))
     return view_of(x, lambda y: maps.bitcast(y, new), lambda _, y: maps.bitcast(y, old), x.layout)
 

@@ -12,7 +12,6 @@ from tensorweld.frontends.numpy.functions.ufunc_rules import product
 from tensorweld.frontends.numpy.tracing.dispatch import implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
 from tensorweld.frontends.numpy.tracing.operands import (
-    call_on_known,
     element_type,
     fresh,
     promote,
@@ -65,9 +64,7 @@ def multi_dot(arrays: Any) -> Any:
 def matrix_power(a: Any, n: Any) -> Any:
     count = operator.index(n)
     if count < 0:
-        return call_on_known(
-            "a negative np.linalg.matrix_power", np.linalg.matrix_power, (a, n), {}
-        )
+        a, count = np.linalg.inv(a), -count
     if count < 2:
         return a if count else np.zeros_like(a) + making.eye(a.shape[-1], dtype=a.dtype)
     half = matrix_power(a, count // 2)
@@ -141,7 +138,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     if mode == "valid" or v.dtype.kind in "biu":
         return windows(a) @ v[::-1]
     # An infinite weight must not meet the padding.
-    return np.vecdot(windows(a), np.where(windows(np.ones_like(a, bool)), v[::-1], 0))
+    return np.vecdot(np.conj(windows(a)), np.where(windows(np.ones_like(a, bool)), v[::-1], 0))
 
 
 @implements(np.correlate)

@@ -130,14 +130,14 @@ _scan(np.cumprod, reductions.cumprod)
 
 def _floats(a: Any, function: Any, dtype: Any) -> tuple[Tensor, DType]:
     result = _result_type(function, a, dtype)
-    if not result.is_float:
+    if not result.is_inexact:
         raise unsupported(f"{function.__name__} needs a float dtype. Use astype on its result.")
     return tensor_of(a, result.widened), result
 
 
 def _masked_mean(x: Tensor, axes: Any, keepdims: bool, where: Any, ddof: Any = 0) -> Tensor:
-    count = reductions.sum(_masked(views.full(x.shape, 1, x.dtype), where, 0), axes, keepdims)
-    divisor = maps.maximum(count - tensor_of(ddof, x.dtype), 0)
+    count = reductions.sum(_masked(views.full(x.shape, 1, x.dtype.real), where, 0), axes, keepdims)
+    divisor = cast(maps.maximum(count - tensor_of(ddof, count.dtype), 0), x.dtype)
     return reductions.sum(_masked(x, where, 0), axes, keepdims) / divisor
 
 
@@ -263,6 +263,10 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
         return _vector_norm(x, 2, axes, keepdims)
     if len(axes) == 1 and not isinstance(ord, str):
         return _vector_norm(x, ord, axes, keepdims)
+    if len(axes) == 2 and ord in (2, -2, "nuc"):
+        values = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        found = (np.sum if ord == "nuc" else np.max if ord > 0 else np.min)(values, -1)
+        return np.expand_dims(found, axes) if keepdims else found
     if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
         raise unsupported(hints.missing(f"np.linalg.norm with ord={ord!r} over {len(axes)} axes"))
     sums = np.sum(abs(x), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)

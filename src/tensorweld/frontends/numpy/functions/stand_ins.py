@@ -162,8 +162,18 @@ _MAKERS = (
     *(np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like),
     *(np.full_like, np.tri, np.linspace),
 )
-_MODULES = ("numpy", "scipy", "scipy.special")
-_SCALAR_TYPES = {id(kind): _converting(kind) for kind in {np.dtype(c).type for c in "?bhilBHILefd"}}
+_MODULES = (
+    "numpy",
+    "scipy",
+    "scipy.special",
+    "scipy.linalg",
+    "scipy.fft",
+    "scipy.ndimage",
+    "scipy.signal",
+)
+_SCALAR_TYPES = {
+    id(kind): _converting(kind) for kind in {np.dtype(c).type for c in "?bhilBHILefdFD"}
+}
 _BY_IDENTITY: dict[int, Any] = {
     id(len): _length,
     id(type): _imitate(type, _type_of),
@@ -193,6 +203,11 @@ def stand_in_for(value: Any) -> Any:
     for name, formula in composites.SCIPY.items():
         if value is getattr(sys.modules.get("scipy.special"), name, formula):
             return _in_place_of(value, formula)
+    if callable(value) and str(getattr(value, "__module__", "")).startswith("scipy."):
+        from tensorweld.frontends.numpy.functions.library import in_place_of
+
+        if form := in_place_of(value):
+            return _in_place_of(value, form)
     if id(value) in _SCALAR_TYPES and (trace := ACTIVE.get()) and trace.reaches(Reach.SCALAR_TYPES):
         return _SCALAR_TYPES[id(value)]
     return _BY_IDENTITY.get(id(value))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy.functions import composites
+from tensorweld.frontends.numpy.functions import complex_ufuncs, composites
 from tensorweld.frontends.numpy.functions.applying import apply_function
 from tensorweld.frontends.numpy.functions.indexing import as_key, select
 from tensorweld.frontends.numpy.functions.ufunc_rules import Rule, power, rule_for
@@ -26,6 +26,7 @@ from tensorweld.frontends.numpy.tracing.scalars import Number, compute
 from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
+from tensorweld.ops import complex_math
 from tensorweld.ops.checking import checked
 from tensorweld.ops.maps import cast, where
 
@@ -47,7 +48,7 @@ _METHODS: dict[str, dict[np.ufunc, Any]] = {
 
 def _special_exponent(exponent: Any) -> Any:
     return (
-        exponent if exponent in (2, 0.5, -1) or (exponent < 0 and type(exponent) is int) else None
+        exponent if exponent in (2, 0.5, -1) or (type(exponent) is int and exponent < 0) else None
     )
 
 
@@ -92,7 +93,9 @@ def _call(ufunc: np.ufunc, rule: Rule, inputs: Sequence[Any], **options: Any) ->
     if mask is not True and any(out is None for out in outs):
         raise unsupported("where= without out= leaves elements unset. Write np.where(mask, a, b).")
     dtypes = _loop_dtypes(ufunc, inputs, outs, **options)
-    if rule is power and type(inputs[1]) is Number:
+    if any(dtype.is_complex for dtype in dtypes):
+        rule = complex_ufuncs.rule_for(ufunc)
+    if rule in (power, complex_math.power) and type(inputs[1]) is Number:
         special = compute(_special_exponent, inputs[1]).pinned()
         inputs = inputs if special is None else (inputs[0], special)
     operands = list(map(tensor_of, inputs, dtypes))
@@ -112,7 +115,10 @@ def _at(ufunc: np.ufunc, target: Any, key: Any, values: Any) -> None:
     if type(target) is not Tracer:
         raise unsupported(hints.untraced_target())
     old = target.tensor
-    if promote(target, values).is_float and not old.dtype.is_float:
+    common = promote(target, values)
+    if common.is_complex and (ufunc is not np.add or not old.dtype.is_complex):
+        raise unsupported(hints.missing(f"{ufunc.__name__}.at of complex numbers"))
+    if common.is_float and not old.dtype.is_float:
         raise unsupported(f"{ufunc.__name__}.at needs values of the target's kind. Use astype.")
     selection = select(old.shape, as_key(key))
     updates = fit(tensor_of(values, old.dtype), selection.shape)

@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _FAMILIES = (
     *("ufuncs", "reducing", "shaping", "selecting", "making", "gathering"),
-    *("products", "padding", "sorting", "inlining"),
+    *("products", "padding", "sorting", "inlining", "library", "complex_functions"),
 )
 """The modules that fill the table, the most used first. Each loads, with its imports, on demand."""
 _table: dict[Any, Callable[..., Any]] = {}

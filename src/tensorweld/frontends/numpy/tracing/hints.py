@@ -85,11 +85,6 @@ def untraced_target() -> str:
 
 
 def dtype(name: object) -> str:
-    if "complex" in str(name):
-        return (
-            f"{name} is not supported. Pass the real and imaginary parts as two real arrays, "
-            "z.real and z.imag."
-        )
     return f"the dtype {name} is not supported. Convert it with astype to a bool, int or float."
 
 

@@ -33,7 +33,7 @@ _ON_SIZES: dict[Any, Callable[[Trace, Size, Size], Any]] = {
 
 def _binary(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     def method(self: Number, other: Any) -> Any:
-        if not issubclass(type(other), Number | int | float | np.number | np.bool_):
+        if not issubclass(type(other), Number | int | float | complex | np.number | np.bool_):
             return NotImplemented
         operands = (other, self) if swapped else (self, other)
         sizes: list[Any] = [x.symbolic if type(x) is Number else x for x in operands]
@@ -148,6 +148,9 @@ class Number(Traced):
     __round__, __trunc__ = _unary(round), _unary(math.trunc)
     __floor__, __ceil__ = _unary(math.floor), _unary(math.ceil)
     __index__, __int__, __float__ = _on_value(operator.index), _on_value(int), _on_value(float)
+    __complex__ = _on_value(complex)
+    real, imag = (property(_unary(operator.attrgetter(name))) for name in ("real", "imag"))
+    conjugate = _unary(operator.methodcaller("conjugate"))
     __hash__, __str__, __format__ = _on_value(hash), _on_value(str), _on_value(format)
 
 

@@ -170,7 +170,7 @@ class Trace:
         inputs = [y for y in read if y.node is None and y.value is None]
         if any(y in self.data or y not in self.feeds for y in inputs):
             return None
-        if x.dtype.is_float and not self.watched.isdisjoint(read):
+        if x.dtype.is_inexact and not self.watched.isdisjoint(read):
             return None
         for name in self.sizes:
             self.pin_size(symbol(name))

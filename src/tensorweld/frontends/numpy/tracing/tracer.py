@@ -38,7 +38,7 @@ class Window(NamedTuple):
 
 def is_weak(value: Any) -> bool:
     """Whether NumPy would see a Python number, which takes the dtype of the other operand."""
-    return value.__class__ in (int, float)
+    return value.__class__ in (int, float, complex)
 
 
 def refusing_writes(owner: str) -> Callable[[], None]:
@@ -54,7 +54,7 @@ def _operator(ufunc: np.ufunc, swapped: bool = False) -> Any:
             return NotImplemented
         operands = (*others, self) if swapped else (self, *others)
         result = ufunc(*operands)
-        if type(result) is Tracer and result.tensor.dtype.is_float:
+        if type(result) is Tracer and result.tensor.dtype.is_inexact:
             result.weak = all(map(is_weak, operands))
         return result
 
@@ -138,7 +138,7 @@ class Tracer(Traced):
     def __class__(self) -> type:
         """So that `isinstance` in the user's code takes the branch that it takes untraced."""
         if self.weak:
-            return float
+            return complex if self._tensor.dtype.is_complex else float
         return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
@@ -160,8 +160,8 @@ class Tracer(Traced):
     device = "cpu"
     T = property(np.transpose)
     mT = property(np.matrix_transpose)
-    real = property(np.real)
-    imag = property(np.imag)
+    real = property(np.real, lambda self, value: np.real(self).__setitem__(..., value))
+    imag = property(np.imag, lambda self, value: np.imag(self).__setitem__(..., value))
 
     def __repr__(self) -> str:
         return f"<traced {self._tensor.type}>"
@@ -251,6 +251,7 @@ class Tracer(Traced):
     __hash__ = None  # type: ignore[assignment]
     __bool__ = _on_value(bool, hints.branch)
     __int__, __float__ = _on_value(int, hints.conversion), _on_value(float, hints.conversion)
+    __complex__ = _on_value(complex, hints.conversion)
     __index__ = _on_value(operator.index, hints.conversion)
     item = _on_value(np.ndarray.item, hints.conversion)
     tolist = _on_value(np.ndarray.tolist, hints.conversion)
