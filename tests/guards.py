@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 from tensorweld import pipeline
-from tensorweld.backends.cpu import generate
+from tensorweld.backends.cpu import generate, joining
 from tensorweld.backends.cpu.backend import CpuBackend
 from tensorweld.backends.cpu.runtime import executor
 from tensorweld.backends.cpu.runtime.routine import NativeRoutine
@@ -68,6 +68,10 @@ class GuardedBackend(CpuBackend):
     def compile(self, *arguments):
         with patch.object(generate, "plan_arena", a_bay_each):
             return super().compile(*arguments)
+
+    def join(self, *arguments):
+        with patch.object(joining, "plan_arena", a_bay_each):
+            return super().join(*arguments)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
-from tensorweld.ops import maps, views
+from tensorweld.ops import control, maps, views
 
 _SKIP_NOTHING = ("reshape", "transpose", "broadcast", "concat", "check")
 
@@ -26,8 +26,13 @@ class Borders(NamedTuple):
     late_copies: list[Node]
 
 
-def settle_borders(graph: Graph, overwrites: Sequence[int], late: Collection[int]) -> Borders:
-    """Of the inputs to overwrite, those that are `late` get their values by a last copy."""
+def settle_borders(
+    graph: Graph, overwrites: Sequence[int], late: Collection[int], steers: bool
+) -> Borders:
+    """Of the inputs to overwrite, those that are `late` get their values by a last copy.
+
+    Where the machine `steers`, the results of loops and branches are buffers like any other.
+    """
     region_of: dict[Node, int] = {}
     pinned: dict[Tensor, tuple[int, ...]] = {}
     sources: dict[Tensor, Tensor] = {}
@@ -39,6 +44,7 @@ def settle_borders(graph: Graph, overwrites: Sequence[int], late: Collection[int
         computed = source.node is not None and source.node.op.kind is not Kind.HOST
         if taken is None and not computed and source is x:
             return x
+        computed |= steers and source is x and x.op in (control.loop, control.branch)
         if not computed or (source in pinned and x not in sources) or x in (taken or ()):
             with stamping(x.node.origin if x.node else ""):
                 x = source = maps.copy(x)

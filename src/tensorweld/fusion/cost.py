@@ -46,6 +46,8 @@ class Machine:
     """A product can leave out the rows that nothing reads."""
     reads_before_it_writes: bool = False
     """One thread loads and then stores an element, so a loop can replace what it reads."""
+    steers: bool = False
+    """Loops and branches run on it, and so can work in the memory of their operands."""
 
     def caches(self, elements: float) -> bool:
         """Whether so many elements, of a typical four bytes, stay near the processor."""
@@ -90,6 +92,7 @@ CPU = Machine(
     product_chunk=768,
     skips_rows=True,
     reads_before_it_writes=True,
+    steers=True,
 )
 
 # How the CPU's threads share a kernel out, and what they fetch ahead.

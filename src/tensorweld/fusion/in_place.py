@@ -5,33 +5,39 @@ A scatter or an update that does so runs over its part alone. Otherwise it copie
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorweld.fusion.bands import in_bands
 from tensorweld.fusion.cost import CostModel
+from tensorweld.fusion.updates import earlier_version
 from tensorweld.ir.element import Axis, Expr, Load, Position, Scatter, axes_over, extents, positions
 from tensorweld.ir.node import Tensor, TensorType
 from tensorweld.ir.size import Atom, Size, as_atom, substitute
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import FusedStep, HostStep, Kernel, Stage, Step
 from tensorweld.kernel.traverse import axes_in, expressions_of, loads_in, lookups_in, sizes_in, walk
+from tensorweld.ops import control
 
 
 class Heirs:
-    """`pinned` tensors keep their memory. `sources` name what a host step's operands read."""
+    """`outputs` keep their memory. `sources` name what a host step's operands read."""
 
     def __init__(
         self,
         steps: Sequence[Step],
         layouts: Layouts,
         model: CostModel,
-        pinned: Collection[Tensor],
+        outputs: Collection[Tensor],
         sources: Mapping[Tensor, Tensor],
     ) -> None:
         self._steps, self._layouts, self._model = steps, layouts, model
         self._made_in: dict[Tensor, tuple[int, Kernel, Stage]] = {}
         self._last_read: dict[Tensor, int] = {}
+        self._carried: dict[Tensor, tuple[int, Tensor]] = {}
+        """For a result of a loop or a branch: its position, and the operand that it may replace."""
+        self._results: dict[Tensor, None] = {}
         self._inherited: dict[Tensor, Tensor] = {}
         self._callers: set[Tensor] = set()
         loops = (
@@ -43,9 +49,18 @@ class Heirs:
             self._last_read.update(dict.fromkeys(reads, position))
             if isinstance(loop, Kernel):
                 self._made_in.update({x.tensor: (position, loop, x) for x in loop.stages})
-        for x, (_, _, stage) in self._made_in.items():
-            base = self._copied_base(stage)
-            if base in self._made_in and base not in pinned and self._can_take(x, base):
+                self._results.update(dict.fromkeys(x.tensor for x in loop.stages))
+            elif model.machine.steers and loop.node.op in (control.loop, control.branch):
+                self._results.update(dict.fromkeys(loop.outputs))
+                unshared = {x for x, count in Counter(reads).items() if count == 1}
+                for x in loop.outputs:
+                    old = earlier_version(x)
+                    if old is not None and (old := sources.get(old, old)) in unshared:
+                        self._carried[x] = position, old
+                        unshared.remove(old)
+        bases = {x: self._copied_base(stage) for x, (_, _, stage) in self._made_in.items()}
+        for x, base in (bases | {x: old for x, (_, old) in self._carried.items()}).items():
+            if base in self._results and base not in outputs and self._can_take(x, base):
                 self._inherited[x] = base
 
     def overwrite(self, target: Tensor, result: Tensor) -> bool:
@@ -61,7 +76,7 @@ class Heirs:
     def owners(self) -> dict[Tensor, Tensor]:
         """For each heir, the first tensor in its memory."""
         owners: dict[Tensor, Tensor] = {}
-        for x in self._made_in:
+        for x in self._results:
             if x in self._inherited:
                 owners[x] = owners.get(self._inherited[x], self._inherited[x])
         return owners
@@ -79,6 +94,8 @@ class Heirs:
         return base.tensor if is_whole and self._is_at(base, _own_element(stage)) else None
 
     def _can_take(self, x: Tensor, old: Tensor) -> bool:
+        if x not in self._made_in:
+            return self._carried.get(x, ()) == (self._last_read.get(old), old)
         position, kernel, stage = self._made_in[x]
         if self._last_read.get(old, -1) > position:
             return False

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorweld.fusion.bodies import Body, fuse_bodies
 from tensorweld.fusion.borders import Borders, settle_borders
 from tensorweld.fusion.cost import SMALLER, CostModel, Machine
 from tensorweld.fusion.grouping import Grouper
@@ -13,7 +14,7 @@ from tensorweld.fusion.inlining import build_stages
 from tensorweld.fusion.long_reductions import cut_reduction
 from tensorweld.fusion.updates import behind_views, writes_between
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.node import Node, Tensor
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import FusedStep, HostStep, Kernel, Stage, Step
 from tensorweld.kernel.typical import Typical
@@ -41,32 +42,59 @@ class Partition(NamedTuple):
     """For each result that is written in place, the first tensor in its memory."""
     crossings: tuple[Crossing, ...]
     model: CostModel
+    bodies: dict[Node, tuple[Body, ...]]
+    """For each host step."""
+
+    def buffer_of(self, x: Tensor) -> Tensor:
+        """The first tensor in the memory of an output, or of a host step's operand or result."""
+        source = self.sources.get(x, x)
+        return self.owners.get(source, source)
+
+    def homes(self, node: Node) -> dict[int, int]:
+        """For the results of a host step that take an operand's memory, that one's position."""
+        operands = {self.buffer_of(x): n for n, x in enumerate(node.inputs)}
+        results = enumerate(node.outputs)
+        return {n: operands[self.owners[x]] for n, x in results if x in self.owners}
 
 
 def partition(
-    graph: Graph, machine: Machine, fuse: bool = True, overwrites: Sequence[int] = ()
+    graph: Graph,
+    machine: Machine,
+    fuse: bool = True,
+    overwrites: Sequence[int] = (),
+    insist: bool = True,
 ) -> Partition:
     """The last outputs go into the memory of the inputs at the positions in `overwrites`.
 
     One that cannot be computed there is stored apart, and copied over once all else is done.
+    Without `insist`, it stays apart.
     """
     model, late = CostModel(machine, Typical(graph)), set[int]()
     while True:
-        borders = settle_borders(graph, overwrites, late)
+        borders = settle_borders(graph, overwrites, late, machine.steers)
         layouts = Layouts(model.typical, borders.pinned)
         grouper = _group(borders, model, layouts, fuse)
         steps = _assemble(grouper, borders, fuse)
-        heirs = Heirs(steps, layouts, model, borders.pinned, borders.sources)
+        outputs = {borders.sources[x] for x in borders.graph.outputs}
+        heirs = Heirs(steps, layouts, model, outputs, borders.sources)
         results = zip(overwrites, borders.overwritten.items(), strict=True)
-        if not (failed := {n for n, pair in results if not heirs.overwrite(*pair)}):
+        failed = {n for n, pair in results if not heirs.overwrite(*pair)}
+        if not failed or not insist:
             break
         assert not failed <= late, "a copy at the end is always safe"
         late |= set(overwrites) if late else failed
     crossings = _find_crossings(steps, grouper, borders)
     owners = heirs.owners()
-    return Partition(
-        borders.graph, heirs.steps(), layouts, borders.sources, owners, crossings, model
+    fused = Partition(
+        borders.graph, heirs.steps(), layouts, borders.sources, owners, crossings, model, {}
     )
+
+    def fuse_body(body: Graph, overwrites: Sequence[int], insist: bool) -> Partition:
+        return partition(body, machine, fuse, overwrites, insist)
+
+    for node in (step.node for step in fused.steps if isinstance(step, HostStep)):
+        fused.bodies[node] = fuse_bodies(node, fused.homes(node), model, fuse_body)
+    return fused
 
 
 def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> Grouper:

@@ -8,6 +8,9 @@ from tensorweld.fusion.cost import SMALL_SHARE, SMALLEST_UPDATED, CostModel
 from tensorweld.ir.element import Index, Load, Scatter, axes_over, positions
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Kind, Node, Tensor
+from tensorweld.ops import control
+
+_WRITES = ("place", "scatter")
 
 
 def lower_update(node: Node, index: Index) -> Scatter:
@@ -34,14 +37,40 @@ def behind_views(x: Tensor) -> Tensor:
     return x
 
 
+def earlier_version(x: Tensor) -> Tensor | None:
+    """The operand of which `x` is an updated copy, by a write, a loop or a branch."""
+    if not (node := x.node):
+        return None
+    if node.op.name in _WRITES:
+        return node.inputs[0]
+    position, operands = node.outputs.index(x), list[Tensor]()
+    if node.op is control.loop:
+        operands += node.inputs[2 : 2 + node.attrs["carried"]][position : position + 1]
+    elif node.op is control.branch:
+        arms = sorted(control.subgraphs(node), key=lambda arm: arm.outputs[position].node is None)
+        for arm in arms:  # One that writes has more to gain than one that only passes it on.
+            if (first := first_version(arm.outputs[position])) in arm.inputs:
+                operands.append(node.inputs[1 + arm.inputs.index(first)])
+    return next((old for old in operands if old.type == x.type), None)
+
+
+def _versions(x: Tensor) -> list[Tensor]:
+    versions = [behind_views(x)]
+    while (old := earlier_version(versions[-1])) is not None:
+        versions.append(behind_views(old))
+    return versions
+
+
+def first_version(x: Tensor) -> Tensor:
+    return _versions(x)[-1]
+
+
 def writes_between(target: Tensor, result: Tensor, model: CostModel) -> list[Node]:
     """The writes to parts of an input that give its new value, if it is large enough to matter."""
-    writes = []
-    while (node := behind_views(result).node) and node.op.name in ("place", "scatter"):
-        writes.append(node)
-        result = node.inputs[0]
-    is_large = model.typical(target.size) >= SMALLEST_UPDATED
-    return writes if is_large and behind_views(result) is target else []
+    *later, first = _versions(result)
+    if first is not target or model.typical(target.size) < SMALLEST_UPDATED:
+        return []
+    return [x.node for x in later if x.node and x.node.op.name in _WRITES]
 
 
 def deadlines(graph: Graph, writes: Collection[Node]) -> dict[Node, int]:

@@ -37,9 +37,12 @@ class Check:
 
     def enforce(self, symbols: Mapping[str, int]) -> None:
         if not self.holds(symbols):
-            values = " and ".join(f"{name} is {symbols[name]}" for name in self.symbols)
-            where = f" at {self.origin}" if self.origin else ""
-            raise SizeMismatch(f"{values}, but the program needs {self}{where}: {self.subject}.")
+            raise self.mismatch(symbols)
+
+    def mismatch(self, symbols: Mapping[str, int]) -> SizeMismatch:
+        values = " and ".join(f"{name} is {symbols[name]}" for name in self.symbols)
+        where = f" at {self.origin}" if self.origin else ""
+        return SizeMismatch(f"{values}, but the program needs {self}{where}: {self.subject}.")
 
 
 _collected: ContextVar[list[Check]] = ContextVar("checks")

@@ -15,6 +15,7 @@ from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import (
     Kind,
+    Node,
     Op,
     Tensor,
     TensorType,
@@ -108,6 +109,12 @@ def _loop_arrays(
 
 loop = primitive(Op("loop", Kind.HOST, _loop_type, _loop_arrays))
 """`body(number, *state, *others)` gives whether to go on, the next state, and rows to stack."""
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    """A loop's body, a branch's two arms, and none for any other node."""
+    names = {loop: ["body"], branch: ["then", "otherwise"]}.get(node.op, [])
+    return [node.attrs[name] for name in names]
 
 
 @dataclass(frozen=True)

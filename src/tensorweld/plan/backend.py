@@ -8,17 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, TensorType
 
 if TYPE_CHECKING:
     from tensorweld.fusion.partition import Partition
     from tensorweld.kernel.stage import FusedStep
+    from tensorweld.plan.layout import HostWork, Part
 
 Progress: TypeAlias = Callable[[int, int], None]
 Sizes: TypeAlias = Mapping[str, int]
 Entry: TypeAlias = Callable[..., list[Any] | None]
 """Runs on exactly the arrays that it expects (dtypes, shapes, C order), or else gives None."""
+BATCH = "#batch"
+"""The name of a size in what `Backend.repeat` gives."""
 
 
 def declining(*arrays: Any) -> None:
@@ -26,10 +30,10 @@ def declining(*arrays: Any) -> None:
 
 
 class Stretch(NamedTuple):
-    """Kernels that follow each other, with no host step between them."""
+    """Work that the device does with no Python in between."""
 
     code: Any
-    """What `Backend.compile` gave for them."""
+    """What the back end gave for it."""
     taken: tuple[TensorType, ...]
     made: tuple[TensorType, ...]
 
@@ -55,12 +59,6 @@ class Routine(ABC):
         """A quicker way to run again and again at these sizes."""
         return declining
 
-    def repeat(
-        self, count: int, carried: int, operands: Sequence[Array], sizes: Sizes
-    ) -> list[Array] | None:
-        """The results of a loop with this body, if the device can make its trips unaided."""
-        return None
-
 
 class Backend(ABC):
     """One is made for each compilation."""
@@ -73,6 +71,28 @@ class Backend(ABC):
         self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]
     ) -> Any:
         """The code of a stretch. `border` are the tensors that it takes, then those it makes."""
+
+    def join(
+        self,
+        parts: Sequence[Part],
+        types: Sequence[TensorType],
+        taken: Sequence[int],
+        made: Sequence[int],
+        checks: Sequence[Check],
+    ) -> Any:
+        """The code of one stretch for all these parts, or None if it takes Python to run them.
+
+        `types`, `taken` and `made` go by the values' numbers. `checks` wait for measured sizes.
+        """
+        return None
+
+    def repeat(self, loop: HostWork) -> Stretch | None:
+        """A batch of trips, for a loop whose results' shapes are not known beforehand.
+
+        It takes the trip to stop at, whether to go on, and the body's inputs, and updates the flag
+        and the trip's number. It makes the state, and stacks with room for `BATCH` rows.
+        """
+        return None
 
     @abstractmethod
     def finish(self, progress: Progress | None) -> Image:

@@ -50,7 +50,7 @@ class Compilation:
         self._graph, self._fuse, self._overwrites = graph, fuse, overwrites
         self.backend = backend
         if stored is None:
-            layout = lay_out(self.fused, backend, fuse)[0]._replace(pairing=pairing or Pairing())
+            layout = lay_out(self.fused, backend)[0]._replace(pairing=pairing or Pairing())
             stored = Stored(layout, backend.finish(progress))
         elif progress:
             progress(*[len(stored.image.objects)] * 2)
@@ -64,7 +64,7 @@ class Compilation:
 
     @cached_property
     def _stepwise(self) -> tuple[Plan, list[Tensor]]:
-        layout, tensors = lay_out(self.fused, self.backend, self._fuse, stepwise=True)
+        layout, tensors = lay_out(self.fused, self.backend, stepwise=True)
         layout = layout._replace(pairing=self.stored.layout.pairing)
         routine = self.backend.link(self.backend.finish(None))[1]
         return plan_of(layout, self.backend, routine), tensors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -11,10 +12,10 @@ import numpy as np
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.node import Tensor, TensorType
+from tensorweld.ir.size import evaluate_shape
 from tensorweld.limits import within_memory
-from tensorweld.ops import control
-from tensorweld.plan.backend import Backend, Entry, Routine, Sizes, Stretch, declining
+from tensorweld.plan.backend import BATCH, Backend, Entry, Routine, Sizes, Stretch, declining
 from tensorweld.plan.layout import HostWork, Layout
 from tensorweld.plan.sizes import BoundSizes, SizeBinder
 
@@ -22,6 +23,7 @@ Watcher: TypeAlias = Callable[[Callable[[], None], dict[int, Any], Sizes], objec
 """Is given each part's action to call, the values by number, and the sizes."""
 
 SHAPES_KEPT = 64
+_FIRST_BATCH_BYTES = 1 << 17
 
 
 class Plan:
@@ -142,36 +144,71 @@ class _Host:
     def __init__(
         self, work: HostWork, backend: Backend, routine: Callable[[Stretch], Routine]
     ) -> None:
-        self._node, self._constants, self._on_host = work.node, work.constants, backend.on_host
-        self._bodies = {graph: Plan(body, backend, routine) for graph, body in work.bodies}
+        self._work, self._node, self._backend = work, work.node, backend
+        self._bodies = {x.graph: (Plan(x.layout, backend, routine), x.results) for x in work.bodies}
+        self._trips = routine(work.trips) if work.trips else None
 
     def run(self, arrays: Sequence[Any], sizes: dict[str, int]) -> list[Array]:
         """Adds the sizes that it defines to `sizes`."""
-        taken = iter(arrays)
+        node, homes, taken = self._node, self._work.homes, iter(arrays)
         operands = [
-            self._on_host(next(taken), x.dtype) if known is None else known
-            for x, known in zip(self._node.inputs, self._constants, strict=True)
+            _shaped(self._backend.on_host(next(taken), x.dtype), x.type, sizes)
+            if known is None
+            else known
+            for x, known in zip(node.inputs, self._work.constants, strict=True)
         ]
         with within_memory():
-            if self._node.op is control.loop and (results := self._repeated(operands, sizes)):
-                bind_sizes(self._node.outputs, [result.shape for result in results], sizes)
-                return results
-            return run_node(self._node, operands, sizes, partial(self._run_body, {}))
+            if self._trips and (results := self._in_batches(self._trips, operands, sizes)):
+                bind_sizes(node.outputs, [result.shape for result in results], sizes)
+            else:
+                results = run_node(node, operands, sizes, partial(self._run_body, {}))
+        if not self._bodies:
+            return results
+        for result, operand in homes.items():
+            self._backend.copy_into(operands[operand], results[result], node.outputs[result].dtype)
+        made = (np.asarray(x, order="C") for n, x in enumerate(results) if n not in homes)
+        return [_shaped(x, type, sizes) for x, type in zip(made, self._work.made, strict=True)]
 
-    def _repeated(self, operands: Sequence[Array], sizes: Sizes) -> list[Array] | None:
-        trips, going, *others = operands
-        body = self._bodies[self._node.attrs["body"]]
-        if not (body.sole_routine and going and trips > 0):
+    def _in_batches(
+        self, trips: Routine, operands: Sequence[Array], outer: Sizes
+    ) -> list[Array] | None:
+        """None unless the loop makes a trip, and its state keeps its shapes."""
+        (count, going, *others), carried = operands, self._node.attrs["carried"]
+        if not (going and count > 0) or not self._work.trips:
             return None
-        own = body.bind([trips, *others], sizes).values
-        return body.sole_routine.repeat(int(trips), self._node.attrs["carried"], others, own)
+        [(body, _)], types = self._bodies.values(), self._work.trips.made
+        sizes = {**body.bind([count, *others], outer).values, BATCH: 1}
+        shapes = [evaluate_shape(type.shape, sizes) for type in types]
+        if shapes[:carried] != [x.shape for x in others[:carried]]:
+            return None
+        rows = zip(shapes[carried:], types[carried:], strict=True)
+        row_bytes = sum(math.prod(shape) * type.dtype.itemsize for shape, type in rows)
+        # A loop may stop long before its count, so the room for its rows grows as it goes.
+        room = -(-_FIRST_BATCH_BYTES // row_bytes) if row_bytes else int(count)
+        number, going, batches = np.zeros((), np.int64), np.ones((), bool), list[list[Array]]()
+        while going and (start := int(number)) < count:
+            end = min(start + max(room, start), int(count))
+            sizes[BATCH] = end - start if row_bytes else 0
+            made = trips.run([np.array(end), going, number, *others], sizes)
+            others[:carried] = made[:carried]
+            batches.append([stack[: int(number) - start] for stack in made[carried:]])
+        stacks = map(np.concatenate, zip(*batches, strict=True))
+        return others[:carried] + [x.reshape(int(number), *x.shape[1:]) for x in stacks]
 
     def _run_body(
         self, entries: dict[Graph, Entry], graph: Graph, arrays: Sequence[Array], outer: Sizes
     ) -> list[Array]:
         """A loop's later trips are entered directly, for as long as their shapes last."""
-        if (made := entries.get(graph, declining)(*arrays)) is not None:
-            return made
-        body, arrays = self._bodies[graph], [np.asarray(array) for array in arrays]
-        entries[graph] = body.entry(sizes := body.bind(arrays, outer))
-        return body.outputs_on_host(body.run(arrays, sizes))
+        body, results = self._bodies[graph]
+        if (made := entries.get(graph, declining)(*arrays)) is None:
+            arrays = [np.asarray(array) for array in arrays]
+            entries[graph] = body.entry(sizes := body.bind(arrays, outer))
+            made = body.outputs_on_host(body.run(arrays, sizes))
+        values = [*arrays, *made]
+        return [np.array(True) if n is None else values[n] for n in results]
+
+
+def _shaped(array: Array, type: TensorType, sizes: Sizes) -> Array:
+    """A buffer may have held a value of another shape."""
+    shape = evaluate_shape(type.shape, sizes)
+    return array if array.shape == shape else array.reshape(shape)

@@ -17,8 +17,9 @@ from tensorweld.backends.cpu.runtime.routine import NativeRoutine
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
 from tensorweld.errors import InputError
+from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array, DType
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.node import Tensor, TensorType
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.limits import MOST_THREADS
 from tensorweld.plan.backend import Backend, Image, Progress, Routine, Stretch
@@ -26,6 +27,7 @@ from tensorweld.plan.backend import Backend, Image, Progress, Routine, Stretch
 if TYPE_CHECKING:
     from tensorweld.backends.cpu.generate import Generator
     from tensorweld.fusion.partition import Partition
+    from tensorweld.plan.layout import HostWork, Part
 
 
 class CpuBackend(Backend):
@@ -48,6 +50,23 @@ class CpuBackend(Backend):
         self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]
     ) -> NativeStretch:
         return self.generator.stretch(steps, border, fused)
+
+    def join(
+        self,
+        parts: Sequence[Part],
+        types: Sequence[TensorType],
+        taken: Sequence[int],
+        made: Sequence[int],
+        checks: Sequence[Check],
+    ) -> NativeStretch | None:
+        from tensorweld.backends.cpu.joining import join
+
+        return join(parts, types, taken, made, checks, self.generator.recipes)
+
+    def repeat(self, loop: HostWork) -> Stretch | None:
+        from tensorweld.backends.cpu.joining import batch_of_trips
+
+        return batch_of_trips(loop, self.generator.recipes)
 
     def finish(self, progress: Progress | None) -> Image:
         objects = compile_objects(self.generator.functions, progress)

@@ -11,10 +11,12 @@ Its n-th operand is `frame[slots[n]]`: the address of a tensor's buffer, or the 
 of range notes it at the head of the frame, and goes on with a safe one.
 """
 
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.loop_ir.values import INT64, POINTER
+from tensorweld.ir.checks import Check
 from tensorweld.ir.size import Size
 
 SWEEP_PARAMETERS = (POINTER,) * 4 + (INT64,) * 6
@@ -31,6 +33,38 @@ class NativeKernel(NamedTuple):
     """Each sweep's function, and the slot of the frame for each of its operands."""
 
 
+class Action(IntEnum):
+    """What an instruction does with the words `a`, `b` and `c` in its three slots."""
+
+    ADD = auto()
+    """`a = b + c`, and likewise the next three. Addresses are numbers too."""
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    """As sizes do: down, and by at least one."""
+    LEAST = auto()
+    READ = auto()
+    """`a` becomes the int64 at `b`."""
+    READ_FLAG = auto()
+    WRITE = auto()
+    """The int64 at `a` becomes `b`."""
+    COPY = auto()
+    """`c` bytes to `a` from `b`."""
+    EXCHANGE = auto()
+    SKIP_IF_LESS = auto()
+    """Pass over `a` entries of the table if `b < c`. They may be fewer than none."""
+    SKIP_IF_DIFFERENT = auto()
+    FAIL = auto()
+
+
+class Instruction(NamedTuple):
+    """An entry between kernels, which steers the walk or works on the frame."""
+
+    action: int
+    slots: tuple[int, ...]
+    failure: Check | str | None = None
+    """The check that does not hold, or the name of the size that is negative."""
+
+
 class NativeStretch(NamedTuple):
     """Its frame has a slot for each array taken and made, then for each of the first four here."""
 
@@ -40,6 +74,8 @@ class NativeStretch(NamedTuple):
     bays: tuple[tuple[Size, ...], ...]
     grids: tuple[Grid, ...]
     """A grid's slot has its kernels' scratch."""
-    kernels: tuple[NativeKernel, ...]
+    kernels: tuple[NativeKernel | Instruction, ...]
     lookups: tuple[tuple[tuple[Size, str], ...], ...]
     """For each step: the size of each axis that data indexes, and words for where."""
+    measured: tuple[tuple[str, int], ...] = ()
+    """The symbols that get their values as it runs, and their slots."""

@@ -23,10 +23,14 @@ def _measure_type(*sizes: Tensor, names: tuple[str, ...]) -> list[TensorType]:
     return [TensorType(DType.BOOL, (symbol(name), 0)) for name in names]
 
 
+def negative_size(name: str, size: int) -> InputError:
+    return InputError(f"The size {name!r} came out as {size}, which is negative.")
+
+
 def _measure_arrays(*sizes: Array, names: Sequence[str]) -> list[Array]:
     for size, name in zip(sizes, names, strict=True):
         if size < 0:
-            raise InputError(f"The size {name!r} came out as {size}, which is negative.")
+            raise negative_size(name, int(size))
     return [np.empty((int(size), 0), bool) for size in sizes]
 
 

@@ -25,6 +25,7 @@ from tensorweld.pages import address_of, map_pages
 # launches, then for each array that it takes: the dtype object, the rank and the shape.
 (
     POOL,
+    STEER,
     KERNELS,
     KERNEL_COUNT,
     GRID_COUNT,
@@ -35,7 +36,7 @@ from tensorweld.pages import address_of, map_pages
     ARRAY_TYPE,
     NONE,
     TABLE_HEAD,
-) = range(11)
+) = range(12)
 
 # Where CPython and NumPy keep things, in words. Their binary interfaces fix these.
 _OBJECT_HEAD = object.__basicsize__ // 8
@@ -60,7 +61,7 @@ class Frame(NamedTuple):
 
     def raise_any_fault(self) -> None:
         if self.words[FAULT]:
-            self.raise_fault(self.words[:FRAME_HEAD].tobytes())
+            self.raise_fault(self.words.tobytes())
 
 
 def _walk(target: Target, run_tasks: Function) -> Function:
@@ -93,16 +94,21 @@ def _walk(target: Target, run_tasks: Function) -> Function:
         leave_if(number >= code.parameters[3])
         position.set(number + 1)
         kernel = kernels.skip(number * tasks.KERNEL_WORDS)
-        launches = grids.follow(kernel.number(tasks.GRID))
-        with code.loop(0, launches.number(0)) as n:
-            launch = launches.skip(1 + n * tasks.LAUNCH_WORDS)
-            watch.set(tasks.KERNEL, kernel.start)
-            watch.set(tasks.LAUNCH, launch.start)
-            job = kernel.start, launch.start, frame.start, own_watch
-            pools.run_launch(code, run_tasks, watch, job)
+        grid = kernel.number(tasks.GRID)
+        with code.when(grid < 0):
+            span = kernels.start, frame.start, number, code.parameters[3]
+            position.set(code.call_for(INT64, table.pointer(STEER), *span))
+        with code.when(grid >= 0):
+            launches = grids.follow(grid)
+            with code.loop(0, launches.number(0)) as n:
+                launch = launches.skip(1 + n * tasks.LAUNCH_WORDS)
+                watch.set(tasks.KERNEL, kernel.start)
+                watch.set(tasks.LAUNCH, launch.start)
+                job = kernel.start, launch.start, frame.start, own_watch
+                pools.run_launch(code, run_tasks, watch, job)
         stopped = frame.number(FAULT).differs(0)
         with code.when(stopped):
-            frame.set(FAULT, number + 1)
+            frame.set(FAULT, position.get())
         leave_if(stopped)
 
     with code.when(watch.number(tasks.HOLDING).differs(0)):
@@ -159,10 +165,10 @@ def _enter(target: Target, walk: Function) -> Function:
     fail_if(status.differs(0), workspace)
     faulted = frame.number(FAULT).differs(0)
     with code.when(faulted):
-        head = code.call_for(POINTER, "PyBytes_FromStringAndSize", frame.start, FRAME_HEAD * 8)
-        fail_if(head.equals(0), workspace)
-        code.call_for(POINTER, "PyObject_CallOneArg", binding.pointer(2), head)  # It raises.
-        fail_if(faulted, workspace, head)
+        words = code.call_for(POINTER, "PyBytes_FromStringAndSize", frame.start, frame_words * 8)
+        fail_if(words.equals(0), workspace)
+        code.call_for(POINTER, "PyObject_CallOneArg", binding.pointer(2), words)  # It raises.
+        fail_if(faulted, workspace, words)
     code.call("Py_DecRef", workspace)
     return code.finish("enter", made, is_hot=False)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -12,15 +11,17 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tensorweld.backends.cpu.convention import FRAME_HEAD, NativeStretch
+from tensorweld.backends.cpu.convention import FRAME_HEAD, Instruction, NativeKernel, NativeStretch
 from tensorweld.backends.cpu.grid import Grid, cut
 from tensorweld.backends.cpu.loop_ir.llvm import Library
-from tensorweld.backends.cpu.runtime import executor, memory, system, tasks, trips
+from tensorweld.backends.cpu.runtime import executor, memory, steering, system, tasks
 from tensorweld.errors import InputError
+from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.size import Size, evaluate, evaluate_shape, symbols_of
 from tensorweld.kernel.faults import bad_index
 from tensorweld.limits import check_call_memory
+from tensorweld.ops.host import negative_size
 from tensorweld.pages import address_of
 from tensorweld.plan.backend import Entry, Routine, Sizes, Stretch
 from tensorweld.plan.plan import SHAPES_KEPT
@@ -82,17 +83,6 @@ class NativeRoutine(Routine):
             # The view is for dtypes that are equal without being the same object.
             yield np.asarray(array, type.dtype.numpy, order="C").view(type.dtype.numpy)
 
-    def repeat(
-        self, count: int, carried: int, operands: Sequence[Array], sizes: Sizes
-    ) -> list[Array] | None:
-        binding = self.bind(sizes)
-        keeps_shapes = binding.made_shapes[1 : 1 + carried] == [x.shape for x in operands[:carried]]
-        if count < trips.FEWEST_TRIPS or not keeps_shapes:
-            return None
-        first_state = [np.array(x, order="C") for x in operands[:carried]]  # Trips write over it.
-        taken = self.conforming([np.zeros((), np.int64), *first_state, *operands[carried:]])
-        return trips.run_trips(self.new_frame(list(taken), sizes, _aligned_bytes), count, carried)
-
     def new_frame(
         self, taken: Sequence[Array], sizes: Sizes, allocate: Callable[[int], Array]
     ) -> executor.Frame:
@@ -107,12 +97,6 @@ class NativeRoutine(Routine):
         words += [*evaluate_shape(stretch.code.sizes, sizes), *map(address_of, bays)]
         frame = np.array(words, np.int64)
         return executor.Frame(binding.table, frame, taken, made, bays, binding.raise_fault)
-
-
-def _aligned_bytes(count: int) -> Array:
-    allocate, arguments = memory.request((count + executor.ALIGNMENT,), _BYTE)
-    block = allocate(*arguments)
-    return block[-address_of(block) % executor.ALIGNMENT :][:count]
 
 
 class _Binder:
@@ -138,7 +122,10 @@ class _Binder:
         sizes += [*code.sizes, *itertools.chain(*code.bays)]
         sizes += [size for step in code.lookups for size, _ in step]
         names = [*symbols_of(*sizes), *(name for grid in self._grids for name in grid.symbols)]
-        self.symbols = list(dict.fromkeys(names))
+        instructions = [x for x in code.kernels if isinstance(x, Instruction)]
+        checks = [x.failure for x in instructions if isinstance(x.failure, Check)]
+        names += [name for check in checks for name in check.symbols]
+        self.symbols = [name for name in dict.fromkeys(names) if name not in dict(code.measured)]
         self._dtypes = [type.dtype.numpy for type in self._types]
         shapes = [type.shape for type in self._types]
         self._evaluate = evaluator_of((shapes, code.bays, code.sizes), self.symbols)
@@ -150,6 +137,7 @@ class _Binder:
         kernels, *tables = self._kernel_tables(library, first_scratch)
         head = {
             executor.POOL: executor.executor().pool_address,
+            executor.STEER: steering.address() if instructions else 0,
             executor.KERNELS: address_of(kernels),
             executor.KERNEL_COUNT: len(code.kernels),
             executor.GRID_COUNT: len(code.grids),
@@ -164,25 +152,29 @@ class _Binder:
         self._addressed = library, kernels, tables, constants
 
     def _kernel_tables(self, library: Library, first_scratch: int) -> tuple[Array, ...]:
-        kernels = self._code.kernels
-        calls = [call for kernel in kernels for call in kernel.sweeps]
+        entries = self._code.kernels
+        calls = [call for x in entries if isinstance(x, NativeKernel) for call in x.sweeps]
         slots = np.array([slot for _, operands in calls for slot in operands], np.int32)
         starts = itertools.accumulate((4 * len(x) for _, x in calls), initial=address_of(slots))
         words = [(library.address(name), at) for (name, _), at in zip(calls, starts, strict=False)]
         sweeps = np.array(words, np.int64)
-        starts = itertools.accumulate(
-            (16 * len(kernel.sweeps) for kernel in kernels), initial=address_of(sweeps)
-        )
-        pairs = zip(kernels, starts, strict=False)
-        records = [(kernel.grid, first_scratch + kernel.grid, at) for kernel, at in pairs]
+        records, at = [], address_of(sweeps)
+        for x in entries:
+            if isinstance(x, Instruction):
+                records.append(steering.record_of(x))
+            else:
+                records.append((x.grid, first_scratch + x.grid, at))
+                at += 16 * len(x.sweeps)
         return np.array(records, np.int64), sweeps, slots
 
     def bind(self, *values: int) -> Binding:
         code, sizes = self._code, dict(zip(self.symbols, values, strict=True))
         shapes, bays, words = self._evaluate(*values)
+        # Sizes can be negative in a body whose checks would fail, which is no fault until it runs.
+        shapes = [shape if min(shape, default=0) >= 0 else [0] * len(shape) for shape in shapes]
         made = [(tuple(shapes[n]), self._dtypes[n]) for n in self._made_types]
         made_bytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in made])
-        bay_bytes = list(map(max, bays))
+        bay_bytes = [max(0, *bay) for bay in bays]
         check_call_memory(made_bytes + sum(bay_bytes), system.usable_memory())
 
         grids = [grid.launches(*[sizes[name] for name in grid.symbols]) for grid in self._grids]
@@ -219,7 +211,8 @@ class _GridBinder:
 
 
 def _launches(grid_at: Callable[..., Any], threads: int, *values: int) -> _Launches:
-    launches = cut(grid_at(*values), threads)
+    *rows, sweeps = grid = grid_at(*values)
+    launches = cut(grid, threads) if min(*rows, *itertools.chain(*sweeps)) >= 0 else []
     scratch_bytes = max([launch.scratch_bytes for launch in launches], default=0)
     check_call_memory(scratch_bytes, system.usable_memory())
     if any(launch.threads > 1 for launch in launches):
@@ -228,9 +221,16 @@ def _launches(grid_at: Callable[..., Any], threads: int, *values: int) -> _Launc
     return _Launches(address_of(records), scratch_bytes, records)
 
 
-def _raise_fault(code: NativeStretch, sizes: Sizes, frame_head: bytes) -> NoReturn:
-    kernel, index, extent, site = struct.unpack_from("4q", frame_head)
-    lookups = code.lookups[code.kernels[kernel - 1].step]
+def _raise_fault(code: NativeStretch, given: Sizes, frame: bytes) -> NoReturn:
+    words = np.frombuffer(frame, np.int64).tolist()
+    position, index, extent, site = words[:4]
+    sizes = {**given, **{name: words[slot] for name, slot in code.measured}}
+    if isinstance(entry := code.kernels[position - 1], Instruction):
+        if isinstance(entry.failure, str):
+            raise negative_size(entry.failure, sizes[entry.failure])
+        assert entry.failure
+        raise entry.failure.mismatch(sizes)
+    lookups = code.lookups[entry.step]
     if site:
         lookups = ((extent, lookups[site - 1][1]),)
     raise bad_index(lookups, lambda size: evaluate(size, sizes), index, extent)
