@@ -49,7 +49,10 @@ class Dispatcher:
 
     def results(self, feeds: Feeds) -> list[Array]:
         if self.general and type(feeds) is dict and len(feeds) == len(self.inputs):
-            results = self.general.latest(*map(feeds.get, self.input_names))
+            try:
+                results = self.general.latest(*map(feeds.get, self.input_names))
+            except SizeMismatch:  # From a subgraph.
+                return self._apply_specially(_run, self._checked(feeds))
             if results is not None:
                 return results
         return self.apply(_run, feeds)

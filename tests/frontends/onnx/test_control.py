@@ -30,7 +30,7 @@ def test_a_branch_that_is_not_taken_makes_no_demands():
                 else_branch = b () => (float[?] v) { v = Neg(x) } > }""",
         zero=np.float32(0),
     )
-    calls = [([-1, -2], 5), ([1, 2], 2), ([3], 4)]
+    calls = [([-1, -2], 5), ([1, 2], 2), ([3], 4), ([-3], 4), ([5], 4)]
     assert_like_peer(proto, *({"x": np.float32(x), "z": normal(m)} for x, m in calls))
 
 
