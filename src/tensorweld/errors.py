@@ -1,5 +1,8 @@
 """The errors that users see. Anything else that escapes is a bug in tensorweld."""
 
+from functools import cache
+from typing import Any
+
 from tensorweld.printable import printable_lines
 
 
@@ -12,6 +15,10 @@ class TensorweldError(Exception):
 
 class ModelError(TensorweldError):
     """A file or graph is not valid."""
+
+
+class BadAxis(ModelError):
+    """An operation names an axis that its operand lacks."""
 
 
 class UnsupportedError(TensorweldError):
@@ -28,6 +35,24 @@ class BadIndex(InputError, IndexError, RuntimeError):
 
 class BadValue(InputError, RuntimeError, AssertionError):
     """Data fails a check that the program makes: one of torch's, or an `assert` of its own."""
+
+
+def input_error(kind: type[Exception], message: str) -> InputError:
+    """An `InputError` that is also of the class that the source language raises."""
+    return _also(kind)(message)
+
+
+@cache
+def _also(kind: Any) -> type[InputError]:
+    # Some of NumPy's classes take other arguments, and make their own text from them.
+    methods: dict[str, Any] = {
+        "__init__": lambda self, message: BaseException.__init__(self, message),
+        "__str__": lambda self: printable_lines(self.args[0]),
+        "__reduce__": lambda self: (input_error, (kind, *self.args)),
+    }
+    return (
+        kind if issubclass(kind, InputError) else type(kind.__name__, (InputError, kind), methods)
+    )
 
 
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)

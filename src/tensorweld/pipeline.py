@@ -33,6 +33,8 @@ from tensorweld.passes.folding import fold_constants
 from tensorweld.passes.gram import halve_gram_products
 from tensorweld.passes.half_products import narrow_products, widen_late
 from tensorweld.passes.integer_products import integer_products
+from tensorweld.passes.masks.compaction import compact_in_kernels
+from tensorweld.passes.masks.selects import select_by_masks
 from tensorweld.passes.packed_weights import keep_weights_packed
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
@@ -76,12 +78,13 @@ def built_in_passes(options: Options) -> list[Pass]:
         widen_late(() if options.exact else halves, keeps_weights=options.exact or not on_gpu),
     ]
     if not on_gpu:
+        rewrites.insert(0, compact_in_kernels)
         rewrites.append(halve_gram_products)
         rewrites += [byte_products, *clean_up] if quickest(host_target(), DType.UINT8) else []
         rewrites += [] if options.exact else [winograd(CPU), fold_constants]
     if precision_of(options) == "bfloat16":
         rewrites += [lower_products(DType.BFLOAT16 in halves), *clean_up]
-    return [inline_fragments, shorten_write_backs, *map(inside_regions, rewrites)]
+    return [inline_fragments, select_by_masks, shorten_write_backs, *map(inside_regions, rewrites)]
 
 
 def optimised(source: Graph, options: Options) -> Graph:

@@ -59,7 +59,7 @@ _FORMS: dict[str, _Test] = {
         "fill": _of_type(bool, int, float),
         "matrix": _each(_each(_of_type(int, float))),
         "keepdims clamp by_value inverse onesided indexes paired": _of_type(bool),
-        "combine name message function": _of_type(str),
+        "combine name message function raises": _of_type(str),
         "names": _each(_of_type(str)),
         "shapes": _each(_each(_of_type(int, Poly, str))),
         "dtype": _of_type(DType, type(None)),
@@ -72,7 +72,7 @@ _FORMS: dict[str, _Test] = {
 
 
 def require_well_formed(op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
-    if op.name == "packed_matmul":
+    if op.name in ("packed_matmul", "compact"):
         raise ModelError(f"{op.name} is made only by the compiler")
     is_axis = _between(0, inputs[0].rank if inputs else 0)
     forms = _FORMS | {

@@ -182,7 +182,7 @@ class Heirs:
             ahead.append(_ahead(body.value, body.over, stage))
             computed = replace(stage, body=replace(body, value=_own_element(ahead[-1])))
             kernel = replace(kernel, stages=(computed,), rows={computed: kernel.rows[stage]})
-        if not keeps_base:
+        if not keeps_base and not body.kept:
             ahead.append(replace(stage, body=body.base))
         return [*(_loop_over(each, self._layouts) for each in ahead), kernel]
 

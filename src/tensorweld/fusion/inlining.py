@@ -236,7 +236,7 @@ class _Inliner:
                 updates = _Demand(_Use.LOOP, self.typical(product(extents(body.over))), 0)
                 self.want(node, node, body.base, _Demand(_Use.LOOP, elements, 0))
                 self.want(node, node, body.value, updates)
-                for load in loads_in(body.target)[1:]:
+                for load in loads_in(body.target, *filter(None, [body.kept]))[1:]:
                     self.want(node, node, load, updates)
             case _:
                 if isinstance(body, Reduce):

@@ -10,7 +10,7 @@ from tensorweld.ir.provenance import current_origin
 from tensorweld.ir.size import Size, evaluate, key_of, provably_at_most, symbols_of
 
 
-class SizeMismatch(InputError):
+class SizeMismatch(InputError, ValueError):
     """The sizes of a call fail a check. A front end may answer by specialising on them."""
 
 

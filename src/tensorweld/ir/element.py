@@ -187,6 +187,11 @@ class Scatter:
     combine: Op | None
     is_distinct: bool = False
     """No two points have one target, so their order is free."""
+    kept: Expr | None = None
+    """Along the last of `over`, only these values are written, one after another from `target`.
+
+    Together they fill the result, so `base` is not used.
+    """
 
 
 Body: TypeAlias = Expr | Reduce | Contract | Scan | Sort | Scatter

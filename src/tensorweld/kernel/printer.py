@@ -73,7 +73,8 @@ class _StagePrinter:
             case Scatter():
                 left = self.expr(Load(stage.tensor, body.target.index))
                 how = body.combine.name if body.combine else "replace"
-                right = f"{how}({self.expr(body.value)} for {over})"
+                how, test = ("pack", f" if {self.expr(body.kept)}") if body.kept else (how, "")
+                right = f"{how}({self.expr(body.value)} for {over}{test})"
             case _:
                 right = self.expr(body)
         statements = [*self.statements, f"{left} = {right}"]

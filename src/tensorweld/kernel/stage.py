@@ -92,6 +92,8 @@ class Stage:
                 axes = self.axes[:bound] + self.axes[bound + 1 :]
             case Scatter(over=over, is_distinct=True):
                 axes = over
+            case Scatter(over=over, kept=kept) if kept:
+                axes = over[:-1]
             case Scatter(over=over, target=target):
                 axes = tuple(a for a in over if any(_follows(i, a) for i in target.index))
             case _:

@@ -31,7 +31,7 @@ def expressions_of(body: Body) -> tuple[Expr, ...]:
         case Contract():
             return body.left, body.right, *filter(None, [body.needed])
         case Scatter():
-            return body.base, body.target, body.value
+            return body.base, body.target, body.value, *filter(None, [body.kept])
         case Scan(factor=factor) if factor is not None:
             return body.value, factor
         case Reduce() | Scan() | Sort():
@@ -146,7 +146,8 @@ class Rebuilder:
                 return replace(body, left=left, right=right, needed=needed)
             case Scatter():
                 base, value = self.expr(body.base), self.expr(body.value)
-                return replace(body, base=base, target=self.place(body.target), value=value)
+                target, kept = self.place(body.target), body.kept and self.expr(body.kept)
+                return replace(body, base=base, target=target, value=value, kept=kept)
             case Scan(factor=factor) if factor is not None:
                 return replace(body, value=self.expr(body.value), factor=self.expr(factor))
             case Reduce() | Scan() | Sort():

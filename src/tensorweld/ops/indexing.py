@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from tensorweld.errors import BadIndex, ModelError
+from tensorweld.ir import element
 from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.dtype import ALL, Array, DType
 from tensorweld.ir.element import Index, Load, Scatter, axes_over, load_broadcast, lookup, positions
@@ -144,10 +145,15 @@ def _scatter_element(
 ) -> Scatter:
     over = axes_over(updates.shape, "r")
     target = _element(base, indices, sources, positions(over), clamp)
-    combiner = None if combine == "replace" else _COMBINERS[combine][0]
-    if base.dtype is DType.BOOL and combiner in (maps.add, maps.mul):
-        combiner = maps.or_ if combiner is maps.add else maps.and_
-    return Scatter(Load(base, index), over, target, Load(updates, positions(over)), combiner)
+    how = combiner(combine, base.dtype)
+    return Scatter(Load(base, index), over, target, Load(updates, positions(over)), how)
+
+
+def combiner(combine: str, dtype: DType) -> Op | None:
+    """The map that joins an update to an element, unless it replaces it."""
+    if dtype is DType.BOOL and combine in ("add", "mul"):
+        return maps.or_ if combine == "add" else maps.and_
+    return None if combine == "replace" else _COMBINERS[combine][0]
 
 
 def survivors(
@@ -219,6 +225,29 @@ def _scatter_vjp(
 _scatter = primitive(
     Op("scatter", Kind.ORDERED, _scatter_type, _scatter_array, _scatter_element, _scatter_vjp, 8)
 )
+
+
+def _compact_element(
+    index: Index, values: Tensor, flags: Tensor, starts: Tensor, *, count: Size
+) -> Scatter:
+    over = axes_over(values.shape, "r")
+    point, nothing = positions(over), Tensor(TensorType(values.dtype, (count,)))
+    first = Load(nothing, (lookup(Load(starts, point[:1]), count, clamp=True),))
+    base = element.Literal(0, values.dtype)
+    return Scatter(base, over, first, Load(values, point), None, kept=Load(flags, point))
+
+
+compact = primitive(
+    Op(
+        "compact",
+        Kind.ORDERED,
+        lambda values, flags, starts, count: TensorType(values.dtype, (count,)),
+        lambda values, flags, starts, count: values[flags],
+        _compact_element,
+        cost=4,
+    )
+)
+"""The `count` flagged elements of a matrix. `starts` has how many lie before each row."""
 
 
 def gather(

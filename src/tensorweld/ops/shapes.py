@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from tensorweld.errors import ModelError
+from tensorweld.errors import BadAxis, ModelError
 from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
@@ -47,7 +47,7 @@ def common_dtype(operands: Iterable[Tensor], allowed: Collection[DType]) -> DTyp
 
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise ModelError(f"axis {axis} is out of range for {rank} dimensions")
+        raise BadAxis(f"axis {axis} is out of range for {rank} dimensions")
     return int(axis) % rank
 
 

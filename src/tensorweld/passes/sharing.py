@@ -8,6 +8,7 @@ from tensorweld.passes.runner import graph_pass
 
 _LARGEST_COMPARED = 1 << 15
 """Constants up to this many bytes are compared by value."""
+_MOST_COMPARED = 100
 
 
 @graph_pass
@@ -25,6 +26,21 @@ def share_subexpressions(graph: Graph) -> Graph:
         return first.outputs
 
     return graph.rewrite(share)
+
+
+def alike(x: Tensor, y: Tensor) -> bool:
+    """Are they the same short expression of the same tensors?"""
+    pairs = [(x, y)]
+    for a, b in pairs:
+        if _identity(a) == _identity(b):
+            continue
+        if not (a.node and b.node) or a.node.op.kind in (Kind.HOST, Kind.REGION):
+            return False
+        forms = [(n.op, n.attrs, len(n.inputs)) for n in (a.node, b.node)]
+        if forms[0] != forms[1] or len(pairs) > _MOST_COMPARED:
+            return False
+        pairs += zip(a.node.inputs, b.node.inputs, strict=True)
+    return True
 
 
 def _identity(x: Tensor) -> Hashable:

@@ -155,7 +155,7 @@ def test_a_time_loop_works_in_the_memory_of_its_arguments(is_conditional):
 def test_state_is_updated_in_place_around_a_host_step_too():
     def step(t, state):
         found = host.nonzero(maps.less(part(state[0], 0, 9), 0), count="found")
-        total = reductions.sum(found, axes=(0, 1))
+        total = reductions.sum(reductions.cumsum(found, 1))
         return [write(state[1], t, views.reshape(total, (1,))), state[0]]
 
     arrays, steps = inputs(2)

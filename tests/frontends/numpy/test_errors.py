@@ -50,8 +50,6 @@ UNSUPPORTED = [
     (lambda x: np.sort(x, order="a"), "np.sort with these arguments"),
     (lambda x: x if x.sum() > 0 else -x, r"`if`.*np\.where"),
     (lambda x: max(x[0, 0], 0), "np.maximum"),
-    (lambda x: x[x > 0], r"boolean mask.*np\.where"),
-    (lambda x: np.where(x > 0), "size depends on data"),
     (lambda x: x[: x.argmax()], r"start \+ np\.arange"),
     (lambda x: x.dtype.type(x), r"x\.astype"),
     (lambda x: ndimage.label(x), "needs the data of an array"),

@@ -130,6 +130,13 @@ def stage_probes(stage: Stage, storage: Storage) -> list[Probe]:
     return [*probes_of(storage, [*expressions_of(stage.body), own]), *sizes]
 
 
+def walks_one_row(stage: Stage) -> bool:
+    """Can its vectors only run along a row?"""
+    return isinstance(stage.body, Sort) or (
+        isinstance(stage.body, Scatter) and bool(stage.body.kept)
+    )
+
+
 def lanes_for(stages: Sequence[Stage], target: Target) -> int:
     return min(target.lanes(stage.tensor.dtype) for stage in stages)
 
@@ -150,7 +157,7 @@ class ShapedLoop:
         self.loop, self.typical, self.target = loop, storage.layouts.typical, target
         self.outer = shape_nest(loop.outer, probes)
         probes = bound(probes, *self.outer.bindings)
-        in_order = isinstance(loop.first.body, Scan | Sort)
+        in_order = isinstance(loop.first.body, Scan) or walks_one_row(loop.first)
         self.inner = Nest(loop.inner, ()) if in_order else shape_nest(loop.inner, probes)
         self.probes = bound(probes, *self.inner.bindings)
         self.prefetches: dict[Tensor, Size] = {}
@@ -214,6 +221,8 @@ class ShapedLoop:
                     self._scan(at, scan)
                 case Sort() as sort:
                     self._sort(at, sort, scratch)
+                case Scatter(kept=kept) as scatter if kept:
+                    self._compact(at, scatter, kept)
                 case _:
                     self._fold(at, vectors, unrolled)
             return []
@@ -272,6 +281,26 @@ class ShapedLoop:
                 before = point.code.select(point.code.compare("eq", factor, 0), 0, before * factor)
             total.set(fold(before, here.value(scan.value)))
             finish_stage(here, stage, total.get())
+
+    def _compact(self, point: Point, scatter: Scatter, kept: Expr) -> None:
+        code, stage, [axis] = point.code, self.loop.first, self.inner.axes
+        x, binding = stage.tensor, self.loop.bindings[stage]
+        place = code.variable(point.bind(binding).index(scatter.target.index[0]))
+
+        def pack(at: Point) -> list[Value]:
+            here = at.bind(binding)
+            flags = code.splat(here.value(kept), at.lanes)
+            values = code.splat(arithmetic.to_storage(here.value(scatter.value), x.dtype), at.lanes)
+            packed, count = code.compress(values, flags if at.mask is None else flags & at.mask)
+            start = place.get()
+            # Another thread may have changed the caller's mask since it was counted.
+            count = code.minimum(count, point.index(x.size) - start)
+            written = at.lane_numbers(DType.INT32) < count.to(DType.INT32)
+            code.store(code.offset(point.sweep.base(x), start, x.dtype), packed, written)
+            place.set(start + count)
+            return []
+
+        Loops(vectors_for(axis, self.lanes, 1)).run(point, [axis], pack)
 
     def _sort(self, point: Point, sort: Sort, scratch: Size) -> None:
         code, stage, [axis] = point.code, self.loop.first, self.inner.axes

@@ -26,6 +26,7 @@ from tensorweld.backends.cpu.rows.row_loops import (
     form_loops,
     lanes_for,
     stage_probes,
+    walks_one_row,
 )
 from tensorweld.backends.cpu.rows.sorting import scratch_bytes
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
@@ -144,7 +145,7 @@ class RowSweep:
                     yield x, substitute(offset, binding)
 
     def _vectors_across_rows(self) -> Vectors | None:
-        if not self.rows.axes or any(isinstance(stage.body, Sort) for stage in self.stages):
+        if not self.rows.axes or any(map(walks_one_row, self.stages)):
             return None
         axis = self.rows.axes[-1]
         within = sum(loop.cost_along(loop.best_axis) for loop in self.shaped)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorweld.frontends.numpy.functions.masks import coordinates, require_covers
+from tensorweld.frontends.numpy.functions.raising import converted
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
@@ -77,7 +79,9 @@ def slice_range(item: slice, size: Size) -> tuple[Size, int, Size]:
 def _position(item: Any, size: Size) -> Size:
     at_most, position = active_trace().at_most, to_size(item)
     if not (at_most(-size, position) and at_most(position + 1, size)):
-        raise invalid(f"index {position} is out of range for an axis of size {size}.")
+        raise invalid(
+            f"index {position} is out of range for an axis of size {size}.", kind=IndexError
+        )
     return position if at_most(0, position) else position + size
 
 
@@ -105,20 +109,16 @@ def _spell_out(key: tuple[Any, ...], shape: Shape) -> list[Any]:
     used = sum(np.ndim(x) if _is_mask(x) else x is not None and x is not ... for x in key)
     ellipses = sum(item is Ellipsis for item in key)
     if used > len(shape) or ellipses > 1:
-        raise invalid(f"these are too many indices for an array of shape {shape}.")
+        raise invalid(f"these are too many indices for an array of shape {shape}.", kind=IndexError)
     items: list[Any] = []
     for item in key if ellipses else (*key, ...):
         if item is Ellipsis:
             items += [..., *[slice(None)] * (len(shape) - used)]
         elif _is_mask(item):
-            mask = item.known(hints.mask) if type(item) is Tracer else np.asarray(item)
             axis = sum(x is not None and x is not ... for x in items)
-            covered = tuple(map(active_trace().pin_size, shape[axis : axis + mask.ndim]))
-            if not mask.ndim:
+            if not np.ndim(item):
                 raise unsupported("a single bool cannot be an index. Write x[None] or np.where.")
-            if mask.shape != covered:
-                raise invalid(f"a mask of shape {mask.shape} cannot index axes of {covered}.")
-            items += mask.nonzero()
+            items += coordinates(require_covers(tensor_of(item), shape[axis:]))
         else:
             items.append(item)
     return items
@@ -129,7 +129,9 @@ def index_tensor(item: Any) -> Tensor:
         return tensor_of(item, DType.INT64)
     index = tensor_of(item)
     if not index.dtype.is_integer:
-        raise invalid(f"an index must be an integer, not {index.dtype}. Use astype(int).")
+        raise invalid(
+            f"an index must be an integer, not {index.dtype}. Use astype(int).", kind=IndexError
+        )
     return index
 
 
@@ -191,11 +193,12 @@ def getitem(x: Tracer, key: Any) -> Tracer:
 @implements(operator.setitem)
 def setitem(x: Tracer, key: Any, value: Any) -> None:
     key, old = as_key(key), x.tensor
-    new = tensor_of(value, old.dtype)
-    if len(key) == 1 and type(key[0]) is Tracer and _is_mask(key[0]) and new.size == 1:
-        mask = key[0].tensor
+    is_basic = all(_is_basic(item) or _is_integer(item) for item in key)
+    new = (converted if is_basic or isinstance(value, list) else tensor_of)(value, old.dtype)
+    if len(key) == 1 and _is_mask(key[0]) and new.size == 1:
+        mask = require_covers(tensor_of(key[0]), old.shape)
         mask = views.reshape(mask, mask.shape + (1,) * (old.rank - mask.rank))
-        x.assign(maps.where(fit(mask, old.shape), views.reshape(new, ()), old))
+        x.assign(maps.where(mask, views.reshape(new, ()), old))
         return
     selection = select(old.shape, key)
     window = value.window if type(value) is Tracer else None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.frontends.numpy.functions.raising import converted
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import Traced, implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
@@ -61,7 +62,8 @@ def _sample(value: Any) -> Any:
 def array(
     object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0
 ) -> Any:
-    x = tensor_of(object, _dtype(dtype, dtype_of(object)))
+    convert = converted if isinstance(object, list | tuple) else tensor_of
+    x = convert(object, _dtype(dtype, dtype_of(object)))
     is_array = type(object) is Tracer and not object.is_scalar
     if is_array and not copy and x is object.tensor and order in ("K", "A", None):
         result = object
@@ -90,8 +92,8 @@ def copy(a: Any, order: Any = "K") -> Any:
 
 @implements(np.astype)
 def astype(x: Any, dtype: Any, *, copy: Any = True) -> Any:
-    converted = array(x, dtype, copy=copy)
-    return converted[()] if tracer_of(x).is_scalar else converted
+    result = array(x, dtype, copy=copy)
+    return result[()] if tracer_of(x).is_scalar else result
 
 
 def _side_by_side(z: Tensor) -> Tensor:
@@ -116,7 +118,9 @@ def view(x: Tracer, dtype: Any) -> Any:
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     if not np.can_cast(promote(dst, src).numpy, dtype_of(dst), casting):
-        raise invalid(f"{dtype_of(src)} cannot be copied to {dtype_of(dst)}. Use astype.")
+        raise invalid(
+            f"{dtype_of(src)} cannot be copied to {dtype_of(dst)}. Use astype.", kind=TypeError
+        )
     store(dst, tensor_of(src, element_type(dtype_of(dst))), where)
 
 
@@ -160,7 +164,7 @@ def arange(*bounds: Any, dtype: Any = None) -> Any:
     start, stop = map(to_size, bounds[:2] if len(bounds) > 1 else (0, *bounds))
     step = operator.index(bounds[2]) if len(bounds) > 2 else 1
     if not step:
-        raise invalid("np.arange's step cannot be zero.")
+        raise invalid("np.arange's step cannot be zero.", kind=ZeroDivisionError)
     distance = stop - start if step > 0 else start - stop
     positions = views.iota(maximum(distance + abs(step) - 1, 0) // abs(step))
     if (start, step) != (0, 1):

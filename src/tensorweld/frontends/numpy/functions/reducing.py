@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.frontends.numpy.functions.raising import differ, require, require_elements
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
@@ -18,8 +19,7 @@ from tensorweld.frontends.numpy.tracing.operands import (
     tensor_of,
     tracer_of,
 )
-from tensorweld.frontends.numpy.tracing.scalars import plain, to_axes
-from tensorweld.frontends.numpy.tracing.trace import active_trace
+from tensorweld.frontends.numpy.tracing.scalars import plain, to_axes, to_axis
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import maps, reductions, views
@@ -41,11 +41,6 @@ def _masked(x: Tensor, where: Any, neutral: float) -> Tensor:
     if where is True:
         return x
     return maps.where(fit(tensor_of(where, DType.BOOL), x.shape), x, neutral)
-
-
-def require_elements(x: Tensor, axes: tuple[int, ...], name: str) -> None:
-    if not all(active_trace().at_most(1, x.shape[axis]) for axis in axes):
-        raise invalid(f"{name} over no elements has no value; the array's shape is {x.shape}.")
 
 
 def _total(function: Any, reduce: Any, on_bools: Any, combine: np.ufunc) -> None:
@@ -230,13 +225,17 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = Fa
         return np.mean(a, axis, keepdims=keepdims)
     a, weights = tracer_of(a), tracer_of(weights)
     dtype = np.result_type(a.dtype, weights.dtype, *(["f8"] if a.dtype.kind in "biu" else []))
-    if weights.ndim != a.ndim:
-        if axis is None or weights.ndim != len(to_axes(axis)):
-            raise invalid("weights need the array's shape, or the shape of the axes given.")
-        spread = weights.reshape(weights.shape + (1,) * (a.ndim - weights.ndim))
-        weights = np.moveaxis(spread, range(weights.ndim), to_axes(axis))
+    along = tuple(range(a.ndim)) if axis is None or weights.ndim == a.ndim else to_axes(axis)
+    sizes = [a.tensor.shape[to_axis(n, a.ndim)] for n in along]
+    if len(sizes) != weights.ndim or any(map(differ, sizes, weights.tensor.shape)):
+        kind = TypeError if axis is None else ValueError
+        raise invalid("weights need the array's shape, or that of the axes given.", kind=kind)
+    spread = weights.reshape(weights.shape + (1,) * (a.ndim - weights.ndim))
+    weights = np.moveaxis(spread, range(weights.ndim), along)
     total = np.sum(np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims)
-    return total / np.sum(weights, axis, dtype, keepdims=keepdims)
+    scale = np.sum(weights, axis, dtype, keepdims=keepdims)
+    require(scale != 0, "weights that sum to zero cannot be normalised", ZeroDivisionError)
+    return total / scale
 
 
 def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: Any) -> Any:

@@ -10,7 +10,6 @@ from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
 from tensorweld.frontends.numpy.tracing.operands import (
-    call_on_known,
     fresh,
     inexact,
     promote,
@@ -29,7 +28,7 @@ from tensorweld.ops import math as derived
 @implements(np.where)
 def where(condition: Any, *choices: Any) -> Any:
     if not choices:
-        return call_on_known("np.where", np.where, [condition], {})
+        return np.nonzero(condition)
     if len(choices) != 2:
         raise invalid("np.where takes a condition and two choices.")
     result = maps.where(tensor_of(condition, DType.BOOL), *promoted(*choices))

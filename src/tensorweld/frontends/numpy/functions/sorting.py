@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy.functions.reducing import axes_of, flat_or_along, require_elements
+from tensorweld.frontends.numpy.functions.raising import require_elements
+from tensorweld.frontends.numpy.functions.reducing import axes_of, flat_or_along
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import implements
 from tensorweld.frontends.numpy.tracing.location import invalid

@@ -8,6 +8,7 @@ import numpy as np
 from tensorweld.frontends.numpy.functions import complex_ufuncs, composites
 from tensorweld.frontends.numpy.functions.applying import apply_function
 from tensorweld.frontends.numpy.functions.indexing import as_key, select
+from tensorweld.frontends.numpy.functions.raising import required
 from tensorweld.frontends.numpy.functions.ufunc_rules import Rule, power, rule_for
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import implements
@@ -27,7 +28,6 @@ from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import complex_math
-from tensorweld.ops.checking import checked
 from tensorweld.ops.maps import cast, where
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
@@ -62,7 +62,7 @@ def _loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Any], outs: Any, **options: A
     try:
         resolved = ufunc.resolve_dtypes((*given, *targets), **options)
     except TypeError as error:
-        raise invalid(f"NumPy refuses these dtypes. {error}") from None
+        raise invalid(f"NumPy refuses these dtypes. {error}", kind=type(error)) from None
     dtypes = list(map(element_type, resolved))
     if ufunc in _COMPARISONS and dtypes[0].is_integer:
         # A Python int is compared by its value, even if the array's dtype cannot hold it.
@@ -83,7 +83,7 @@ def _natural(exponent: Tensor, mask: Any) -> Tensor:
         exponent = where(tensor_of(mask, DType.BOOL), exponent, 0)
     elif exponent.value is not None:
         raise invalid(f"{message}.")
-    return checked(exponent, exponent >= 0, message)
+    return required(exponent, exponent >= 0, message)
 
 
 def _call(ufunc: np.ufunc, rule: Rule, inputs: Sequence[Any], **options: Any) -> Any:

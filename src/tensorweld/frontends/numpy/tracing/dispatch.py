@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorweld.concurrency import ProcessLock
-from tensorweld.errors import ModelError
+from tensorweld.errors import BadAxis, ModelError
 from tensorweld.frontends.numpy.tracing.location import invalid, user_line
 from tensorweld.frontends.numpy.tracing.trace import Trace, escaped
 from tensorweld.ir.graph import Graph
@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _FAMILIES = (
     *("ufuncs", "reducing", "shaping", "selecting", "making", "gathering"),
-    *("products", "padding", "sorting", "inlining", "library", "complex_functions"),
+    *("products", "padding", "sorting", "masks", "inlining", "library", "complex_functions"),
 )
 """The modules that fill the table, the most used first. Each loads, with its imports, on demand."""
 _table: dict[Any, Callable[..., Any]] = {}
@@ -51,7 +51,8 @@ def at_user_line() -> Iterator[None]:
         with stamping(origin):
             yield
     except ModelError as error:
-        raise invalid(f"{error}.", origin) from None
+        kind = np.exceptions.AxisError if isinstance(error, BadAxis) else ValueError
+        raise invalid(f"{error}.", origin, kind) from None
 
 
 class Traced:

@@ -10,7 +10,7 @@ from types import FrameType
 import numpy as np
 
 from tensorweld import errors
-from tensorweld.errors import InputError, UnsupportedError
+from tensorweld.errors import InputError, UnsupportedError, input_error
 
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (errors, np))
 _PLUMBING = (*_LIBRARIES, str(contextlib.__file__))
@@ -50,5 +50,8 @@ def unsupported(message: str, origin: str | None = None) -> UnsupportedError:
     return UnsupportedError(located(message, origin))
 
 
-def invalid(message: str, origin: str | None = None) -> InputError:
-    return InputError(located(message, origin))
+def invalid(
+    message: str, origin: str | None = None, kind: type[Exception] = ValueError
+) -> InputError:
+    """`kind` is what NumPy raises."""
+    return input_error(kind, located(message, origin))

@@ -285,4 +285,8 @@ class Tracer(Traced):
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
     repeat, diagonal, trace = _method(np.repeat), _method(np.diagonal), _method(np.trace)
     searchsorted, put = _method(np.searchsorted), _method(np.put)
+    nonzero = _method(np.nonzero)
+    compress = _method(
+        lambda self, condition, *args, **kw: np.compress(condition, self, *args, **kw)
+    )
     conj = conjugate = _method(np.conjugate)
