@@ -13,6 +13,8 @@ from tensorweld.ir.size import Size, evaluate, key_of, provably_at_most, symbols
 class SizeMismatch(InputError, ValueError):
     """The sizes of a call fail a check. A front end may answer by specialising on them."""
 
+    check: "Check | None" = None
+
 
 @dataclass(frozen=True)
 class Check:
@@ -42,7 +44,9 @@ class Check:
     def mismatch(self, symbols: Mapping[str, int]) -> SizeMismatch:
         values = " and ".join(f"{name} is {symbols[name]}" for name in self.symbols)
         where = f" at {self.origin}" if self.origin else ""
-        return SizeMismatch(f"{values}, but the program needs {self}{where}: {self.subject}.")
+        error = SizeMismatch(f"{values}, but the program needs {self}{where}: {self.subject}.")
+        error.check = self
+        return error
 
 
 _collected: ContextVar[list[Check]] = ContextVar("checks")

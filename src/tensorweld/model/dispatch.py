@@ -129,12 +129,8 @@ class Dispatcher:
         if self._program is None:
             assert self.general
             return action(self.general, list(feeds.values()))
-        program, known = self._program(), {k: dlpack.readable(v) for k, v in feeds.items()}
-        plan = program.plan_for(known, self.general)
-        try:
-            return on(plan)
-        except SizeMismatch:  # From a subgraph, whose checks are made only when it runs.
-            return on(program.plan_for(known, concrete=True))
+        known = {name: dlpack.readable(value) for name, value in feeds.items()}
+        return self._program().apply(on, known, self.general)
 
 
 def require_dict(feeds: object) -> None:

@@ -152,3 +152,90 @@ def test_functions_that_expand_without_bound_are_refused_before_they_do():
     proto = parse(f"(float[3] x) => (y) {{ y = my.F28(x) }} {functions}", others=', "my": 1')
     with pytest.raises(tw.UnsupportedError, match="nodes, over the limit"):
         tw.compile(proto)
+
+
+def appending(statements, finish, start="none = SequenceEmpty()"):
+    """A loop over the rows of `x`, whose body makes `next` of the sequence `s`."""
+    return parse(
+        f"""(float[n, 3] x) => (y) {{
+            shape = Shape(x)  count = Gather(shape, first)  {start}
+            all = Loop(count, yes, none) <body = b (int64 i, bool on, seq(float[3]) s)
+                => (bool again, seq(float[3]) next) {{
+                    again = Identity(on)  row = Gather(x, i)  {statements} }} >
+            {finish} }}""",
+        yes=True,
+        first=np.int64(0),
+        last=np.int64(-1),
+        zero=np.float32(0),
+    )
+
+
+@pytest.mark.parametrize(
+    ("statements", "finish", "start"),
+    [
+        (
+            "t = SequenceInsert(s, row)  u = Neg(row)  next = SequenceInsert(t, u)",
+            "fewer = SequenceErase(all, first)  y = ConcatFromSequence<axis=-1, new_axis=1>(fewer)",
+            "none = SequenceEmpty()",
+        ),
+        (
+            "t = SequenceAt(s, last)  u = Add(t, row)  next = SequenceInsert(s, u)",
+            "y = ConcatFromSequence<axis=0>(all)",
+            "none = SplitToSequence<keepdims=0>(x)",
+        ),
+        (
+            """head = Gather(row, first)  up = Greater(head, zero)
+            next = If(up) <
+                then_branch = t () => (seq(float[3]) u) { u = SequenceInsert(s, row) },
+                else_branch = e () => (seq(float[3]) v) { v = Identity(s) } >""",
+            "y = SequenceLength(all)",
+            "none = SequenceEmpty()",
+        ),
+    ],
+    ids=["appends", "reads", "filters"],
+)
+def test_one_plan_serves_a_sequence_of_any_length(compiled, statements, finish, start):
+    assert_like_peer(
+        appending(statements, finish, start), *({"x": normal(n, 3)} for n in (1, 4, 9))
+    )
+    assert len(compiled) == 1
+
+
+def test_a_sequence_whose_length_data_decides_can_be_an_output():
+    proto = parse(
+        """(float[n] x) => (seq(float[n]) all) {
+            start = SequenceConstruct(x)
+            last, all = Loop(, yes, x, start) <
+                body = b (int64 i, bool on, float[n] v, seq(float[n]) s)
+                => (bool again, float[n] w, seq(float[n]) next) {
+                    w = Add(v, v)  next = SequenceInsert(s, w)
+                    total = ReduceSum<keepdims=0>(w)  again = Less(total, limit) } > }""",
+        yes=True,
+        limit=np.float32(50),
+    )
+    model = tw.compile(proto)
+    for n, count in ((3, 6), (13, 3)):
+        found = model(np.ones(n, np.float32))
+        np.testing.assert_array_equal(found, [np.full(n, 2.0**k) for k in range(count)])
+
+
+@pytest.mark.parametrize(
+    "squeezing",
+    [
+        "at = Squeeze(found)",
+        """flat = Squeeze(found, zero)  count = Shape(flat)  single = Equal(count, one)
+        at = If(single) <then_branch = a () => (u) { u = Squeeze(flat, zero) },
+                         else_branch = b () => (v) { v = Identity(flat) } >""",
+    ],
+    ids=["squeeze", "if"],
+)
+def test_a_rank_that_depends_on_data_picks_a_variant(compiled, squeezing):
+    proto = parse(
+        f"""(float[n, 3] x, bool[n] keep) => (y) {{
+            found = NonZero(keep)  {squeezing}  y = Gather(x, at) }}""",
+        zero=ints(0),
+        one=ints(1),
+    )
+    masks = [1, 0, 1], [0, 1, 0], [0, 0], [1], [1, 1, 1, 0]
+    assert_like_peer(proto, *({"x": normal(len(x), 3), "keep": np.bool_(x)} for x in masks))
+    assert len(compiled) == 2

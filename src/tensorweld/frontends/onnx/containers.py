@@ -9,6 +9,7 @@ from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.border import ABSENT, companion, form_of, item_name
 from tensorweld.frontends.onnx.context import (
     Entries,
+    Stacked,
     Strings,
     TensorList,
     Value,
@@ -80,6 +81,8 @@ def output_values(x: Declared, value: Value, model: SourceModel) -> dict[str, Te
             return _end_to_end(x.name, (tensor,), form.stored)
         case "sequence", TensorList(items) if form:
             return _end_to_end(x.name, items, form.stored)
+        case "sequence", Stacked() as sequence if form:
+            return _rows_end_to_end(x.name, sequence.blocks, form.stored)
         case _, None if form and form.is_optional:
             return _end_to_end(x.name, (), form.stored) | {companion(x.name): constant([ABSENT])}
     raise ModelError(
@@ -101,3 +104,12 @@ def _end_to_end(name: str, items: tuple[Tensor, ...], dtype: DType) -> dict[str,
         name: views.concat(parts, 0) if parts else constant(np.empty(0, dtype.numpy)),
         companion(name): sizes_tensor([size for x in items for size in (x.rank, *x.shape)]),
     }
+
+
+def _rows_end_to_end(name: str, blocks: tuple[Tensor, ...], dtype: DType) -> dict[str, Tensor]:
+    shapes = [
+        views.broadcast_to(sizes_tensor([x.rank - 1, *x.shape[1:]]), (x.shape[0], x.rank))
+        for x in blocks
+    ]
+    numbers = _end_to_end(name, tuple(shapes), DType.INT64)[name]
+    return _end_to_end(name, blocks, dtype) | {companion(name): numbers}

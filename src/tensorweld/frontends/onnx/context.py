@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -29,6 +29,31 @@ class TensorList:
     """An ONNX sequence, whose length is known at import."""
 
     items: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """An ONNX sequence of tensors of one type, whose length may be known only as the model runs."""
+
+    blocks: tuple[Tensor, ...]
+    """Its items are their rows, in order."""
+    is_tail: bool = False
+    """These are only what one trip of a loop appends, so they cannot be read."""
+
+    @staticmethod
+    def of(sequence: TensorList | Stacked) -> Stacked:
+        if isinstance(sequence, Stacked):
+            return sequence
+        return Stacked(tuple(views.expand_dims(x, [0]) for x in sequence.items))
+
+    @property
+    def is_regular(self) -> bool:
+        return len({(x.dtype, x.shape[1:]) for x in self.blocks}) == 1
+
+    def whole(self) -> Tensor:
+        if self.is_tail or not self.is_regular:
+            raise UnsupportedError("a sequence of unequal shapes, whose length depends on data")
+        return views.concat(self.blocks, 0)
 
 
 @dataclass(frozen=True)
@@ -62,7 +87,8 @@ class Zipped:
 
 
 Value: TypeAlias = (
-    "Tensor | Unrounded | TensorList | Strings | Entries | Zipped | Array | Nibbles | None"
+    "Tensor | Unrounded | TensorList | Stacked | Strings | Entries | Zipped | Array | Nibbles"
+    " | None"
 )
 """An array is a constant of a type that is not among our dtypes, such as int4."""
 
@@ -103,6 +129,7 @@ class Surroundings(Protocol):
     @property
     def demands(self) -> Demands: ...
     def apply(self, graph: SourceGraph, operands: Sequence[Value]) -> list[Value]: ...
+    def attempt(self, build: Callable[[], Sequence[Value]]) -> Sequence[Value] | None: ...
     def expand(self, node: OnnxNode) -> list[Value]: ...
     def simplified(self, x: Tensor) -> Tensor: ...
 

@@ -19,6 +19,8 @@ from tensorweld.ops import control, host, maps, views
 
 _MOST_EVALUATED_ELEMENTS = 1 << 26
 _LARGE = 1 << 20
+GUESS = "a rank depends on this"
+"""The subject of the check that `Demands.guess` makes."""
 
 _Causes: TypeAlias = frozenset[Tensor | str] | None
 """The inputs and symbols that a tensor follows from, unless a host step or a loop is among them."""
@@ -38,6 +40,8 @@ class Assumptions:
     """That slices need no clamping and sizes divide as naturals. This is checked at the call."""
     measure_inputs: bool = False
     """Read sizes out of small inputs at each call, rather than specialise on them."""
+    surprises: frozenset[Size] = frozenset()
+    """The conditions on data that go the unlikely way."""
 
 
 class NeedsMore(Exception):
@@ -63,6 +67,7 @@ class Demands:
         self.hopes: list[Check] = []
         self._causes: dict[Tensor, _Causes] = {}
         self._checked: set[Node] = set()
+        self._guesses: dict[Size, bool] = {}
 
     def keep_checks(self, results: Iterable[Tensor]) -> None:
         """Hold on to the checks behind these, which still matter if only their shapes get used."""
@@ -112,6 +117,16 @@ class Demands:
         outcome = evaluate(condition, sizes)
         require_equal(condition, outcome, "a branch depends on this")
         return bool(outcome)
+
+    def guess(self, condition: Size, likely: bool) -> bool:
+        """The way that a condition on data is taken to go. A call that differs imports again."""
+        if isinstance(condition, int):
+            return bool(condition)
+        outcome = self._guesses.setdefault(
+            condition, likely != (condition in self.assumptions.surprises)
+        )
+        require_equal(condition, int(outcome), GUESS)
+        return outcome
 
     def is_given(self, size: Size) -> bool:
         """Whether the inputs' shapes determine a size."""

@@ -1,7 +1,7 @@
 """The walk that turns a `SourceModel` into a graph."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -79,6 +79,15 @@ class Scope:
     def apply(self, graph: SourceGraph, operands: Sequence[Value]) -> list[Value]:
         """`run`, with operands by position."""
         return self.run(graph, _by_name(graph, operands))
+
+    def attempt(self, build: Callable[[], Sequence[Value]]) -> Sequence[Value] | None:
+        """None if `build` fails, for an operator that has another way to try."""
+        missing = dict(self.tally.missing)
+        try:
+            return build()
+        except (_Blocked, ModelError, UnsupportedError):
+            self.tally.missing = missing
+            return None
 
     def simplified(self, x: Tensor) -> Tensor:
         return self.demands.knowledge.simplified(x)

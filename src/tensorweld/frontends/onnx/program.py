@@ -1,13 +1,13 @@
 """An ONNX model's plans: the general one, and those that particular calls turn out to need."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.frontends.border import form_of, given_tensors, input_tensors
 from tensorweld.frontends.onnx.containers import declared_spec
-from tensorweld.frontends.onnx.demands import Assumptions, NeedsMore
+from tensorweld.frontends.onnx.demands import GUESS, Assumptions, NeedsMore
 from tensorweld.frontends.onnx.importer import require_supported
 from tensorweld.frontends.onnx.sizing import import_related, substitute_in
 from tensorweld.frontends.onnx.source import Declared, SourceModel
@@ -38,7 +38,14 @@ _VALUES_BEFORE_MEASURING = 4
 """After this many plans for particular values, sizes are read from the inputs at each call."""
 _GUESSED_SIZE = 8
 
+T = TypeVar("T")
 Feeds: TypeAlias = Mapping[str, Array]
+
+
+class _Variant(NamedTuple):
+    concrete: bool = False
+    """It assumes nothing about the inputs' sizes."""
+    surprises: frozenset[Size] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +53,7 @@ class _Plan:
     executable: Executable
     values: Mapping[str, tuple[tuple[int, ...], bytes]]
     """The inputs that it takes for constants."""
-    concrete: bool
+    variant: _Variant
 
     def serves(self, feeds: Feeds) -> bool:
         names = self.executable.input_names
@@ -129,24 +136,46 @@ class OnnxProgram:
             "inputs' ranks or values. Run it first."
         )
 
-    def plan_for(
-        self, feeds: Feeds, general: Executable | None = None, concrete: bool = False
-    ) -> Executable:
-        """A plan that fits these inputs. A `concrete` one assumes nothing about their sizes."""
-        if general and _Plan(general, {}, False).serves(feeds):
-            return general
-        return self._plans.obtain(
-            None,
-            lambda: self._make_plan(feeds, concrete),
-            lambda plan: plan.concrete >= concrete and plan.serves(feeds),
-        ).executable
+    def apply(
+        self, action: Callable[[Executable], T], feeds: Feeds, general: Executable | None = None
+    ) -> T:
+        """Act on one plan after another, until one fits what the call meets as it runs."""
+        variant, tried = _Variant(), set[_Variant]()
+        while True:
+            tried.add(variant)
+            plan = self._plan_for(feeds, general, variant)
+            try:
+                return action(plan)
+            except SizeMismatch as error:
+                if error.check and error.check.subject == GUESS:
+                    variant = variant._replace(surprises=variant.surprises ^ {error.check.left})
+                    if variant in tried:
+                        raise UnsupportedError(
+                            f"A rank changes from one trip of a loop to another, at "
+                            f"{error.check.origin!r}."
+                        ) from None
+                elif variant.concrete:
+                    raise
+                else:  # From a subgraph, whose checks are made only when it runs.
+                    variant = _Variant(concrete=True)
 
-    def _make_plan(self, feeds: Feeds, concrete: bool) -> _Plan:
+    def _plan_for(self, feeds: Feeds, general: Executable | None, wanted: _Variant) -> Executable:
+        def suits(plan: _Plan) -> bool:
+            own = plan.variant
+            is_alike = own.concrete >= wanted.concrete and own.surprises == wanted.surprises
+            return is_alike and plan.serves(feeds)
+
+        if general and suits(_Plan(general, {}, _Variant())):
+            return general
+        return self._plans.obtain(None, lambda: self._make_plan(feeds, wanted), suits).executable
+
+    def _make_plan(self, feeds: Feeds, variant: _Variant) -> _Plan:
         actual = {name: array.shape for name, array in feeds.items()}
         mismatch = ""
-        attempts = [] if concrete else list(self._relaxations(actual))
+        attempts = [] if variant.concrete else list(self._relaxations(actual))
         for assumptions in [*attempts, Assumptions(actual, actual, hopeful=False)]:
             is_last = assumptions.shapes is actual
+            assumptions = replace(assumptions, surprises=variant.surprises)
             try:
                 graph, values = self._import_for(assumptions, feeds)
                 SizeBinder(graph.inputs, graph.checks)(actual[x.name] for x in graph.inputs)
@@ -161,7 +190,8 @@ class OnnxProgram:
                     raise InputError(f"The model cannot take {given}. {mismatch}{error}") from None
             else:
                 self._value_plans += bool(values)
-                return _Plan(compile_graph(graph, self._options), values, is_last)
+                executable = compile_graph(graph, self._options)
+                return _Plan(executable, values, variant._replace(concrete=is_last))
         raise AssertionError("the last attempt gives a plan or an error")
 
     def _specs(self, actual: Shapes) -> list[Spec]:

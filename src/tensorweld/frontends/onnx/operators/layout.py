@@ -3,7 +3,7 @@
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode, Value
 from tensorweld.frontends.onnx.demands import scalar_of
-from tensorweld.frontends.onnx.known import Computed
+from tensorweld.frontends.onnx.known import Computed, not_equal
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import DType
@@ -63,14 +63,20 @@ def flatten(node: OnnxNode) -> Tensor:
     return views.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
+def _stays(node: OnnxNode, size: Size) -> bool:
+    if isinstance(size, int):
+        return size != 1
+    if not node.scope.demands.is_given(size):
+        return node.scope.demands.guess(not_equal(size, 1), likely=True)
+    require_at_most(1, maximum(size - 1, 1 - size), "a size of 1 is squeezed out")
+    return True
+
+
 @operator("Squeeze")
 def squeeze(node: OnnxNode) -> Tensor:
     x, axes = node.input(0), node.axes(1)
     if axes is None or (not axes and not node.has_input(1)):
-        for size in x.shape:
-            if not isinstance(size, int):
-                require_at_most(1, maximum(size - 1, 1 - size), "a size of 1 is squeezed out")
-        return views.reshape(x, [size for size in x.shape if size != 1])
+        return views.reshape(x, [size for size in x.shape if _stays(node, size)])
     for axis in normalize_axes(axes, x.rank):
         require_equal(x.shape[axis], 1, "a squeezed axis must have size 1")
     return views.squeeze(x, axes)
