@@ -14,7 +14,7 @@ from tensorweld.cache.plans import PlanEntry
 from tensorweld.errors import InputError, UnsupportedError
 from tensorweld.fusion.cost import CPU, GPU
 from tensorweld.fusion.custom_ops import inline_fragments
-from tensorweld.fusion.partition import Partition, partition
+from tensorweld.fusion.partition import Partition, largest_in_memory, partition
 from tensorweld.fusion.precision import lower_products
 from tensorweld.fusion.winograd import winograd
 from tensorweld.ir.dtype import DType
@@ -33,6 +33,7 @@ from tensorweld.passes.folding import fold_constants
 from tensorweld.passes.gram import halve_gram_products
 from tensorweld.passes.half_products import narrow_products, widen_late
 from tensorweld.passes.integer_products import integer_products
+from tensorweld.passes.loops import simplify_loops
 from tensorweld.passes.masks.compaction import compact_in_kernels
 from tensorweld.passes.masks.selects import select_by_masks
 from tensorweld.passes.packed_weights import keep_weights_packed
@@ -92,7 +93,8 @@ def optimised(source: Graph, options: Options) -> Graph:
     check_graph(source)
     verify(source)
     graph = without_complex(runner.run_passes(source, options.passes, options.verbose))
-    graph = runner.run_passes(graph, built_in_passes(options), options.verbose)
+    loops = simplify_loops(partial(_footprint, options) if options.fuse else None)
+    graph = runner.run_passes(graph, [loops, *built_in_passes(options)], options.verbose)
     return _with_optimised_bodies(graph, options, ())
 
 
@@ -115,6 +117,12 @@ def _with_optimised_bodies(graph: Graph, options: Options, outer_sizes: Collecti
 
 def fused(graph: Graph, options: Options, overwrites: Sequence[int] = ()) -> Partition:
     return partition(graph, GPU if options.device == "cuda" else CPU, options.fuse, overwrites)
+
+
+def _footprint(options: Options, graph: Graph) -> int:
+    for step in built_in_passes(options):
+        graph = step.run(graph)
+    return largest_in_memory(fused(graph, options))
 
 
 def _fuser(options: Options) -> Callable[[Graph, Sequence[int]], Partition]:

@@ -167,6 +167,6 @@ def test_no_differentiable_primitive_is_missed():
         name: op for name, op in PRIMITIVES.items() if op.kind not in (Kind.HOST, Kind.REGION)
     }
     not_floats = "equal not_equal less less_equal and or xor not shift_left shift_right quotient"
-    not_floats += " argsort iota size dequantize packed_matmul"
+    not_floats += " argsort iota size restride dequantize packed_matmul"
     assert {name for name, op in compiled.items() if not op.vjp} == set(not_floats.split())
     assert {name for name, op in compiled.items() if op.vjp} - checked == set()

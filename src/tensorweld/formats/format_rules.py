@@ -49,6 +49,7 @@ _FORMS: dict[str, _Test] = {
     name: test
     for names, test in {
         "shape starts sizes": _each(_is_size),
+        "moves": _each(_each(_is_size)),
         "kernel counts before": _each(_is_offset),
         "strides dilations": _each(_between(1, _LARGEST_STEP)),
         "steps order": _each(_of_type(int)),

@@ -15,6 +15,7 @@ from tensorweld.fusion.long_reductions import cut_reduction
 from tensorweld.fusion.updates import behind_views, writes_between
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Node, Tensor
+from tensorweld.ir.size import product
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import FusedStep, HostStep, Kernel, Stage, Step
 from tensorweld.kernel.typical import Typical
@@ -95,6 +96,16 @@ def partition(
     for node in (step.node for step in fused.steps if isinstance(step, HostStep)):
         fused.bodies[node] = fuse_bodies(node, fused.homes(node), model, fuse_body)
     return fused
+
+
+def largest_in_memory(fused: Partition) -> int:
+    """The typical elements of the largest value that is stored, or of a row of one that is not."""
+    typical, largest = fused.model.typical, 0
+    for kernel in (x for step in fused.steps if isinstance(step, FusedStep) for x in step.kernels):
+        rows = max(typical(product(kernel.dims)), 1)
+        for x in (stage.tensor for stage in kernel.stages):
+            largest = max(largest, typical(x.size) // (1 if x in kernel.stored else rows))
+    return largest
 
 
 def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> Grouper:

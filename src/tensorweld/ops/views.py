@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -182,6 +183,50 @@ _place = primitive(
         ),
     )
 )
+
+
+def _restride_type(
+    x: Tensor, *, starts: Shape, moves: tuple[Shape, ...], shape: Shape
+) -> TensorType:
+    if len(moves) != len(shape) or any(len(each) != x.rank for each in (starts, *moves)):
+        raise ModelError("it needs a start on each axis, and a move for each axis of the result")
+    count = product(require_valid_shape(shape))
+    for axis, (size, start) in enumerate(zip(x.shape, starts, strict=True)):
+        low = high = start
+        for move, length in zip(moves, shape, strict=True):
+            low += minimum(move[axis], 0) * (length - 1)
+            high += maximum(move[axis], 0) * (length - 1)
+        for margin in (low, size - 1 - high):
+            require_at_most(0, maximum(margin, -count), "a view must lie inside its source")
+    return TensorType(x.dtype, shape)
+
+
+def _moved(index: Sequence[Any], starts: Shape, moves: tuple[Shape, ...]) -> tuple[Any, ...]:
+    return tuple(
+        sum((i * move[axis] for i, move in zip(index, moves, strict=True)), start)
+        for axis, start in enumerate(starts)
+    )
+
+
+def _restride_array(x: Array, starts: Shape, moves: tuple[Shape, ...], shape: Any) -> Array:
+    if 0 in shape:
+        return np.empty(shape, x.dtype)
+    return np.broadcast_to(x[_moved(np.indices(shape, sparse=True), starts, moves)], shape)
+
+
+restride = primitive(
+    Op(
+        "restride",
+        Kind.VIEW,
+        _restride_type,
+        _restride_array,
+        lambda index, x, starts, moves, shape: Load(x, _moved(index, starts, moves)),
+    )
+)
+"""From `starts`, a step along each axis of the result moves by its entry of `moves` in the source.
+
+Windows and diagonals are such views.
+"""
 
 
 def _offsets(parts: Sequence[Tensor], axis: int) -> list[Size]:

@@ -17,16 +17,16 @@ _CONCAT_RUN = 32
 
 @graph_pass
 def simplify(graph: Graph) -> Graph:
-    return graph.rewrite(_simplify)
+    return graph.rewrite(simplified)
 
 
-def _simplify(node: Node) -> Tensor | None:
+def simplified(node: Node) -> Tensor | None:
     if node.op.kind is Kind.MAP and any(_source(x, "broadcast") is not None for x in node.inputs):
         # Maps broadcast by themselves, and are cheaper done before the rest of it.
         narrow = [_unwrapped(x, "broadcast") for x in node.inputs]
         small = node.op(*narrow, **node.attrs)
         assert small.node
-        simpler = _simplify(small.node)
+        simpler = simplified(small.node)
         return views.broadcast_to(small if simpler is None else simpler, node.output.shape)
     rule = _RULES.get(node.op.name)
     result = rule(node, *node.inputs) if rule else None

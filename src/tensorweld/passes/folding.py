@@ -18,10 +18,10 @@ _MOST_PRODUCT_TERMS = 1 << 32
 
 @graph_pass
 def fold_constants(graph: Graph) -> Graph:
-    return graph.rewrite(_fold)
+    return graph.rewrite(folded)
 
 
-def _fold(node: Node) -> Tensor | None:
+def folded(node: Node) -> Tensor | None:
     arrays = [x.value for x in node.inputs if x.value is not None]
     if len(arrays) != len(node.inputs) or node.op.kind in (Kind.HOST, Kind.REGION):
         return None

@@ -13,10 +13,10 @@ from tensorweld.passes.runner import graph_pass
 @graph_pass
 def shorten_write_backs(graph: Graph) -> Graph:
     has_writes = any(node.op.name in ("place", "scatter") for node in graph.nodes)
-    return graph.rewrite(_shortened) if has_writes else graph
+    return graph.rewrite(shortened) if has_writes else graph
 
 
-def _shortened(node: Node) -> Tensor | None:
+def shortened(node: Node) -> Tensor | None:
     write = node.inputs[-1].node if node.op.name in ("reshape", "transpose", "place") else None
     if not write or write.op.name not in ("place", "scatter") or not (view := write.inputs[0].node):
         return None
