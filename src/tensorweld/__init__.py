@@ -29,6 +29,7 @@ _HOMES = {
     "generate": "tensorweld.generation.tokens",
     "grad": "tensorweld.frontends.numpy.gradients",
     "jit": "tensorweld.frontends.numpy.jit",
+    "jvp": "tensorweld.frontends.numpy.gradients",
     "load": "tensorweld.model",
     "register_fusion_fragment": "tensorweld.fusion.fragments",
     "register_pattern": "tensorweld.fusion.patterns",
@@ -36,6 +37,7 @@ _HOMES = {
     "unfuse": "tensorweld.ops.regions",
     "value_and_grad": "tensorweld.frontends.numpy.gradients",
     "vjp": "tensorweld.frontends.numpy.gradients",
+    "vmap": "tensorweld.frontends.numpy.mapping",
 }
 _MODULES = ("build", "image", "nn", "onnx")
 
@@ -46,9 +48,11 @@ if TYPE_CHECKING:
     from tensorweld.advice import can_fuse as can_fuse
     from tensorweld.frontends.numpy.custom import custom_op as custom_op
     from tensorweld.frontends.numpy.gradients import grad as grad
+    from tensorweld.frontends.numpy.gradients import jvp as jvp
     from tensorweld.frontends.numpy.gradients import value_and_grad as value_and_grad
     from tensorweld.frontends.numpy.gradients import vjp as vjp
     from tensorweld.frontends.numpy.jit import jit as jit
+    from tensorweld.frontends.numpy.mapping import vmap as vmap
     from tensorweld.fusing import fuse as fuse
     from tensorweld.fusion.fragments import FusionFragment as FusionFragment
     from tensorweld.fusion.fragments import FusionRole as FusionRole

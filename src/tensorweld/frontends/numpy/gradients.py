@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad` and `vjp`."""
+"""`grad`, `value_and_grad`, `vjp` and `jvp`."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorweld.autodiff import gradients, watch
+from tensorweld.autodiff.forward import tangents
 from tensorweld.errors import InputError
 from tensorweld.frontends.numpy.calls.compiler import Compiler
 from tensorweld.frontends.numpy.captures.copies import Copies
@@ -16,11 +17,12 @@ from tensorweld.frontends.numpy.jit import JitFunction
 from tensorweld.frontends.numpy.tracing import hints, tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
-from tensorweld.frontends.numpy.tracing.operands import dtype_of, layout_of, tensor_of
+from tensorweld.frontends.numpy.tracing.operands import dtype_of, layout_of, tensor_of, tracer_of
 from tensorweld.frontends.numpy.tracing.trace import ACTIVE, active_trace
 from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak, refusing_writes
 from tensorweld.ir.checks import require_equal
 from tensorweld.ir.node import Tensor
+from tensorweld.ops import views
 from tensorweld.ops.regions import FusionPolicy, lowering_blocks
 from tensorweld.options import Options
 
@@ -39,14 +41,14 @@ def grad(
     gradient has that argument's containers, shapes and dtypes. With `has_aux`, the function
     returns `(value, aux)`, and its gradient `(gradient, aux)`.
     """
-    return _compiled(_gradient, function, _positions(argnums), has_aux)
+    return transformed(_gradient, function, _positions(argnums), has_aux)
 
 
 def value_and_grad(
     function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> JitFunction:
     """As `grad`, but it gives `(the function's result, the gradient)`."""
-    return _compiled(_value_and_gradient, function, _positions(argnums), has_aux)
+    return transformed(_value_and_gradient, function, _positions(argnums), has_aux)
 
 
 def vjp(function: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -56,14 +58,27 @@ def vjp(function: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any,
     """
     if ACTIVE.get():
         return _traced_vjp(function, args)
-    result = _compiled(_forward, function)(*args)
+    result = transformed(_forward, function)(*args)
     home = (getattr(function, "__module__", None) or "").partition(".")[0]
     survey = Survey([Root("", (function, args))], home, set(), set())
     [root, *_] = survey.holders.values()
     snapshots = {id(array): array.copy("K") for array in survey.leaves}
     function, args = Copies(survey.holders, snapshots).of(root.value)
-    backward = _compiled(_backward, function)
+    backward = transformed(_backward, function)
     return result, lambda cotangent: backward(*args, cotangent)
+
+
+def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`function(*primals)`, and its derivative along `tangents`, in one forward pass.
+
+    Each tangent has the containers and shapes of its primal. None stands for one that is held.
+    """
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise InputError("jvp takes a tuple of primals and a tuple of tangents: (x,), (v,).")
+    if len(primals) != len(tangents):
+        raise InputError(f"jvp has {len(primals)} primals, but {len(tangents)} tangents.")
+    pushed: tuple[Any, Any] = transformed(_pushed_forward, function)(*primals, *tangents)
+    return pushed
 
 
 def _positions(argnums: int | Sequence[int]) -> int | tuple[int, ...]:
@@ -79,14 +94,17 @@ def _shared_compiler(options: Identity, *key: object) -> Compiler:
     return Compiler(options.value)
 
 
-def _compiled(transform: Function, function: Function, *settings: object) -> JitFunction:
+def transformed(transform: Function, function: Function, *settings: object) -> JitFunction:
+    """`transform(function, *settings, *args)`, jitted with the function's own options."""
     if not callable(function):
-        raise InputError(f"Only a function can be differentiated, not {type(function).__name__}.")
+        raise InputError(
+            f"Only a function can be differentiated or mapped, not {type(function).__name__}."
+        )
     options, static = getattr(function, "_options", _DEFAULTS), getattr(function, "_static", ())
     code: Any = getattr(inspect.unwrap(function), "__code__", type(function))
-    compiler = _shared_compiler(Identity(options), code, transform, settings)
-    transformed = update_wrapper(partial(transform, function, *settings), function, updated=())
-    return JitFunction(transformed, options, static, compiler)
+    compiler = _shared_compiler(Identity(options), code, transform, repr(settings))
+    wrapper = update_wrapper(partial(transform, function, *settings), function, updated=())
+    return JitFunction(wrapper, options, static, compiler)
 
 
 def _forward(function: Function, /, *args: Any) -> Any:
@@ -153,18 +171,21 @@ def _watched(leaf: Any) -> Any:
     return x
 
 
-def _seed(output: Tensor, cotangent: Any) -> Tensor | None:
+def _seed(
+    output: Tensor, cotangent: Any, what: str = "cotangent", of: str = "result"
+) -> Tensor | None:
     if cotangent is None or not output.dtype.is_inexact:
         return None
     seed = tensor_of(cotangent, output.dtype)
     if seed.rank not in (0, output.rank):
-        raise invalid(f"a cotangent has shape {seed.shape}, but its result has {output.shape}.")
+        raise invalid(f"a {what} has shape {seed.shape}, but its {of} has {output.shape}.")
     for given, wanted in zip(seed.shape, output.shape, strict=False):
-        require_equal(given, wanted, "a cotangent must have the shape of its result")
+        require_equal(given, wanted, f"a {what} must have the shape of its {of}")
     return seed
 
 
-def _traced_vjp(function: Function, args: Sequence[Any]) -> tuple[Any, Any]:
+def _watching(function: Function, args: Sequence[Any]) -> tuple[Any, Any, list[Tensor]]:
+    """The result, the stand-ins that the function was given, and their tensors."""
     trace = active_trace()
     with at_user_line():
         watched = tree.map_leaves(_watched, tuple(args))
@@ -176,6 +197,69 @@ def _traced_vjp(function: Function, args: Sequence[Any]) -> tuple[Any, Any]:
     trace.watched.difference_update(inputs)
     if any(x.tensor is not before for x, before in sources):
         raise unsupported(hints.write_to(f"the memory of {_DIFFERENTIATED}"))
+    return result, watched, inputs
+
+
+def _pushed_forward(function: Function, /, *args: Any) -> tuple[Any, Any]:
+    leaves: list[Any] = []
+    primals, given = args[: len(args) // 2], args[len(args) // 2 :]
+    structure = tree.flatten(primals, leaves, records=True)
+    slopes = spread(given, structure, "the tangents must have the containers of the primals")
+    moving = [n for n, slope in enumerate(slopes) if slope is not None]
+
+    def with_moving(*chosen: Any) -> Any:
+        replaced = dict(enumerate(leaves)) | dict(zip(moving, chosen, strict=True))
+        return function(*tree.unflatten(structure, iter(replaced.values())))
+
+    trace = active_trace()
+    first_source = len(trace.size_sources)
+    result, _, inputs = _watching(with_moving, [leaves[n] for n in moving])
+    outputs = [x.tensor for x in tree.leaves_of(result) if type(x) is Tracer]
+    with at_user_line():
+        seeds = {
+            x: _seed(x, slopes[n], "tangent", "primal") for x, n in zip(inputs, moving, strict=True)
+        }
+        new, found = tangents(outputs, seeds, trace.size_sources[first_source:])
+    trace.size_sources[first_source:] = [new.get(x, x) for x in trace.size_sources[first_source:]]
+
+    def value_of(leaf: Any) -> Any:
+        is_new = type(leaf) is Tracer and leaf.tensor in new
+        return Tracer(new[leaf.tensor], leaf.layout, is_scalar=leaf.is_scalar) if is_new else leaf
+
+    def slope_of(leaf: Any) -> Any:
+        if leaf is None or dtype_of(leaf).kind in "biuOSU":
+            return None
+        x = tracer_of(leaf)
+        slope = found.get(x.tensor, views.full(x.tensor.shape, 0, x.tensor.dtype))
+        return Tracer(slope, is_scalar=x.is_scalar)
+
+    return tree.map_leaves(value_of, result), tree.map_leaves(slope_of, result)
+
+
+def spread(prefix: Any, structure: tree.Structure, mismatch: str, *wholes: Any) -> list[Any]:
+    """An item of `prefix` for each leaf. None, or an instance of `wholes`, stands for many."""
+    if structure is None:
+        if tree.is_container(prefix):
+            raise invalid(f"{mismatch}.")
+        return [prefix]
+    _, keys, children = structure
+    if prefix is None or isinstance(prefix, wholes):
+        items = [prefix] * len(children)
+    elif keys is None and isinstance(prefix, tuple | list) and len(prefix) == len(children):
+        items = list(prefix)
+    elif keys is not None and set(
+        named := prefix if isinstance(prefix, dict) else getattr(prefix, "__dict__", {})
+    ) >= set(keys):
+        items = [named[key] for key in keys]
+    else:
+        raise invalid(f"{mismatch}.")
+    return [
+        x for pair in zip(items, children, strict=True) for x in spread(*pair, mismatch, *wholes)
+    ]
+
+
+def _traced_vjp(function: Function, args: Sequence[Any]) -> tuple[Any, Any]:
+    result, watched, inputs = _watching(function, args)
     leaves: list[Any] = []
     structure = tree.flatten(result, leaves, records=True)
     outputs = {n: x.tensor for n, x in enumerate(leaves) if type(x) is Tracer}

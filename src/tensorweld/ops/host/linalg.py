@@ -250,7 +250,9 @@ def _eigh_vjp(grads: Tensors, results: Tensors, a: Tensor, UPLO: str = "L") -> G
         gaps = cast(views.expand_dims(values, -2) - views.expand_dims(values, -1), a.dtype)
         mixing = matrix_transpose(vectors) @ grads[1]
         # Equal values do no harm unless their vectors are used.
-        inner = inner + where(on_diagonal | maps.equal(mixing, 0), 0, mixing / gaps)
+        inner = inner + where(
+            on_diagonal | (maps.equal(gaps, 0) & maps.equal(mixing, 0)), 0, mixing / gaps
+        )
     by_a = conj(vectors) @ inner @ matrix_transpose(vectors)
     return [_onto_triangle(by_a, UPLO.upper() == "L")]
 
@@ -261,13 +263,6 @@ def _stacks(a: Tensor, **options: Any) -> Mapping[str, Any] | None:
     return None if has_more or a.rank < 3 else {"": a, **options}
 
 
-def _stacked_solve(a: Tensor, b: Tensor) -> Mapping[str, Any]:
-    b = views.expand_dims(b, -1) if b.rank == 2 else b
-    rank = max(a.rank, b.rank)
-    a, b = (views.expand_dims(x, range(1, 1 + rank - x.rank)) for x in (a, b))
-    return {"": a, "b": b}
-
-
 def _numpy(names: str, shapes: Any, derivative: Any = None, batched: Any = _stacks) -> None:
     define("numpy.linalg", names, Function(shapes, derivative, batched, takes_matrices=True))
 
@@ -276,7 +271,7 @@ def _scipy(names: str, shapes: Any, derivative: Any = None) -> None:
     define("scipy.linalg", names, Function(shapes, derivative, takes_matrices=True))
 
 
-_numpy("solve", _solution, _solve_vjp, _stacked_solve)
+_numpy("solve", _solution, _solve_vjp)
 _numpy("inv", _like_matrix, _inverse_vjp)
 _numpy("det", _one_for_each, _determinant_vjp)
 _numpy("slogdet", lambda a: [a.shape[:-2]] * 2, _slogdet_vjp)
