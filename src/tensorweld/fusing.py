@@ -8,7 +8,8 @@ from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.provenance import stamping
-from tensorweld.kernel.stage import FusedStep
+from tensorweld.kernel.nest import NestStep
+from tensorweld.kernel.stage import HostStep
 from tensorweld.ops.regions import enclose, region
 from tensorweld.options import Options
 from tensorweld.passes.complex_pairs import with_borders_of
@@ -32,7 +33,7 @@ def fuse(
 
     named = {source: x for x, source in fused.sources.items()}
     for step in fused.steps:
-        if not isinstance(step, FusedStep):
+        if isinstance(step, HostStep | NestStep):
             copy(step.node)
             continue
         if not step.results:

@@ -1,15 +1,18 @@
 """What a graph fixes before fusion starts: its regions, and the buffers that others must read."""
 
 import itertools
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Kind, Node, Tensor
 from tensorweld.ir.provenance import stamping
+from tensorweld.kernel.nest import Nest
 from tensorweld.ops import control, maps, views
 
 _SKIP_NOTHING = ("reshape", "transpose", "broadcast", "concat", "check")
+Nester: TypeAlias = Callable[[Node], tuple[Node, Nest] | None]
+"""For a node that is to run as a nest, gives an equal node and that nest."""
 
 
 class Borders(NamedTuple):
@@ -24,10 +27,11 @@ class Borders(NamedTuple):
     overwritten: dict[Tensor, Tensor]
     """For some inputs, the stored tensor that is their new value."""
     late_copies: list[Node]
+    nests: dict[Node, Nest]
 
 
 def settle_borders(
-    graph: Graph, overwrites: Sequence[int], late: Collection[int], steers: bool
+    graph: Graph, overwrites: Sequence[int], late: Collection[int], steers: bool, as_nest: Nester
 ) -> Borders:
     """Of the inputs to overwrite, those that are `late` get their values by a last copy.
 
@@ -36,6 +40,7 @@ def settle_borders(
     region_of: dict[Node, int] = {}
     pinned: dict[Tensor, tuple[int, ...]] = {}
     sources: dict[Tensor, Tensor] = {}
+    nests: dict[Node, Nest] = {}
     numbers = itertools.count(1)
 
     def pin(x: Tensor, taken: Collection[Tensor] | None) -> Tensor:
@@ -64,9 +69,14 @@ def settle_borders(
     def settle(node: Node) -> list[Tensor] | None:
         if node.op.kind is Kind.REGION:
             return open_region(node, next(numbers))
-        if node.op.kind is Kind.HOST:
-            return list(node.with_inputs([pin(x, None) for x in node.inputs]).outputs)
-        return None
+        if node.op.kind is not Kind.HOST:
+            return None
+        node, nest = as_nest(node) or (node, None)
+        read = {node.inputs[n] for n in nest.operands} if nest else node.inputs
+        stored = {x: pin(x, None) for x in node.inputs if x in read}
+        node = node.with_inputs([stored.get(x, x) for x in node.inputs])
+        nests.update({node: nest} if nest else {})
+        return list(node.outputs)
 
     if any(node.op.kind in (Kind.REGION, Kind.HOST) for node in graph.nodes):
         graph = graph.rewrite(settle)
@@ -82,12 +92,16 @@ def settle_borders(
             late_copies += filter(None, [results[n].node])
         overwritten[x] = sources[results[n]]
     graph = graph.with_outputs(results)
+    for x in failing_unseen(graph):
+        pinned.setdefault(x, tuple(range(x.rank)))
+    return Borders(graph, region_of, pinned, sources, overwritten, late_copies, nests)
+
+
+def failing_unseen(graph: Graph) -> list[Tensor]:
+    """What must be stored, or else an element that fails the call might be skipped."""
     may_fail = [x for x in graph.size_sources if x.op and x.op.kind is not Kind.HOST]
     computed = _computed_in_full(graph) if may_fail else set()
-    for x in may_fail:
-        if x not in computed:
-            pinned.setdefault(x, tuple(range(x.rank)))
-    return Borders(graph, region_of, pinned, sources, overwritten, late_copies)
+    return [x for x in may_fail if x not in computed]
 
 
 def _computed_in_full(graph: Graph) -> set[Tensor]:

@@ -20,6 +20,8 @@ SMALLER = 4
 """A loop this many times smaller than its reader is better run ahead of it than inside it."""
 SMALLEST_UPDATED, SMALL_SHARE = 1 << 12, 8
 """The elements of a tensor, and how many times its part, that repay a loop for the part alone."""
+LARGEST_NESTED_TRIP, LARGEST_NESTED_PRODUCT = 1 << 15, 1 << 18
+"""The points of an operation, and of a product of matrices, past which a nest is too plain."""
 
 
 @dataclass(frozen=True)

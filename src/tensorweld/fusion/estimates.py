@@ -6,6 +6,7 @@ from tensorweld.fusion.cost import CostModel
 from tensorweld.ir.element import Apply, Contract, Reduce, Scatter
 from tensorweld.ir.node import Kind
 from tensorweld.ir.size import Size
+from tensorweld.kernel.nest import NestStep, total_of
 from tensorweld.kernel.stage import FusedStep, Stage, Step
 
 
@@ -24,17 +25,19 @@ def _operations(stage: Stage) -> int:
     return int(not stage.needed) if isinstance(stage.body, Contract) else stage.cost
 
 
-def flops(step: Step, value_of: Callable[[Size], int]) -> int:
+def operations_in(stage: Stage) -> Size:
     """Arithmetic operations, a function such as exp counting as one. What may be skipped is not."""
+    if isinstance(stage.body, Contract):
+        return 0 if stage.needed else 2 * stage.points
+    applied = sum(isinstance(x, Apply) and x.op.cost > 0 for x in stage.expressions)
+    return stage.points * (applied + isinstance(stage.body, Reduce))
 
-    def per_point(stage: Stage) -> int:
-        if isinstance(stage.body, Contract):
-            return 0 if stage.needed else 2
-        applied = sum(isinstance(x, Apply) and x.op.cost > 0 for x in stage.expressions)
-        return applied + isinstance(stage.body, Reduce)
 
+def flops(step: Step, value_of: Callable[[Size], int]) -> int:
+    if isinstance(step, NestStep):
+        return value_of(total_of(step.nest.block, operations_in))
     stages = step.stages if isinstance(step, FusedStep) else []
-    return sum(value_of(stage.points) * per_point(stage) for stage in stages)
+    return sum(value_of(operations_in(stage)) for stage in stages)
 
 
 def bytes_moved(step: Step, value_of: Callable[[Size], int]) -> int:
@@ -45,7 +48,7 @@ def bytes_moved(step: Step, value_of: Callable[[Size], int]) -> int:
         for load in [] if stage.needed else stage.loads:
             if load.tensor in touched:
                 touched[load.tensor] += value_of(stage.points) * load.dtype.itemsize
-    whole = not isinstance(step, FusedStep)
+    whole = not stages
     read = (value_of(x.nbytes) if whole else min(value_of(x.nbytes), n) for x, n in touched.items())
     written = {x: value_of(x.nbytes) for x in step.outputs}
     for x in step.outputs:

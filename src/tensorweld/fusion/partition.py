@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tensorweld.fusion.bodies import Body, fuse_bodies
@@ -12,15 +13,19 @@ from tensorweld.fusion.groups import Group, Selection
 from tensorweld.fusion.in_place import Heirs
 from tensorweld.fusion.inlining import build_stages
 from tensorweld.fusion.long_reductions import cut_reduction
+from tensorweld.fusion.nests.lowering import as_nest
 from tensorweld.fusion.updates import behind_views, writes_between
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import product
 from tensorweld.kernel.layout import Layouts
+from tensorweld.kernel.nest import NestStep
 from tensorweld.kernel.stage import FusedStep, HostStep, Kernel, Stage, Step
 from tensorweld.kernel.typical import Typical
+from tensorweld.ops import control
 
 _ON_HOST = "a host step runs in Python, on whole arrays"
+_STEERED = "a loop or a branch takes whole arrays"
 
 
 class Crossing(NamedTuple):
@@ -71,8 +76,9 @@ def partition(
     Without `insist`, it stays apart.
     """
     model, late = CostModel(machine, Typical(graph)), set[int]()
+    nester = partial(as_nest, model=model, fuse=fuse)
     while True:
-        borders = settle_borders(graph, overwrites, late, machine.steers)
+        borders = settle_borders(graph, overwrites, late, machine.steers, nester)
         layouts = Layouts(model.typical, borders.pinned)
         grouper = _group(borders, model, layouts, fuse)
         steps = _assemble(grouper, borders, fuse)
@@ -86,9 +92,8 @@ def partition(
         late |= set(overwrites) if late else failed
     crossings = _find_crossings(steps, grouper, borders)
     owners = heirs.owners()
-    fused = Partition(
-        borders.graph, heirs.steps(), layouts, borders.sources, owners, crossings, model, {}
-    )
+    steps = tuple(_nested(step, borders) for step in heirs.steps())
+    fused = Partition(borders.graph, steps, layouts, borders.sources, owners, crossings, model, {})
 
     def fuse_body(body: Graph, overwrites: Sequence[int], insist: bool) -> Partition:
         return partition(body, machine, fuse, overwrites, insist)
@@ -108,6 +113,15 @@ def largest_in_memory(fused: Partition) -> int:
     return largest
 
 
+def _nested(step: Step, borders: Borders) -> Step:
+    if not isinstance(step, HostStep) or not (nest := borders.nests.get(node := step.node)):
+        return step
+    operands = {home: node.inputs[position] for position, home in nest.operands.items()}
+    buffers = {home: borders.sources.get(x, x) for home, x in operands.items()}
+    buffers.update(zip(nest.results, node.outputs, strict=True))
+    return NestStep((), node.outputs, node=node, nest=nest, buffers=buffers)
+
+
 def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> Grouper:
     grouper = Grouper(model, layouts, fuse)
     writes = {*borders.late_copies}
@@ -122,9 +136,9 @@ def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> 
             grouper.anchor_readers(behind_views(item.nodes[-1].inputs[0]))
         region = borders.region_of.get(item.nodes[-1])
         if parts := cut_reduction(item, layouts, model):
-            partial, item = parts
-            layouts.choose(partial)
-            grouper.add(partial, region, sealed=True, is_leaf=False)
+            first, item = parts
+            layouts.choose(first)
+            grouper.add(first, region, sealed=True, is_leaf=False)
         layouts.choose(item)
         grouper.add(item, region, sealed=False, is_leaf=item.tensor not in read)
     return grouper
@@ -189,7 +203,8 @@ def _find_crossings(
     consumers: dict[Tensor, dict[int, str]] = defaultdict(dict)
     for number, step in enumerate(steps):
         if isinstance(step, HostStep):
-            reads = [(borders.sources.get(x, x), _ON_HOST) for x in step.inputs]
+            reason = _STEERED if step.node.op in (control.loop, control.branch) else _ON_HOST
+            reads = [(borders.sources.get(x, x), reason) for x in step.inputs]
         else:
             pairs = ((x, stage) for stage in step.stages for x in stage.reads)
             reads = [(pair[0], grouper.reasons.get(pair, _ON_HOST)) for pair in pairs]

@@ -54,6 +54,10 @@ def earlier_version(x: Tensor) -> Tensor | None:
     return next((old for old in operands if old.type == x.type), None)
 
 
+def overwritten_by(node: Node) -> list[Tensor]:
+    return [old for old in map(earlier_version, node.outputs) if old is not None]
+
+
 def _versions(x: Tensor) -> list[Tensor]:
     versions = [behind_views(x)]
     while (old := earlier_version(versions[-1])) is not None:
@@ -70,12 +74,12 @@ def writes_between(target: Tensor, result: Tensor, model: CostModel) -> list[Nod
     *later, first = _versions(result)
     if first is not target or model.typical(target.size) < SMALLEST_UPDATED:
         return []
-    return [x.node for x in later if x.node and x.node.op.name in _WRITES]
+    return [x.node for x in later if x.node]
 
 
 def deadlines(graph: Graph, writes: Collection[Node]) -> dict[Node, int]:
     """For a node that may be inlined, the serial of the first write to memory that it reads."""
-    limits = {behind_views(write.inputs[0]): write.serial for write in writes}
+    limits = {behind_views(x): write.serial for write in writes for x in overwritten_by(write)}
     found: dict[Node, int] = {}
     for node in graph.nodes if writes else ():
         if node.op.kind in (Kind.MAP, Kind.VIEW, Kind.GATHER) and node not in writes:

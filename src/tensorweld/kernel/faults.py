@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterable
 
 from tensorweld.errors import BadIndex, InputError
+from tensorweld.ir.checks import SizeMismatch
 from tensorweld.ir.node import Node
 from tensorweld.ir.size import Size
-from tensorweld.kernel.stage import FusedStep
 from tensorweld.ops.checking import check, code_of, error_for
 
 _NEAREST = 64
+MISMATCH = -1
+"""In place of an axis's size, for a check on sizes that a nest makes."""
 
 
-def describe_lookups(step: FusedStep) -> tuple[tuple[Size, str], ...]:
+def describe_lookups(nodes: Iterable[Node]) -> tuple[tuple[Size, str], ...]:
     """The size of each axis that data indexes, with the node and the inputs behind the index."""
     described: list[tuple[Size, str]] = []
-    for node in step.nodes:
+    for node in nodes:
         if node.op is check:
             where = f" ({node.origin})" if node.origin else ""
             described.append((code_of(**node.attrs), node.attrs["message"] + where))
@@ -36,6 +38,13 @@ def bad_index(
         f"Index {index} is out of range for an axis of size {extent}{where}. "
         f"Indices there must be {allowed}."
     )
+
+
+def fault_in_nest(kind: Size, words: str, index: int, extent: int) -> InputError:
+    """For a `MISMATCH`, the two numbers are the sides of the check."""
+    if kind == MISMATCH:
+        return SizeMismatch(f"{words}. Those are {index} and {extent}.")
+    return bad_index([(extent, words)], lambda size: extent, index, extent)
 
 
 def _describe(node: Node) -> str:

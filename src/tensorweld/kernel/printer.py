@@ -36,7 +36,7 @@ def format_step(step: FusedStep) -> str:
         lines.append(f"parallel for {_ranges(row) or 'one row'}:")
         for stage in kernel.stages:
             binding = kernel.bind_rows(stage, [axis.size for axis in row])
-            lines += [f"  {line}" for line in _StagePrinter(stage, names, binding).lines(kernel)]
+            lines += [f"  {line}" for line in StagePrinter(stage, names, binding).lines(kernel)]
     return "\n".join(map(printable, lines))
 
 
@@ -44,7 +44,7 @@ def _ranges(axes: Iterable[Axis]) -> str:
     return ", ".join(f"{axis} < {axis.extent}" for axis in axes if axis.extent != 1)
 
 
-class _StagePrinter:
+class StagePrinter:
     def __init__(self, stage: Stage, names: dict[Tensor, str], binding: dict[Atom, Size]) -> None:
         self.stage, self.names, self.binding = stage, names, binding
         self.uses = Counter(
@@ -74,7 +74,9 @@ class _StagePrinter:
                 left = self.expr(Load(stage.tensor, body.target.index))
                 how = body.combine.name if body.combine else "replace"
                 how, test = ("pack", f" if {self.expr(body.kept)}") if body.kept else (how, "")
-                right = f"{how}({self.expr(body.value)} for {over}{test})"
+                right = self.expr(body.value)
+                if over or how != "replace":
+                    right = f"{how}({right} for {over or 'one element'}{test})"
             case _:
                 right = self.expr(body)
         statements = [*self.statements, f"{left} = {right}"]
@@ -89,6 +91,9 @@ class _StagePrinter:
                 self.binding[atom] = Axis(name, atom.extent).size
         return str(substitute(size, self.binding))
 
+    def element(self, load: Load) -> str:
+        return f"{self.names[load.tensor]}[{', '.join(map(self.size, load.index))}]"
+
     def expr(self, expr: Expr) -> str:
         if expr in self.named:
             return self.named[expr]
@@ -98,7 +103,7 @@ class _StagePrinter:
             case Position():
                 return f"({self.size(expr.value)})"
             case Load():
-                text = f"{self.names[expr.tensor]}[{', '.join(map(self.size, expr.index))}]"
+                text = self.element(expr)
             case Guard():
                 test = " and ".join(f"{self.size(margin)} >= 0" for margin in expr.margins)
                 text = f"({self.expr(expr.inside)} if {test} else {self.expr(expr.outside)})"

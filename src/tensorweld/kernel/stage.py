@@ -58,7 +58,8 @@ class Stage:
     def cost(self) -> int:
         """Vector instructions for each point of its loops, roughly."""
         applied = sum(x.op.cost for x in self.expressions if isinstance(x, Apply))
-        own = self.nodes[-1].op.cost if isinstance(self.body, Scan | Sort | Scatter) else 1
+        is_ordered = isinstance(self.body, Scan | Sort | Scatter) and self.nodes
+        own = self.nodes[-1].op.cost if is_ordered else 1
         return applied + len(self.loads) + own
 
     @property

@@ -104,8 +104,11 @@ class Rebuilder:
     def size(self, size: Size) -> Size:
         for atom in lookups_in([size]):
             if atom not in self._values:
-                self._values[atom] = lookup(self.expr(atom.source), atom.extent, atom.clamp)
+                self._values[atom] = self.look_up(self.expr(atom.source), atom.extent, atom.clamp)
         return substitute(size, self._values)
+
+    def look_up(self, source: Expr, extent: Size, clamp: bool) -> Size:
+        return lookup(source, extent, clamp)
 
     def expr(self, expr: Expr) -> Expr:
         if (result := self._done.get(expr)) is not None:

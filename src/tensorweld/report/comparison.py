@@ -14,7 +14,8 @@ from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.interpreter import NodeRunner
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import evaluate_shape
+from tensorweld.ir.size import evaluate, evaluate_shape
+from tensorweld.kernel.nest import NestStep
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.ops.views import inverse_order
 from tensorweld.report.shaking import Shaker
@@ -134,6 +135,8 @@ def check_step(
 
     def logical(x: Tensor) -> Array:
         order, shape = fused.layouts.order(x), evaluate_shape(x.shape, sizes)
+        if isinstance(step, NestStep):
+            return read(fused.sources.get(x, x)).reshape(shape)
         return read(x).reshape([shape[axis] for axis in order]).transpose(inverse_order(order))
 
     values: dict[Tensor, Array] = {}
@@ -141,6 +144,8 @@ def check_step(
     def value_of(x: Tensor) -> Array:
         if x.value is not None or x in values:
             return values[x] if x.value is None else x.value
+        if x.node and x.node.op.name == "size":
+            return np.array(evaluate(x.node.attrs["size"], sizes))
         try:
             return logical(x)
         except KeyError:  # The step never reads it: a guard on it is always false.
@@ -148,8 +153,9 @@ def check_step(
 
     def reference(apply: NodeRunner) -> list[Array]:
         for node in step.nodes:
-            [values[node.output]] = apply(node, [value_of(x) for x in node.inputs], dict(sizes))
+            results = apply(node, [value_of(x) for x in node.inputs], dict(sizes))
+            values.update(zip(node.outputs, results, strict=True))
         return [values[x] for x in step.results]
 
-    tolerance = tolerance_of(node.output for node in step.nodes)
+    tolerance = tolerance_of(x for node in step.nodes for x in node.outputs)
     return compare([logical(x) for x in step.results], reference, tolerance)

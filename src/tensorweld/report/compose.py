@@ -8,9 +8,12 @@ from tensorweld.fusion.partition import Partition
 from tensorweld.fusion.patterns import name_patterns
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import Size, evaluate, symbols_of
+from tensorweld.kernel.nest import NestStep
+from tensorweld.kernel.nest_printer import format_nest
 from tensorweld.kernel.printer import format_step
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.report.fusion_report import FusionReport
+from tensorweld.report.nests import with_nest
 from tensorweld.report.records import Boundary, KernelReport, ValueRef
 
 
@@ -32,7 +35,8 @@ def compose_report(
     numbers: dict[Tensor, int] = {}
 
     def value_of(size: Size) -> int:
-        return max(evaluate(size, sizes), 0)
+        own = {name: sizes.get(name, typical.of_symbol(name)) for name in symbols_of(size)}
+        return max(evaluate(size, own), 0)
 
     def refer(x: Tensor) -> ValueRef:
         x = fused.sources.get(x, x)
@@ -42,7 +46,9 @@ def compose_report(
         step = fused.steps[number]
         if not isinstance(step, FusedStep):
             return f"# {_name_of(step.node)} runs in Python"
-        return format_step(step) if form == "loops" else machine_code(number, form)
+        if form != "loops":
+            return machine_code(number, form)
+        return format_nest(step.nest) if isinstance(step, NestStep) else format_step(step)
 
     kernels = tuple(
         KernelReport(
@@ -58,6 +64,10 @@ def compose_report(
             _render=partial(render, number),
         )
         for number, step in enumerate(fused.steps)
+    )
+    kernels = tuple(
+        with_nest(kernel, step.nest, value_of) if isinstance(step, NestStep) else kernel
+        for kernel, step in zip(kernels, fused.steps, strict=True)
     )
     boundaries = tuple(
         Boundary(refer(x), reason, _origins([x.node] if x.node else []), producer, consumers)

@@ -73,6 +73,7 @@ class FusionReport:
 def _kernel_document(kernel: KernelReport) -> dict[str, Any]:
     stored = {name: value for name, value in vars(kernel).items() if name != "_render"}
     return stored | {
+        "inside": list(map(_kernel_document, kernel.inside)),
         "gflops_per_second": kernel.gflops_per_second,
         "gigabytes_per_second": kernel.gigabytes_per_second,
     }

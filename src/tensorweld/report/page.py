@@ -13,6 +13,8 @@ from tensorweld.report.records import (
     KernelReport,
     ValueRef,
     lesser_names,
+    order_of,
+    outline,
     speed,
     title,
     work,
@@ -118,6 +120,8 @@ def _card(position: int, kernel: KernelReport, writers: Mapping[str, int], bar: 
         "reads": [read(value) for value in kernel.inputs],
         "writes": [_value(value) for value in kernel.outputs],
         "from": [_safe(origin) for origin in kernel.origins],
+        "order": [_safe(order_of(kernel))],
+        "inside": [_safe(line).replace("  ", "&emsp;") for line in outline(kernel)],
     }
     listed = "".join(
         f"<dt>{key}</dt><dd>{'<br>'.join(x)}</dd>" for key, x in details.items() if any(x)

@@ -36,6 +36,10 @@ class KernelReport:
     seconds: float | None
     """Its time, in a report that comes from profiling."""
     _render: Callable[[str], str] = field(repr=False, compare=False)
+    inside: tuple["KernelReport", ...] = ()
+    """The parts of a loop or a branch, with figures for one trip."""
+    sequential: str = ""
+    """Why a loop makes its trips one after another, if it must."""
 
     def __str__(self) -> str:
         return "\n".join(map(printable, lines_of(self)))
@@ -115,5 +119,24 @@ def lines_of(kernel: KernelReport) -> list[str]:
         "writes": ", ".join(f"{x.name}: {x.type}" for x in kernel.outputs),
         "work": work(kernel),
         "time": speed(kernel),
+        "order": order_of(kernel),
     }
-    return [title(kernel), *(f"  {key:<7}{value}" for key, value in details.items() if value)]
+    lines = [f"  {key:<7}{value}" for key, value in details.items() if value]
+    inside = [f"  {'' if n else 'inside':<7}{line}" for n, line in enumerate(outline(kernel))]
+    return [title(kernel), *lines, *inside]
+
+
+def order_of(kernel: KernelReport) -> str:
+    if kernel.sequential:
+        return f"sequential, because {kernel.sequential}"
+    return "independent trips" if kernel.ops == ("loop",) and kernel.inside else ""
+
+
+def outline(kernel: KernelReport) -> list[str]:
+    """A line for each part inside it, indented by its depth."""
+    lines = []
+    for part in kernel.inside:
+        where = f" at {places(part.origins)}" if part.origins else ""
+        lines.append(": ".join(filter(None, [title(part) + where, order_of(part)])))
+        lines += [f"  {line}" for line in outline(part)]
+    return lines

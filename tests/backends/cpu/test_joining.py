@@ -26,6 +26,11 @@ N, TRIPS = symbol("n"), symbol("trips")
 LONG = 70_001
 
 
+@pytest.fixture(autouse=True)
+def without_nests(monkeypatch):
+    monkeypatch.setattr("tensorweld.fusion.partition.as_nest", lambda *_, **__: None)
+
+
 def inputs(count, dtype="int64"):
     """Arrays of one length, and one whose length is the number of trips."""
     arrays = [placeholder(f"x{n}", dtype, ("n",)) for n in range(count)]

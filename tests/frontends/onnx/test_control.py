@@ -92,8 +92,8 @@ def test_nested_subgraphs_read_values_from_every_level():
     assert_like_peer(proto, {"x": normal(7, 3)}, {"x": normal(1, 3)})
 
 
-@pytest.mark.parametrize(("length", "hosted"), [("n", 1), ("5", 0)])
-def test_a_scan_follows_its_axes_and_directions(length, hosted):
+@pytest.mark.parametrize("length", ["n", "5"])
+def test_a_scan_follows_its_axes_and_directions(length):
     proto = parse(
         f"""(float[3] start, float[3, {length}] x) => (last, all) {{
             last, all = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1],
@@ -102,7 +102,7 @@ def test_a_scan_follows_its_axes_and_directions(length, hosted):
                     next = Sub(row, s)  out = Mul(next, row) }} > }}"""
     )
     model = assert_like_peer(proto, {"start": normal(3), "x": normal(3, 5)})
-    assert host_steps(model) == hosted
+    assert host_steps(model) == 0
 
 
 def test_a_loop_may_build_a_sequence():

@@ -84,7 +84,7 @@ class CpuBackend(Backend):
     def listing(self, fused: Partition, step: FusedStep, form: str) -> str:
         if form == "triton":
             raise InputError("Only kernels for device='cuda' have a Triton form.")
-        kernels = (self.generator.kernel(kernel, fused) for kernel in step.kernels)
+        kernels, _ = self.generator.step(step, fused)
         functions = llvm.with_callees(function for calls, _ in kernels for function, _ in calls)
         if form == "llvm":
             return "\n\n".join(function.text for function in functions)

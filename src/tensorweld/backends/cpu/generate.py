@@ -27,6 +27,7 @@ from tensorweld.ir.element import Coded, Contract, Load
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size, evaluate
 from tensorweld.kernel.faults import describe_lookups
+from tensorweld.kernel.nest import NestStep
 from tensorweld.kernel.signature import signature
 from tensorweld.kernel.stage import FusedStep, Kernel
 from tensorweld.kernel.traverse import loads_in
@@ -35,6 +36,7 @@ from tensorweld.plan.arena import plan_arena
 
 _Slot: TypeAlias = Tensor | Recipe | Size
 _Calls: TypeAlias = list[tuple[Function, list[_Slot]]]
+_Faults: TypeAlias = tuple[tuple[Size, str], ...]
 
 _NOMINAL_SIZES: dict[str, int] = defaultdict(lambda: 61)
 """For comparing buffers by size."""
@@ -73,13 +75,30 @@ class Generator:
 
         return [(x.function, list(map(slot, x.operands))) for x in sweeps], grid
 
+    def step(self, step: FusedStep, fused: Partition) -> tuple[list[tuple[_Calls, Grid]], _Faults]:
+        if not isinstance(step, NestStep):
+            return [self.kernel(x, fused) for x in step.kernels], describe_lookups(step.nodes)
+        from tensorweld.backends.cpu.nests.control import schedule_nest
+
+        def slot(x: Operand) -> _Slot:
+            if isinstance(x, Size):
+                return x
+            assert isinstance(x, Tensor)
+            x = step.buffers.get(x, x)
+            return fused.owners.get(x, x) if x.value is None else Dense(x, tuple(range(x.rank)))
+
+        sweep, grid, faults = schedule_nest(step.nest, self._target)
+        calls = [(sweep.function, list(map(slot, sweep.operands)))]
+        return [(calls, grid)], faults
+
     def stretch(
         self, steps: Sequence[FusedStep], border: Sequence[Tensor], fused: Partition
     ) -> NativeStretch:
         for body in (stage.body for step in steps for stage in step.stages):
             if isinstance(body, Contract) and (coded := body.coded) and _is_in_words(coded):
                 self._tied[coded.codes] = panels_of_codes(coded, self._target)
-        by_step = [[self.kernel(kernel, fused) for kernel in step.kernels] for step in steps]
+        scheduled = [self.step(step, fused) for step in steps]
+        by_step = [kernels for kernels, _ in scheduled]
         uses = [[x for calls, _ in step for _, xs in calls for x in xs] for step in by_step]
         operands = dict.fromkeys(x for used in uses for x in used)
         recipes = [x for x in operands if isinstance(x, Recipe)]
@@ -103,7 +122,7 @@ class Generator:
             arena.bays,
             tuple(grids),
             tuple(kernels),
-            tuple(map(describe_lookups, steps)),
+            tuple(faults for _, faults in scheduled),
         )
 
 

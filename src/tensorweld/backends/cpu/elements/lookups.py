@@ -1,6 +1,5 @@
 """Indices that come from data: brought into range, or reported at the head of the frame."""
 
-from tensorweld.backends.cpu.convention import FAULT, FAULT_EXTENT, FAULT_INDEX
 from tensorweld.backends.cpu.elements.site import Site
 from tensorweld.backends.cpu.loop_ir.values import SMALL, Type, Value
 from tensorweld.ir.dtype import DType
@@ -22,17 +21,13 @@ def look_up(point: Site, atom: Lookup, given: Value) -> Value:
     index, unsigned = code.select(given < 0, given + extent, given), DType(f"u{dtype.value}")
     bad = index.to(unsigned) >= extent.to(unsigned)
     counted = bad if point.mask is None or bad.lanes == 1 else bad & point.mask
-    with code.when(code.any(counted)):
-        _report(point, code.select(counted, given, 0), extent.to(INT64))
+    with code.when(code.any(counted), rarely=True):
+        point.sweep.fail(atom, _any_but_zero(code.select(counted, given, 0)), extent.to(INT64))
     return code.select(bad, 0, index)
 
 
-def _report(point: Site, index: Value, extent: Value) -> None:
-    code = point.code
-
-    def word(position: int) -> Value:
-        return code.offset(point.sweep.frame, position, INT64)
-
+def _any_but_zero(index: Value) -> Value:
+    code = index.code
     worst = code.variable(0)
     if index.lanes == 1:
         worst.set(index.to(INT64))
@@ -42,6 +37,4 @@ def _report(point: Site, index: Value, extent: Value) -> None:
         with code.loop(0, index.lanes) as lane:
             one = code.load(code.offset(lanes, lane, index.dtype), Type(index.dtype))
             worst.set(code.select(one.equals(0), worst.get(), one.to(INT64)))
-    code.store(word(FAULT_INDEX), worst.get())
-    code.store(word(FAULT_EXTENT), extent)
-    code.store(word(FAULT), code.constant(1))
+    return worst.get()

@@ -120,7 +120,7 @@ class Site(ABC):
             if (atom, None) not in self.memo:  # It is checked once, whatever the dtype.
                 self.memo[atom, None] = self.look_up(atom)
             value = self.memo[atom, None].to(dtype)
-        elif all(isinstance(x, Symbol | FloorDiv | Min) for x in atoms_of(atom.size)):
+        elif all(map(self._is_fixed_for_call, atoms_of(atom.size))):
             value = self.sweep.size(atom.size).to(dtype)
         elif isinstance(atom, FloorDiv):
             value = self._floor_div(atom).to(dtype)
@@ -129,6 +129,9 @@ class Site(ABC):
             value = self.code.minimum(*(self.evaluate(x, INT64) for x in atom.operands)).to(dtype)
         self.memo[atom, dtype] = value
         return value
+
+    def _is_fixed_for_call(self, atom: Atom) -> bool:
+        return isinstance(atom, Symbol | FloorDiv | Min) and atom not in self.loops
 
     @abstractmethod
     def look_up(self, atom: Lookup) -> Value:

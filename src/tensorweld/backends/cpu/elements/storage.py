@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeAlias
 
-from tensorweld.backends.cpu.convention import SWEEP_PARAMETERS
+from tensorweld.backends.cpu.convention import FAULT, FAULT_EXTENT, FAULT_INDEX, SWEEP_PARAMETERS
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER, Value
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.element import Axis, Index, extents, flatten
+from tensorweld.ir.element import Axis, Index, Lookup, extents, flatten
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Atom, Size, ceil_div, product
 from tensorweld.kernel.layout import Layouts
@@ -155,6 +155,12 @@ class SweepCode:
 
     def finish(self, label: str, shape: SweepShape) -> Sweep:
         return Sweep(self.code.finish(label), tuple(self.operands), shape)
+
+    def fail(self, lookup: Lookup, index: Value, extent: Value) -> None:
+        """Note an index that is out of range."""
+        words = {FAULT_INDEX: index, FAULT_EXTENT: extent, FAULT: self.code.constant(1)}
+        for position, word in words.items():
+            self.code.store(self.code.offset(self.frame, position, DType.INT64), word)
 
     def is_frozen(self, x: Tensor) -> bool:
         return x not in self._written

@@ -36,6 +36,7 @@ _FLOAT_NAMES = {
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
 }
+_UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 4000}'
 _FOLDS: dict[str, Callable[[float, float], float]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -456,11 +457,33 @@ class Code:
         self._scopes[-1].lines += [f"  {jump}", f"{label}:"]
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
         inside, after = self._label(), self._label()
-        with self._scope(f"br {_typed(condition)}, label %{inside}, label %{after}", inside, False):
+        jump = f"br {_typed(condition)}, label %{inside}, label %{after}"
+        with self._scope(jump + rarely * _UNLIKELY, inside, False):
             yield
         self._jump(f"br label %{after}", after)
+
+    @contextmanager
+    def either(self, condition: Value) -> Iterator[Callable[[], None]]:
+        """What is built inside runs if the condition holds, up to a call of what this gives."""
+        then, other, after = self._label(), self._label(), self._label()
+
+        def otherwise() -> None:
+            self._jump(f"br label %{after}", other)
+            self._scopes[-1].known.clear()
+
+        with self._scope(f"br {_typed(condition)}, label %{then}, label %{other}", then, False):
+            yield otherwise
+        self._jump(f"br label %{after}", after)
+
+    def successor(self, counter: Value, stride: Number = 1) -> Value:
+        """A loop's next position, which cannot overflow."""
+        return self._effect(INT64, f"add nsw {_typed(counter)}, {self.coerce(stride, INT64).text}")
+
+    def hold_back_loads(self) -> None:
+        """Later loads stay behind this point, where their addresses were found to be safe."""
+        self._scopes[-1].always_runs = False
 
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
@@ -494,7 +517,7 @@ class Code:
         with self.forever() as leave_if:
             counter = variable.get()
             yield counter
-            following = self._effect(INT64, f"add nsw {_typed(counter)}, {stride.text}")
+            following = self.successor(counter, stride)
             variable.set(following)
             leave_if(following >= end)
 

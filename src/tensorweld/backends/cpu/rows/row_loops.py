@@ -242,7 +242,7 @@ class ShapedLoop:
                 if isinstance(stage.body, Reduce):
                     terms.append(_term(here, stage, stage.body))
                 elif isinstance(stage.body, Scatter):
-                    _scatter(here, stage, stage.body)
+                    scatter_element(here, stage, stage.body)
                 elif isinstance(stage.body, Expr):
                     finish_stage(here, stage, here.value(stage.body))
             return terms
@@ -337,7 +337,7 @@ def _fold_of(stage: Stage) -> Fold:
     return Fold(stage.body.combine.name, stage.body.identity, stage.tensor.dtype.widened)
 
 
-def _scatter(point: Point, stage: Stage, scatter: Scatter) -> None:
+def scatter_element(point: Point, stage: Stage, scatter: Scatter) -> None:
     x, index, value = stage.tensor, scatter.target.index, point.value(scatter.value)
     if scatter.combine:
         operands = [access.load(point, x, index), value]

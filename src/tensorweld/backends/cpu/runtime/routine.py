@@ -19,7 +19,7 @@ from tensorweld.errors import InputError
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.size import Size, evaluate, evaluate_shape, symbols_of
-from tensorweld.kernel.faults import bad_index
+from tensorweld.kernel.faults import bad_index, fault_in_nest
 from tensorweld.limits import check_call_memory
 from tensorweld.ops.host import negative_size
 from tensorweld.pages import address_of
@@ -232,5 +232,6 @@ def _raise_fault(code: NativeStretch, given: Sizes, frame: bytes) -> NoReturn:
         raise entry.failure.mismatch(sizes)
     lookups = code.lookups[entry.step]
     if site:
-        lookups = ((extent, lookups[site - 1][1]),)
+        kind, words = lookups[site - 1]
+        raise fault_in_nest(kind, words, index, extent)
     raise bad_index(lookups, lambda size: evaluate(size, sizes), index, extent)

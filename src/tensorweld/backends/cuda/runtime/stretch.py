@@ -174,7 +174,7 @@ class Launches:
             if index:
                 self._fault_words.zero_()
                 size = self._value_of(extent)
-                raise bad_index(describe_lookups(step), self._value_of, index, size)
+                raise bad_index(describe_lookups(step.nodes), self._value_of, index, size)
 
     def _point_at(self, addresses: list[int], arena: int) -> Iterator[int]:
         """Write new addresses into the frame, and give the launches that read them."""

@@ -1,0 +1,1 @@
+"""The schedule for nests: loops and branches inside one native function."""
