@@ -36,7 +36,7 @@ def units(*quick, others):
     return [*quick, *(pytest.param(name, marks=slow) for name in others)]
 
 
-BFLOAT16_UNITS = units("this processor's", others=["vdpbf16ps", "bfdot", "bfmmla"])
+BFLOAT16_UNITS = units("this processor's", others=["vdpbf16ps", "bfdot", "tdpbf16ps", "bfmmla"])
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def lowered(inputs, output):
     return lambda *arrays: executable.run(arrays)[0]
 
 
-@pytest.mark.parametrize("unit", ["bfmmla", *BFLOAT16_UNITS[:-1]], indirect=True)
+@pytest.mark.parametrize("unit", ["tdpbf16ps", "bfmmla", *BFLOAT16_UNITS[:-2]], indirect=True)
 def test_weights_take_their_left_side_in_bfloat16(unit):
     x, weights = placeholder("x", "float32", ("n", 803)), whole(803, 21)
     with guard_pages():
@@ -116,7 +116,7 @@ def test_causal_attention_at_any_length(unit):
 
 
 @pytest.mark.parametrize(
-    "unit", units("usmmla", others=["usdot", "vpdpbusd", "vpdpwssd"]), indirect=True
+    "unit", units("usmmla", others=["usdot", "vpdpbusd", "vpdpwssd", "tdpbusd"]), indirect=True
 )
 def test_bytes(unit):
     rng, x = np.random.default_rng(0), placeholder("x", "uint8", ("n", 203))

@@ -1,6 +1,8 @@
 """From LLVM text to machine code in this process. No other module imports llvmlite."""
 
+import ctypes
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
@@ -18,6 +20,7 @@ RECIPE = "2"
 
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _unloading: list[list[Any]] = []
 
 
@@ -25,7 +28,15 @@ _unloading: list[list[Any]] = []
 def host_target() -> Target:
     with llvm_lock:
         features = llvm.get_host_cpu_features().flatten()
-        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    is_refused = target.has("amx-tile") and not _ask_for_amx()
+    return target.without("amx-bf16", "amx-int8") if is_refused else target
+
+
+def _ask_for_amx() -> bool:
+    """Linux kills a process that has not asked. The answer holds for its threads and its forks."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
 
 
 @cache

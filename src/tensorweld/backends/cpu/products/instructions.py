@@ -34,6 +34,10 @@ class Instruction(NamedTuple):
         """The terms in a word."""
         return 4 // self.operands.itemsize if self.operands else 1
 
+    @property
+    def is_amx(self) -> bool:
+        return self.side > 2
+
     def intrinsic(self, target: Target) -> str | None:
         width = target.vector_bytes
         fitting = (x for size, feature, x in self.forms if size == width and target.has(feature))
@@ -51,6 +55,11 @@ def _vnni(name: str, operands: DType) -> Instruction:
     features = {32: "avxvnni", 64: "avx512vnni"}
     forms = tuple((n, x, f"llvm.x86.avx512.{name}.{8 * n}") for n, x in features.items())
     return Instruction(name, operands, _I32, forms)
+
+
+def _amx(name: str, feature: str, by_lanes: Instruction) -> Instruction:
+    forms = ((64, feature, f"llvm.x86.{name}"),)
+    return Instruction(name, by_lanes.operands, by_lanes.sums, forms, 16, by_lanes)
 
 
 FMA = Instruction("fma", None, None)
@@ -83,8 +92,12 @@ USDOT = _arm("usdot", _U8, _I32, "i8mm", ".v4i32.v16i8")
 BFDOT = _arm("bfdot", _BF16, _F32, "bf16", ".v4f32.v8bf16")
 USMMLA = _arm("usmmla", _U8, _I32, "i8mm", ".v4i32.v16i8")._replace(side=2, by_lanes=USDOT)
 BFMMLA = _arm("bfmmla", _BF16, _F32, "bf16", "")._replace(side=2, by_lanes=BFDOT)
+TDPBUSD, TDPBF16PS = _amx("tdpbusd", "amx-int8", VPDPBUSD), _amx("tdpbf16ps", "amx-bf16", VDPBF16PS)
 
-TABLE = (USMMLA, BFMMLA, VPDPBUSD, VPDPWSSD, VDPBF16PS, USDOT, SDOT, BFDOT, PMADDUBSW, PMADDWD)
+TABLE = (
+    *(TDPBUSD, TDPBF16PS, USMMLA, BFMMLA),
+    *(VPDPBUSD, VPDPWSSD, VDPBF16PS, USDOT, SDOT, BFDOT, PMADDUBSW, PMADDWD),
+)
 """The quickest come first."""
 ADDING_APART = PMADDUBSW, PMADDWD
 """These give only the sums of neighbouring products, and any processor can do the same."""

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 from tensorweld.backends.cpu.elements.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.elements.storage import Storage, row_pitch
+from tensorweld.backends.cpu.products import pieces
 from tensorweld.backends.cpu.products.constants import Panels, panels_of_codes
-from tensorweld.backends.cpu.products.instructions import FMA, for_codes, quickest
+from tensorweld.backends.cpu.products.instructions import FMA, TDPBF16PS, for_codes, quickest
+from tensorweld.backends.cpu.products.proof import is_sound
 from tensorweld.backends.cpu.products.tiles import Format, Tile, choose_tile
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
@@ -75,6 +77,8 @@ class Product:
             instruction = for_codes(target, coded.bits)
         elif result is DType.INT32 or operands is body.right.dtype is DType.BFLOAT16:
             instruction = quickest(target, operands) or FMA
+            if instruction.is_amx and not is_sound(target, instruction):
+                instruction = instruction.by_lanes or FMA
         tile = choose_tile(target, result, loops[1].extent, instruction)
         x = Product(stage, body, binding, tile, *loops, storage, target)
         if coded:
@@ -139,6 +143,27 @@ class Product:
             and is_wide
             and is_deep
             and not self.stop
+        )
+
+    @cached_property
+    def may_go_by_pieces(self) -> bool:
+        """Not where zeros are skipped or a result is symmetric, since the bits would show it.
+
+        Nor in attention, whose weights are often too small.
+        """
+        form, typical = self.tile.format, self.storage.layouts.typical
+        if self.tile.dtype is not DType.FLOAT32 or self.tile.group > 1 or form.bits or form.pitch:
+            return False
+        left, right = ({x.tensor for x in loads_in(y)} for y in (self.body.left, self.body.right))
+        return (
+            TDPBF16PS.is_on(self.target)
+            and left.isdisjoint(right)
+            and not (self.may_be_sparse or self.storage.kernel.stops)
+            and (self.packed_constant is not None or self.storage.kernel.groups == 1)
+            and typical(self.row.extent) >= pieces.FEWEST_ROWS
+            and typical(self.terms) >= pieces.FEWEST_TERMS
+            and typical(self.column.extent) >= pieces.FEWEST_COLUMNS
+            and is_sound(self.target, TDPBF16PS)
         )
 
     def left_in_place(self, outer: Mapping[Atom, Size]) -> tuple[Tensor, Size, Size] | None:

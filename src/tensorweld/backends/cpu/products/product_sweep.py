@@ -22,7 +22,7 @@ from tensorweld.backends.cpu.elements.storage import (
 )
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Value
-from tensorweld.backends.cpu.products import scaled, sparse, windows
+from tensorweld.backends.cpu.products import amx, pieces, scaled, sparse, windows
 from tensorweld.backends.cpu.products.blocks import Block, Part, Wanted, Windows
 from tensorweld.backends.cpu.products.epilogue import Epilogue
 from tensorweld.backends.cpu.products.microkernel import BlockProduct, block_product, unpacked_depth
@@ -117,7 +117,7 @@ class ProductSweep:
         costs = [x.cost for x in self.plan.stages if x.is_map] + [x.cost for x in self.products]
         shape = SweepShape(
             work_per_row=repeats * self.plan.width * sum(costs),
-            row_step=self.tile.rows,
+            row_step=amx.SIDE if self.products[0].may_go_by_pieces else self.tile.rows,
             private_bytes=self.private_bytes,
             private_bytes_per_row=self.private_bytes_per_row,
             columns=repeats * span,
@@ -163,6 +163,7 @@ class ProductSweep:
         scratch = self.reserve(fixed=unpacked_steps * tile.columns * tile.dtype.itemsize)
         lefts: dict[Hashable, list[Part]] = {}
         marks: dict[Hashable, sparse.Marks] = {}
+        splits: dict[Hashable, pieces.SplitRows] = {}
         for x in self.products:
             if (key := _left_key(x)) not in lefts:
                 lefts[key] = self._left_side(point, x, rows)
@@ -172,6 +173,8 @@ class ProductSweep:
                 [(left, _)] = lefts[key]
                 assert isinstance(left, Block)
                 marks[key] = sparse.mark(sparse.Terms(left, count, depth, words), x.tile, spare)
+            if x.may_go_by_pieces and key not in splits:
+                splits[key] = self._split_rows(x, lefts[key][0])
 
         is_plain = not marks and all(isinstance(x, Block) for xs in lefts.values() for x, _ in xs)
         with self._blocks(point, count, start, last, is_plain) as (first, skipped):
@@ -190,18 +193,60 @@ class ProductSweep:
                 if x.may_be_sparse:
                     done = marks[_left_key(x)].try_product(x, panels.lines, width, block, wanted)
                 result = direct or Block(block, code.constant(tile.block_columns))
-                widths = x.tile.widths(self.plan.width)
                 for whole, rows_in_all in lefts[_left_key(x)]:
                     left, height = whole.at(skipped, 0, tile.dtype), rows_in_all - skipped
                     job = BlockProduct(
                         left, result, wanted, height, panels, width, panels.depth, upcoming, scratch
                     )
-                    multiply = block_product(self.target, x.tile, isinstance(left, Windows), widths)
-                    with code.when(~done), self._stopping(point, x, job) as part:
-                        code.call(multiply, part)
+                    if x.may_go_by_pieces:
+                        parts = self._by_pieces(x, splits[_left_key(x)], job)
+                    else:
+                        parts = self._stopping(point, x, job)
+                    with code.when(~done), parts as part:
+                        self._multiply(x, part)
                     wanted = Wanted.of(code, ())
             if not direct:
                 self.epilogue.emit(point, blocks, rows, columns)
+
+    def _multiply(self, x: Product, job: BlockProduct) -> None:
+        code, tile, left = self.code, x.tile, job.left
+        if not tile.instruction.is_amx:
+            widths = tile.widths(self.plan.width)
+            code.call(block_product(self.target, tile, isinstance(left, Windows), widths), job)
+            return
+        assert isinstance(left, Block)
+        right, resume = Block(job.right.lines, code.constant(tile.columns)), code.constant(0)
+        whole = amx.MatrixProduct(left, right, job.result, job.rows, job.columns, job.depth, resume)
+        code.call(amx.matrix_product(self.target, tile.instruction, tile.vectors), whole)
+
+    def _has_rows_for_pieces(self) -> Value:
+        """Counted over all tasks, so that the bits do not depend on the cut."""
+        return self.sweep.size(self.row.extent) >= pieces.FEWEST_ROWS
+
+    def _split_rows(self, x: Product, part: Part) -> pieces.SplitRows:
+        (left, rows), pitch = part, pieces.row_words(x.depth)
+        assert isinstance(left, Block)
+        room = Block(self.reserve(per_row=4 * pitch), self.sweep.size(pitch))
+        job = pieces.SplitRows(left, room, rows, self.sweep.size(x.depth))
+        with self.code.when(self._has_rows_for_pieces()):
+            self.code.call(pieces.split_rows(self.target), job)
+        return job
+
+    @contextmanager
+    def _by_pieces(
+        self, x: Product, split: pieces.SplitRows, job: BlockProduct
+    ) -> Iterator[BlockProduct]:
+        """Multiply on AMX, and loop over what that leaves."""
+        code, dtype, done = self.code, x.tile.dtype, self.code.variable(0, BOOL)
+        scratch = self.reserve(fixed=pieces.panel_bytes(x.tile))
+        whole = pieces.PiecesProduct(
+            split.pieces, job.right.lines, job.result, job.rows, job.columns, job.depth, scratch
+        )
+        with code.when(self._has_rows_for_pieces()):
+            done.set(code.call_for(BOOL, pieces.pieces_product(self.target, x.tile), whole))
+        with split.left_over(done.get()) as (first, rows):
+            left, result = job.left.at(first, 0, dtype), job.result.at(first, 0, dtype)
+            yield job._replace(left=left, result=result, rows=rows)
 
     @contextmanager
     def _blocks(
@@ -313,4 +358,5 @@ def _left_key(x: Product) -> Hashable:
         return x.stage
     form = x.tile.format  # Scaled runs are laid out for the codes, and hold what their zero adds.
     runs = (form.bits, form.offset, form.zeros) if x.tile.is_scaled else None
-    return loads, x.over, frozenset(x.binding.items()), x.may_be_sparse, x.tile.instruction, runs
+    packing = x.may_be_sparse, x.may_go_by_pieces, x.tile.instruction
+    return loads, x.over, frozenset(x.binding.items()), packing, runs

@@ -122,4 +122,6 @@ def choose_tile(
     rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
     if instruction.side == 2:  # Two rows share a register.
         rows = min(spare // (2 * vectors + 1) * 2, 8)
+    elif instruction.is_amx:
+        rows = 2 * instruction.side
     return Tile(dtype, rows, vectors, lanes, instruction)

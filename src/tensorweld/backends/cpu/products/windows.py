@@ -26,7 +26,8 @@ def windowed_load(x: Product, outer: Mapping[Atom, Size]) -> Load | None:
     left = x.body.left
     while isinstance(left, Guard) and isinstance(left.outside, Literal):
         left = left.inside
-    if len(x.over) < 2 or x.may_be_sparse or not isinstance(left, Load):
+    needs_block = x.may_be_sparse or x.may_go_by_pieces or x.tile.instruction.is_amx
+    if len(x.over) < 2 or needs_block or not isinstance(left, Load):
         return None
     if left.dtype is not x.tile.operands or lookups_in(left.index):
         return None
