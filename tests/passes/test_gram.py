@@ -15,7 +15,7 @@ def flops(function, *arrays):
 def test_it_takes_fewer_multiplies_and_gives_the_same_bits(side, dtype):
     x = np.random.default_rng(side).standard_normal((side, 403)).astype(dtype)
     x[3, 5], x[200, 7] = np.inf, np.nan
-    general, by_rows = tw.jit(lambda x, y: x @ y.T), tw.jit(lambda x: x @ x.T)
+    general, by_rows = tw.jit(lambda x, y: x @ y.T, exact=True), tw.jit(lambda x: x @ x.T)
     np.testing.assert_array_equal(by_rows(x), general(x, x.copy()))
     assert flops(by_rows, x) < 0.7 * flops(general, x, x.copy())
 

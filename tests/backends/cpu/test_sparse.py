@@ -26,7 +26,7 @@ def product(weight, kind, relu=True, threads=2):
     left = maps.maximum(x, 0) if relu else x
     graph = Graph([x, w], [left @ (w if kind == "variable" else constant(weight))])
     with guard_pages():
-        executable = compile_graph(graph, Options(threads=threads))
+        executable = compile_graph(graph, Options(threads=threads, exact=True))
     functions = executable.first.stored.image.objects
     return lambda x: executable.run([x, weight])[0], "sparse" in " ".join(functions)
 
