@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,3 +71,37 @@ def test_linkers_are_freed_with_the_last_of_their_libraries(monkeypatch):
         llvm.Library(objects)
     gc.collect()
     assert 1 <= len(linkers) <= 2
+
+
+def test_calls_that_overlap_share_the_workers():
+    """Calls come and go, so workers change hands between launches. There are more than desks."""
+
+    def layers(x):
+        for _ in range(3):
+            x = np.cumsum(x, 0).T % 7
+        return x
+
+    compiled = tw.jit(layers, threads=24)
+    inputs = [np.random.default_rng(n).integers(0, 7, (501, 301), np.int32) for n in range(19)]
+    wanted = [layers(x) for x in inputs]
+    for callers in (3, 19):
+        with ThreadPoolExecutor(callers) as threads:
+            assert all(map(np.array_equal, threads.map(compiled, inputs), wanted))
+
+
+@pytest.mark.slow
+def test_a_second_call_gets_workers_while_the_first_runs():
+    script = """
+import os, threading, time
+import numpy as np, tensorweld as tw
+long = tw.jit(lambda x: np.sin(x[:, None] * x).sum(1), threads=2)
+short, x = tw.jit(np.exp, threads=2), np.ones(1 << 20)
+long(x[:9999]), short(x)
+threading.Thread(target=long, args=[x], daemon=True).start()
+before, end = len(os.listdir("/proc/self/task")), time.monotonic() + 60
+while len(os.listdir("/proc/self/task")) == before and time.monotonic() < end:
+    short(x)
+os._exit(len(os.listdir("/proc/self/task")) - before)
+"""
+    settings = os.environ | {"TENSORWELD_NUM_THREADS": "4"}
+    assert subprocess.run([sys.executable, "-c", script], env=settings).returncode == 1

@@ -19,6 +19,7 @@ from tensorweld.backends.cpu.runtime.objects import compile_objects
 from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import Array, DType
+from tensorweld.limits import MOST_THREADS
 from tensorweld.pages import address_of, map_pages
 
 # A call's table. After its head come the frame's first contents, then the address of each grid's
@@ -77,7 +78,7 @@ def _walk(target: Target, run_tasks: Function) -> Function:
 
     watch = Words(code.allocate(INT64, tasks.WATCH_WORDS))
     watch.set(tasks.INTERRUPTED, 0)
-    watch.set(tasks.HOLDING, 0)
+    watch.set(tasks.DESK, 0)
     watch.set(tasks.POOL, pool.start)
     frame.set(WATCH, watch.start)
     is_main = code.call_for(INT64, "PyThread_get_thread_ident").equals(
@@ -111,8 +112,7 @@ def _walk(target: Target, run_tasks: Function) -> Function:
             frame.set(FAULT, position.get())
         leave_if(stopped)
 
-    with code.when(watch.number(tasks.HOLDING).differs(0)):
-        pool.publish(pools.HELD, 0)
+    pools.leave_desk(code, watch)
     code.call("PyEval_RestoreThread", watch.pointer(tasks.THREAD_STATE))
     return code.finish("walk", -watch.number(tasks.INTERRUPTED), is_hot=False)
 
@@ -209,7 +209,7 @@ class Executor:
         library = Library(compile_objects([enter]))
 
         self._pool = np.frombuffer(map_pages(pools.POOL_WORDS * 8), np.int64)
-        self._empty_pool()
+        self._note_process()
         os.register_at_fork(after_in_child=self._empty_pool)
         self.pool_address = address_of(self._pool)
 
@@ -228,16 +228,23 @@ class Executor:
             take_parts = pools.take_parts(target, self._run_tasks)
             functions = pools.worker(target, take_parts), pools.share_out(target, take_parts)
             _keep_for_ever(library := Library(compile_objects(functions)))
-            system.write_core_mask(self._pool[pools.CORE_MASK])
+            self._note_cores()
             self._pool[pools.WORKER_FUNCTION] = library.address(functions[0].name)
             self._pool[pools.SHARE_FUNCTION] = library.address(functions[1].name)
 
     def _empty_pool(self) -> None:
         """A forked child has none of the workers. It starts its own when it needs them."""
-        self._pool[pools.MAIN_THREAD :] = 0
-        self._pool.view(np.uint64)[pools.MAIN_THREAD] = threading.main_thread().ident or 0
+        self._pool[pools.SIZE :] = 0
+        self._note_process()
         if self._pool[pools.SHARE_FUNCTION]:
-            system.write_core_mask(self._pool[pools.CORE_MASK])
+            self._note_cores()
+
+    def _note_process(self) -> None:
+        self._pool.view(np.uint64)[pools.MAIN_THREAD] = threading.main_thread().ident or 0
+
+    def _note_cores(self) -> None:
+        self._pool[pools.SIZE] = min(system.default_threads(), MOST_THREADS)
+        system.write_core_mask(self._pool[pools.CORE_MASK])
 
 
 _first: dict[None, Executor] = {}

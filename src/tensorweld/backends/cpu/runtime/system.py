@@ -104,6 +104,10 @@ def pause(code: Code) -> None:
         code.call("llvm.aarch64.hint", code.constant(1, INT32))
 
 
+def yield_core(code: Code) -> None:
+    code.call_for(INT32, "sched_yield")
+
+
 def arithmetic_mode(code: Code) -> Value:
     """How this thread rounds, and whether it flushes denormals."""
     if not code.target.is_x86:

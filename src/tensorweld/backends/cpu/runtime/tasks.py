@@ -22,8 +22,8 @@ ROW_TILES, CHUNKS, TASKS, LAUNCH_WORDS = range(len(Launch._fields), len(Launch._
 THREADS = Launch._fields.index("threads")
 
 # The watch, which the calling thread keeps while it computes: what it needs to notice Ctrl-C, and
-# for a nest that makes launches of its own, the pool, whether it is held, and what is running.
-THREAD_STATE, NEXT_LOOK, INTERRUPTED, POOL, HOLDING, KERNEL, LAUNCH, WATCH_WORDS = range(8)
+# for a nest that makes launches of its own, the pool, its desk's bit or 0, and what is running.
+THREAD_STATE, NEXT_LOOK, INTERRUPTED, POOL, DESK, KERNEL, LAUNCH, WATCH_WORDS = range(8)
 LOOK_INTERVAL_NS = 100_000_000
 
 
