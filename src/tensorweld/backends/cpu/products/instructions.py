@@ -135,6 +135,8 @@ def multiply_add(x: Instruction, left: Value, right: Value, total: Value) -> Val
     a, b = left.bits_as(x.operands), right.bits_as(_I8 if x.group == 4 else x.operands)
     if not (name := x.intrinsic(code.target)):
         total = plainly(x, left, right, total)
+        if code.target.is_x86:  # An imitation may be wider than any register.
+            return total
     elif x in ADDING_APART:
         total += code.intrinsic(name, total.type, a, b)
     else:
