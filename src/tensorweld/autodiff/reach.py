@@ -69,13 +69,13 @@ def _marks_every_line(mask: Tensor, axes: Sequence[int]) -> bool:
     if not mask.node or mask.node.op.name != "scatter":
         return False
     points = mask.node.inputs[1]
-    return _unbroadcast(points).scalar == 1 and all(
+    return unbroadcast(points).scalar == 1 and all(
         axis in axes if source is None else points.shape[source] == mask.shape[axis]
         for axis, source in enumerate(mask.node.attrs["sources"])
     )
 
 
-def _unbroadcast(x: Tensor) -> Tensor:
+def unbroadcast(x: Tensor) -> Tensor:
     return _operands(x)[0] if x.op is PRIMITIVES["broadcast"] else x
 
 
@@ -91,7 +91,7 @@ def _filled(shape: Shape, value: bool) -> Tensor:
     return views.full(shape, value, DType.BOOL)
 
 
-def _spread(mask: Mask, shape: Shape) -> Tensor:
+def spread(mask: Mask, shape: Shape) -> Tensor:
     return _filled(shape, True) if mask is None else views.broadcast_to(mask, shape)
 
 
@@ -175,9 +175,9 @@ def _reshaped(mask: Tensor, out: Tensor, x: Tensor, shape: Shape) -> list[Mask]:
     for lead in range(varying, out.rank):
         for kept in range(x.rank + 1):
             if product(shape[:lead]) == product(x.shape[:kept]):
-                rows = _spread(mask, shape[:lead] + mask.shape[lead:])
+                rows = spread(mask, shape[:lead] + mask.shape[lead:])
                 return [views.reshape(rows, x.shape[:kept] + (1,) * (x.rank - kept))]
-    return [views.reshape(_spread(mask, shape), x.shape)]
+    return [views.reshape(spread(mask, shape), x.shape)]
 
 
 def _uniform(mask: Mask, shape: Shape, axes: Sequence[int]) -> Shape:
@@ -204,15 +204,15 @@ def _sliced(mask: Mask, out: Tensor, x: Tensor, shape: Shape, **at: Any) -> list
     if mask is None and shape == x.shape:
         return [None]
     whole, part = _slice_shapes(mask, x, out, **at)
-    return [views.place(_filled(whole, False), _spread(mask, part), **at)]
+    return [views.place(_filled(whole, False), spread(mask, part), **at)]
 
 
 def _placed(mask: Mask, out: Tensor, base: Tensor, x: Tensor, **at: Any) -> list[Mask]:
     whole, part = _slice_shapes(mask, base, x, **at)
-    spread = _spread(mask, whole)
+    marks = spread(mask, whole)
     return [
-        views.place(spread, _filled(part, False), **at),
-        None if mask is None else views.strided_slice(spread, shape=part, **at),
+        views.place(marks, _filled(part, False), **at),
+        None if mask is None else views.strided_slice(marks, shape=part, **at),
     ]
 
 
@@ -237,7 +237,7 @@ def _scattered(
     sources, clamp = attrs["sources"], attrs["clamp"]
     kept, taken = indexing.survivors(out, base, updates, indices, sources, attrs["combine"], clamp)
     if mask is not None:
-        read = indexing.gather(_spread(mask, out.shape), indices, sources, updates.shape, clamp)
+        read = indexing.gather(spread(mask, out.shape), indices, sources, updates.shape, clamp)
         kept, taken = both(kept, mask), both(taken, read)
     return [kept, taken, *[None] * len(indices)]
 
@@ -245,7 +245,7 @@ def _scattered(
 def _covered(mask: Mask, sliding: Sliding, sizes: Shape, lead: int) -> Tensor:
     """The elements under the taps that are reached, after `lead` axes that stay as they are."""
     leading = (1,) * lead if mask is None else mask.shape[:lead]
-    taps = _spread(mask, leading + sliding.counts + sliding.kernel)
+    taps = spread(mask, leading + sliding.counts + sliding.kernel)
     return overlap_add(maps.cast(taps, DType.FLOAT32), sliding, sizes) > 0
 
 
@@ -301,7 +301,7 @@ _RULES: dict[str, Callable[..., Sequence[Mask]]] = {
     "scatter": _scattered,
     "window": _windowed,
     "overlap_add": lambda mask, out, x, sizes, **attrs: [
-        window(_spread(mask, mask.shape[: -len(sizes)] + sizes), Sliding(**attrs))
+        window(spread(mask, mask.shape[: -len(sizes)] + sizes), Sliding(**attrs))
     ],
     "matmul": _multiplied,
     "conv": _convolved,
