@@ -39,6 +39,7 @@ from tensorweld.passes.masks.selects import select_by_masks
 from tensorweld.passes.packed_weights import keep_weights_packed
 from tensorweld.passes.runner import Pass, inside_regions
 from tensorweld.passes.sharing import share_subexpressions
+from tensorweld.passes.sorts import narrow_sorts
 from tensorweld.passes.write_backs import shorten_write_backs
 from tensorweld.plan.backend import Backend, Progress
 from tensorweld.plan.compilation import Compilation, Stored
@@ -80,7 +81,7 @@ def built_in_passes(options: Options) -> list[Pass]:
     ]
     if not on_gpu:
         rewrites.insert(0, compact_in_kernels)
-        rewrites.append(halve_gram_products)
+        rewrites += [halve_gram_products, narrow_sorts]
         rewrites += [byte_products, *clean_up] if quickest(host_target(), DType.UINT8) else []
         rewrites += [] if options.exact else [winograd(CPU), fold_constants]
     if precision_of(options) == "bfloat16":

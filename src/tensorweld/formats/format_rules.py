@@ -73,7 +73,7 @@ _FORMS: dict[str, _Test] = {
 
 
 def require_well_formed(op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
-    if op.name in ("packed_matmul", "compact"):
+    if op.name in ("packed_matmul", "compact", "leading", "ordered"):
         raise ModelError(f"{op.name} is made only by the compiler")
     is_axis = _between(0, inputs[0].rank if inputs else 0)
     forms = _FORMS | {

@@ -27,6 +27,7 @@ from tensorweld.ir.element import (
     Lookup,
     Reduce,
     Scatter,
+    Sort,
     axes_over,
     extents,
     positions,
@@ -239,6 +240,8 @@ class _Inliner:
                 for load in loads_in(body.target, *filter(None, [body.kept]))[1:]:
                     self.want(node, node, load, updates)
             case _:
+                if isinstance(body, Sort) and body.over:
+                    elements = self.typical(node.inputs[0].size)
                 if isinstance(body, Reduce):
                     elements *= self.typical(product(extents(body.over)))
                 use = _USES.get(node.op.kind, _Use.LOOP)

@@ -171,6 +171,10 @@ class Sort:
 
     axis: int
     value: Expr
+    over: tuple[Axis, ...] = ()
+    """A longer axis that `value` runs along instead. The result is then the first positions."""
+    falling: bool = False
+    gives_values: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,7 +69,9 @@ class StagePrinter:
                 scaling = "" if body.factor is None else f", total * {self.expr(body.factor)}"
                 right = f"scan({body.combine.name}{scaling}, {self.expr(body.value)} along {along})"
             case Sort():
-                right = f"argsort({self.expr(body.value)} along {stage.axes[body.axis]})"
+                name = "sort" if body.gives_values else "argsort" + "_falling" * body.falling
+                run = f"for {over}" if over else f"along {stage.axes[body.axis]}"
+                right = f"{name}({self.expr(body.value)} {run})"
             case Scatter():
                 left = self.expr(Load(stage.tensor, body.target.index))
                 how = body.combine.name if body.combine else "replace"

@@ -73,11 +73,13 @@ class Stage:
 
     @property
     def over(self) -> tuple[Axis, ...]:
-        return self.body.over if isinstance(self.body, Reduce | Contract | Scatter) else ()
+        return self.body.over if isinstance(self.body, Reduce | Contract | Scatter | Sort) else ()
 
     @property
     def points(self) -> Size:
         """How often its innermost loop runs."""
+        if isinstance(self.body, Sort) and self.over:
+            return self.depth * product(extents(self.independent_axes))
         return self.depth * (1 if isinstance(self.body, Scatter) else self.tensor.size)
 
     @cached_property
@@ -194,7 +196,10 @@ class Kernel:
     def points_per_row(self, stage: Stage) -> Size:
         if isinstance(stage.body, Scatter):
             return product(extents(self.within_row(stage, stage.over)))
-        return product(extents(self.inner_axes(stage))) * stage.depth
+        axes = self.inner_axes(stage)
+        if isinstance(stage.body, Sort) and stage.over:
+            axes = self.within_row(stage, stage.independent_axes)
+        return product(extents(axes)) * stage.depth
 
     def bind_rows(self, stage: Stage, row: Iterable[Size]) -> dict[Atom, Size]:
         """A stage's row axes, in terms of an index into the dims."""

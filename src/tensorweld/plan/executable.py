@@ -92,7 +92,7 @@ class Executable:
         """Compare with the reference interpreter on the graph as it was given."""
         from tensorweld.fusion.precision import LOWERED
         from tensorweld.report import Verification
-        from tensorweld.report.comparison import check_step, compare, tolerance_of
+        from tensorweld.report.comparison import Trials, check_step, compare, tolerance_of
 
         compilation, _ = self.select(arrays)
         fused, on_host = compilation.fused, compilation.backend.on_host
@@ -103,11 +103,13 @@ class Executable:
         overwrites = compilation.plan.layout.overwrites
         own = [np.array(array) if n in overwrites else array for n, array in enumerate(arrays)]
         found = [*self.run(own), *(own[n] for n in overwrites)]
-        agree, error = compare(found, partial(interpret, self.source, arrays, None), tolerance)
+        trials = Trials(partial(interpret, self.source, arrays, None), tolerance)
+        agree, error = compare(found, trials)
         verdict = "Agrees with the reference, within" if agree else "Differs from the reference by"
         message = f"{verdict} {error:.1e}."
         if lowered:
             message += f" That is what bfloat16 costs in {len(lowered)} float32 product(s)."
+        message += trials.instability()
         if agree:
             return Verification(True, error, None, message)
         steps: list[tuple[bool, float]] = []

@@ -13,7 +13,7 @@ from tensorweld.errors import InputError
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.interpreter import NodeRunner
-from tensorweld.ir.node import Tensor
+from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import evaluate, evaluate_shape
 from tensorweld.kernel.nest import NestStep
 from tensorweld.kernel.stage import FusedStep
@@ -26,6 +26,8 @@ _ROUNDING = 1 / 100
 _MARGIN = 2
 _MOST_NOISES = 8
 """One noise may by chance leave an element where it was. So many in a row will not."""
+_SAMPLED = 2048
+"""About so many elements of each value are kept, to see where noise first grows."""
 
 Reference: TypeAlias = Callable[[NodeRunner], Sequence[Array]]
 
@@ -49,23 +51,72 @@ def relative_error(found: Array, wanted: Array) -> float:
     return float(np.nan_to_num(difference / scale, nan=np.inf, posinf=np.inf))
 
 
-def compare(found: Sequence[Array], reference: Reference, coarsest: float) -> tuple[bool, float]:
-    """Whether all agree, and the largest error. `coarsest` is the least tolerance to apply."""
-    shaker = Shaker()
-    wanted = reference(shaker)
+class Trials:
+    """Runs of the reference: one as it is, and others with noise.
+
+    `coarsest` is the least tolerance to apply.
+    """
+
+    def __init__(self, reference: Reference, coarsest: float) -> None:
+        self._reference, self._shaker = reference, Shaker()
+        self._samples: dict[Node, list[Array]] = {}
+        self.wanted = reference(self._sampling)
+        own = (_TOLERANCES.get(DType.of(x.dtype).real, 0) for x in self.wanted)
+        self.tolerance = max([coarsest, *own])
+
+    def _sampling(self, node: Node, arrays: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
+        results = self._shaker(node, arrays, sizes)
+        self._samples[node] = list(map(_sample, results))
+        return results
+
+    def shaken(
+        self, amplitude: float, apply: NodeRunner | None = None
+    ) -> Iterator[Sequence[Array]]:
+        # Each noise is tried both ways, so that one run crosses any threshold that rounding could.
+        for seed, sign in itertools.product(range(_MOST_NOISES), (1, -1)):
+            self._shaker.restart(seed, sign * amplitude)
+            try:
+                yield self._reference(apply or self._shaker)
+            except InputError:  # The noise put an index out of range, so any element may feel it.
+                yield [np.full(x.shape, np.nan) for x in self.wanted]
+
+    def instability(self) -> str:
+        """A warning, if mere rounding costs the results half of the digits that are checked."""
+        noise, limit = self.tolerance * _ROUNDING, math.sqrt(self.tolerance)
+        culprits: list[Node] = []
+
+        def watching(node: Node, arrays: Sequence[Array], sizes: dict[str, int]) -> list[Array]:
+            results = self._shaker(node, arrays, sizes)
+            if _largest_move(list(map(_sample, results)), self._samples[node]) > limit:
+                culprits.append(node)
+            return results
+
+        move = _largest_move(next(self.shaken(noise, watching)), self.wanted) if noise else 0
+        if move <= limit:
+            return ""
+        where = f", from {culprits[0].origin!r} on" if culprits else ""
+        return (
+            f" The graph is ill-conditioned on these inputs{where}: rounding errors of {noise:.0e} "
+            f"move its results by {move:.1e}, so other runtimes may differ as much."
+        )
+
+
+def _sample(x: Array) -> Array:
+    return x.flat[:: x.size // _SAMPLED | 1]
+
+
+def _largest_move(moved: Sequence[Array], before: Sequence[Array]) -> float:
+    """Of those that are floats, and stay finite."""
+    errors = (relative_error(a, b) for a, b in zip(moved, before, strict=True))
+    return max(filter(math.isfinite, errors), default=0)
+
+
+def compare(found: Sequence[Array], trials: Trials) -> tuple[bool, float]:
+    """Whether all agree, and the largest error."""
+    wanted, tolerance, shaken = trials.wanted, trials.tolerance, trials.shaken
     errors = [relative_error(a, b) for a, b in zip(found, wanted, strict=True)]
     if math.inf in errors:
         return False, math.inf
-    tolerance = max([coarsest, *(_TOLERANCES.get(DType.of(x.dtype).real, 0) for x in wanted)])
-
-    def shaken(amplitude: float) -> Iterator[Sequence[Array]]:
-        # Each noise is tried both ways, so that one run crosses any threshold that rounding could.
-        for seed, sign in itertools.product(range(_MOST_NOISES), (1, -1)):
-            shaker.restart(seed, sign * amplitude)
-            try:
-                yield reference(shaker)
-            except InputError:  # The noise put an index out of range, so any element may feel it.
-                yield [np.full(x.shape, np.nan) for x in wanted]
 
     # An array may be far off only if the graph magnifies mere rounding, as requantising does.
     large = {n for n, error in enumerate(errors) if error > tolerance}
@@ -158,4 +209,4 @@ def check_step(
         return [values[x] for x in step.results]
 
     tolerance = tolerance_of(x for node in step.nodes for x in node.outputs)
-    return compare([logical(x) for x in step.results], reference, tolerance)
+    return compare([logical(x) for x in step.results], Trials(reference, tolerance))

@@ -12,7 +12,8 @@ PAGE = Path(__file__).parents[3] / "docs" / "operators.md"
 
 _SEQUENCE = "The sequence's length must be known at import"
 _NOTES = {
-    **dict.fromkeys(["Det", "DFT", "STFT", "NonMaxSuppression", "Unique"], "Host step"),
+    **dict.fromkeys(["Det", "DFT", "STFT", "Unique"], "Host step"),
+    "NonMaxSuppression": "A compiled loop",
     **dict.fromkeys(["Compress", "NonZero"], "Host step, unless the positions are known at import"),
     **dict.fromkeys(["Loop", "Scan"], "Host step around a compiled body; short ones are unrolled"),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], "Host step around a compiled body"),

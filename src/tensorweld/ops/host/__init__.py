@@ -124,11 +124,14 @@ def _fourier_type(
 
 def _fourier_array(x: Array, *, axis: int, length: int, inverse: bool, onesided: bool) -> Array:
     x = widen_array(x)
-    signal = x[..., 0] + 1j * (x[..., 1] if x.shape[-1] == 2 else 0)
+    is_real = x.shape[-1] == 1
+    signal = x[..., 0] if is_real else x[..., 0] + 1j * x[..., 1]
     if inverse and onesided:
         return np.fft.irfft(signal, length, axis)[..., None]
-    spectrum = (np.fft.ifft if inverse else np.fft.fft)(signal, length, axis)
-    if onesided:
+    # NumPy's transform of real numbers leaves the first and last frequencies exactly real.
+    forward = np.fft.rfft if is_real and onesided else np.fft.fft
+    spectrum = (np.fft.ifft if inverse else forward)(signal, length, axis)
+    if onesided and not is_real:
         spectrum = spectrum.take(np.arange(length // 2 + 1), axis)
     return np.stack([spectrum.real, spectrum.imag], -1)
 

@@ -25,7 +25,7 @@ from tensorweld.backends.cpu.elements.nests import (
 from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import Storage
 from tensorweld.backends.cpu.loop_ir.values import INT64, Type, Value
-from tensorweld.backends.cpu.rows import sorting
+from tensorweld.backends.cpu.rows import sorters
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
 from tensorweld.ir.dtype import DType
@@ -98,7 +98,8 @@ def _axes_within_row(stage: Stage, storage: Storage) -> tuple[tuple[Axis, ...], 
         case Reduce():
             return kept, storage.layouts.in_reading_order(stage.loads, over)
         case Scan(axis=along) | Sort(axis=along):
-            return tuple(axis for axis in kept if axis != stage.axes[along]), (stage.axes[along],)
+            others = tuple(axis for axis in kept if axis != stage.axes[along])
+            return others, (stage.axes[along], *stage.over)
         case Scatter():
             return (), storage.kernel.within_row(stage, over)
     return (), kept
@@ -303,23 +304,28 @@ class ShapedLoop:
         Loops(vectors_for(axis, self.lanes, 1)).run(point, [axis], pack)
 
     def _sort(self, point: Point, sort: Sort, scratch: Size) -> None:
-        code, stage, [axis] = point.code, self.loop.first, self.inner.axes
-        count, binding = point.index(axis.extent), self.loop.bindings[stage]
-        work = code.offset(point.sweep.private, point.index(scratch))
-        keys, loops = sorting.keys_in(work, count), Loops(vectors_for(axis, self.lanes, 1))
+        code, stage, binding = point.code, self.loop.first, self.loop.bindings[self.loop.first]
+        written, read = self.inner.axes[0], self.inner.axes[-1]
+        count, work = (
+            point.index(read.extent),
+            code.offset(point.sweep.private, point.index(scratch)),
+        )
+        dtype = sort.value.dtype.widened
+        sorter = sorters.sorter(self.target, sort, work, count)
 
-        def write_key(at: Point) -> list[Value]:
-            key = sorting.sort_key(at.bind(binding).value(sort.value))
-            access.write(at, keys, axis.position, key.dtype, key)
+        def write(at: Point) -> list[Value]:
+            element = sorter.element_of(at.bind(binding).value(sort.value))
+            access.write(at, sorter.elements, read.position, element.dtype, element)
             return []
 
-        def read_position(at: Point) -> list[Value]:
-            finish_stage(at.bind(binding), stage, access.read(at, keys, axis.position, DType.INT64))
+        def finish(at: Point) -> list[Value]:
+            found = access.read(at, sorter.results, written.position, sorter.result_dtype)
+            finish_stage(at.bind(binding), stage, found.to(stage.tensor.dtype.widened))
             return []
 
-        loops.run(point, [axis], write_key)
-        code.call(sorting.sort_positions(self.target), work, count)
-        loops.run(point, [axis], read_position)
+        Loops(vectors_for(read, self.target.lanes(dtype), 1)).run(point, [read], write)
+        code.call(sorter.function, work, count, *[point.index(written.extent)] * len(sort.over))
+        Loops(vectors_for(written, self.lanes, 1)).run(point, [written], finish)
 
 
 def _term(point: Point, stage: Stage, body: Reduce) -> Value:

@@ -28,7 +28,7 @@ from tensorweld.backends.cpu.rows.row_loops import (
     stage_probes,
     walks_one_row,
 )
-from tensorweld.backends.cpu.rows.sorting import scratch_bytes
+from tensorweld.backends.cpu.rows.sorters import scratch_bytes
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.fusion.cost import (
     BYTES_AHEAD,
@@ -201,7 +201,9 @@ class RowSweep:
             loops.run_range(start, axes, sweep.row, sweep.row_end, one_row, aligned)
 
         sorted_lengths = (
-            x.axes[x.body.axis].extent for x in self.stages if isinstance(x.body, Sort)
+            (x.over or x.axes[x.body.axis :])[0].extent
+            for x in self.stages
+            if isinstance(x.body, Sort)
         )
         private = used + sum(map(scratch_bytes, sorted_lengths))
         work = sum(self.storage.kernel.points_per_row(x) * x.cost for x in self.stages)

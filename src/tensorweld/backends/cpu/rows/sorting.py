@@ -21,14 +21,14 @@ _FEW = 16
 
 
 def sort_key(x: Value) -> Value:
-    """A uint64 in the same order as `x`, with the two zeros equal and every NaN last."""
+    """An unsigned integer in the same order as `x`, with the two zeros equal and every NaN last."""
     unsigned, top = DType(f"uint{x.dtype.bits}"), 1 << x.dtype.bits - 1
     if x.dtype.is_float:
         bits = x.bits_as(unsigned)
         x = x.code.select(x.differs(x), -1, x.code.select(bits >= top, -bits, bits + top))
     elif x.dtype.is_signed:
         x = x.to(unsigned) ^ top
-    return x.to(WORD)
+    return x
 
 
 def scratch_bytes(count: Size) -> Size:

@@ -24,6 +24,9 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ops import maps
 from tensorweld.ops import math as derived
 
+_MOST_COMPARED = 128
+"""`isin` searches a longer table, once it is sorted."""
+
 
 @implements(np.where)
 def where(condition: Any, *choices: Any) -> Any:
@@ -111,8 +114,25 @@ def array_equal(a1: Any, a2: Any) -> Any:
 
 @implements(np.isin)
 def isin(element: Any, test_elements: Any, *, invert: Any = False) -> Any:
-    found = np.any(tracer_of(element)[..., None] == np.ravel(test_elements), axis=-1)
+    x, table = tracer_of(element), np.ravel(tracer_of(test_elements))
+    kinds = {x.dtype.kind, table.dtype.kind, np.result_type(x.dtype, table.dtype).kind}
+    # int64 and uint64 compare exactly, but have no type in common to be sorted in.
+    if "c" in kinds or kinds == {*"iuf"} or table.size <= _MOST_COMPARED:
+        found = np.any(x[..., None] == table, axis=-1)
+    else:
+        found = _last_at_most(np.sort(table), x) == x
     return (~found if invert else found)[...]
+
+
+def _last_at_most(table: Any, x: Any) -> Any:
+    """A binary search, whose steps serve tables of up to 16 times the length too."""
+    steps, last, place = 8, table.size - 1, np.zeros_like(x, np.int64)
+    while last >= 1 << steps:
+        steps += 4
+    for step in reversed(range(steps)):
+        further = np.minimum(place + (1 << step), last)
+        place = np.where(table[further] <= x, further, place)
+    return table[place]
 
 
 @implements(np.polyval)

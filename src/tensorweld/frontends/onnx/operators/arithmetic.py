@@ -10,6 +10,7 @@ import numpy as np
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode, Unrounded, Value
 from tensorweld.frontends.onnx.known import not_equal
+from tensorweld.frontends.onnx.operators.angles import where_or_phase
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.dtype import DType
@@ -93,7 +94,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Sub": maps.sub,
     "Sum": lambda *xs: reduce(maps.add, xs),
     "Tan": math.tan,
-    "Where": maps.where,
+    "Where": where_or_phase,
     "Xor": maps.xor,
 }
 

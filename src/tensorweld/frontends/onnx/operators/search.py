@@ -4,6 +4,8 @@ import math
 
 from tensorweld.errors import ModelError
 from tensorweld.frontends.onnx.context import OnnxNode
+from tensorweld.frontends.onnx.known import Computed
+from tensorweld.frontends.onnx.operators.suppression import Boxes, survivors
 from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import DType
@@ -70,12 +72,24 @@ def non_max_suppression(node: OnnxNode) -> Tensor:
     require_equal(boxes.shape[0], scores.shape[0], "the boxes and scores must have one batch size")
     require_equal(boxes.shape[1], scores.shape[2], "each box needs a score")
     require_equal(boxes.shape[2], 4, "a box is four numbers")
-    first, second = views.split(boxes, [2, 2], 2)
+    first, second = views.split(views.matrix_transpose(boxes), [2, 2], 1)
     if node.attr("center_point_box", 0):
         first, second = first - second * 0.5, first + second * 0.5
-    limits = [
+    most, overlap, floor = (
         node.scalar(position) if node.has_input(position) else constant(default)
         for position, default in enumerate((0, 0.0, -math.inf), 2)
+    )
+    passes = scores > maps.cast(floor, scores.dtype)
+    counts = reductions.sum(maps.cast(passes, DType.INT32), 2, keepdims=True)
+    [width] = node.scope.demands.measure([Computed(maps.maximum(reductions.max(counts), 0), 0)])
+    ranking = reductions.argsort(maps.where(passes, scores, -math.inf), 2, descending=True)
+    order = views.narrow(ranking, 2, 0, width)
+    edges = [
+        indexing.gather(edge, [order], (0, None), order.shape, clamp=True)
+        for corner in (maps.minimum(first, second), maps.maximum(first, second))
+        for edge in (views.squeeze(part, 1) for part in views.split(corner, [1, 1], 1))
     ]
-    corners = views.concat([first, second], 2)
-    return node.scope.demands.define(host.suppress_boxes, corners, scores, *limits)[0]
+    kept = survivors(Boxes(*edges), counts, most, maps.cast(overlap, boxes.dtype))
+    batch, category, rank = views.split(_nonzero(node, kept), [1, 1, 1], 0)
+    box = indexing.gather(order, [batch, category, rank], (None,) * 3, rank.shape, clamp=True)
+    return views.matrix_transpose(views.concat([batch, category, box], 0))
