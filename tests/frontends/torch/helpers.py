@@ -21,13 +21,18 @@ def assert_same(actual, expected, tolerance=1e-4, **checks):
     )
 
 
+def _noise_like(y, generator):
+    dtype = torch.complex64 if y.is_complex() else torch.float32
+    return torch.randn(y.shape, generator=generator, dtype=dtype).to(y.dtype)
+
+
 def with_gradients(function, args):
     """The results, and the gradients of a fixed random mix of them."""
-    args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
+    args = [x.detach().requires_grad_(x.is_floating_point() or x.is_complex()) for x in args]
     results = function(*args)
     outputs = [y for y in tree_leaves(results) if y.requires_grad]
     generator = torch.Generator().manual_seed(1)
-    weights = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in outputs]
+    weights = [_noise_like(y, generator) for y in outputs]
     inputs = [x for x in args if x.requires_grad]
     return results, torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)
 

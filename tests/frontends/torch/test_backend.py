@@ -228,15 +228,6 @@ def test_a_missing_operator_runs_in_torch_between_kernels():
     assert "test_backend.py" in found.kernels[1].origins[0]
 
 
-def test_complex_tensors_are_left_to_torch():
-    def spectrum(x):
-        return (torch.fft.rfft(x * 2) * 1j).abs() + 1
-
-    with pytest.warns(FallbackWarning) as caught:
-        assert_matches_eager(spectrum, torch.randn(3, 10))
-    assert any("complex64 is not supported" in str(warning.message) for warning in caught)
-
-
 def test_tensors_on_another_device_are_left_to_torch():
     with pytest.warns(FallbackWarning, match="tensors on meta"):
         assert compiled(lambda x: x.t() + 1)(torch.empty(3, 5, device="meta")).is_meta

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from tensorweld.errors import ModelError, UnsupportedError
 from tensorweld.frontends.torch.aten import rule_for
-from tensorweld.frontends.torch.aten.registry import Call
+from tensorweld.frontends.torch.aten.registry import COMPLEX_RULES, LIBRARY_RULES, RULES, Call, Rule
 from tensorweld.frontends.torch.devices import require_supported, snapshot
 from tensorweld.frontends.torch.refusals import require_accepted
 from tensorweld.frontends.torch.sizes import SYMBOLIC, Sizes
@@ -29,8 +30,13 @@ class Converter:
     """Builds one graph. `load` gives the values that are computed outside it."""
 
     def __init__(
-        self, sizes: Sizes, load: Callable[[fx.Node], Any], seed: Callable[[], Tensor]
+        self,
+        sizes: Sizes,
+        load: Callable[[fx.Node], Any],
+        seed: Callable[[], Tensor],
+        has_torch: bool = True,
     ) -> None:
+        self.has_torch = has_torch
         self.sizes = sizes
         self.load = load
         self.seed = seed
@@ -65,9 +71,7 @@ class Converter:
             source, position = node.args
             assert isinstance(source, fx.Node)
             return self.value(source)[position]
-        rule = rule_for(node.target)
-        if rule is None:
-            raise UnsupportedError("there is no kernel for it")
+        rule = self._rule_for(node)
         require_accepted(node)
         example: Any = node.meta.get("val")
         several = isinstance(example, list | tuple)
@@ -82,6 +86,16 @@ class Converter:
         ]
         self.may_fail += call.may_fail
         return results if several else results[0]
+
+    def _rule_for(self, node: fx.Node) -> Rule:
+        if not self.has_torch and (rule := rule_for(node.target, LIBRARY_RULES)):
+            return rule
+        examples = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+        is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
+        if rule := rule_for(node.target, COMPLEX_RULES if is_complex else RULES):
+            return rule
+        on_what = " on complex numbers" if rule_for(node.target) else ""
+        raise UnsupportedError(f"there is no kernel for it{on_what}")
 
     def _conform(self, x: Tensor, wanted: TensorType) -> Tensor:
         """Round to torch's dtype, and spell the shape as torch does."""

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.ir.dtype import REAL, Array, DType
+from tensorweld.ir.dtype import Array, DType
 
-DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in REAL}
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in DType}
 
 _OMP_PAUSE_SOFT = 1
 
@@ -42,6 +42,8 @@ class _Exported:
 
 def to_array(tensor: torch.Tensor) -> Any:
     """What an executable takes: a NumPy view, or else the CUDA tensor itself."""
+    if tensor.is_conj():
+        tensor = tensor.resolve_conj()
     if tensor.is_cuda:
         return tensor
     if tensor.dtype is torch.bfloat16:

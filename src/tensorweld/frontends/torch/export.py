@@ -33,19 +33,22 @@ def graph_of(exported: ExportedProgram) -> Graph:
     """Parameters and buffers are copied into constants."""
     program = exported.run_decompositions(export_decompositions())
     signature = program.graph_signature
-    if changed := [s.target for s in signature.output_specs if s.kind != OutputKind.USER_OUTPUT]:
+    kept = (OutputKind.USER_OUTPUT, OutputKind.TOKEN)
+    if changed := [s.target for s in signature.output_specs if s.kind not in kept]:
         raise UnsupportedError(
             f"The exported program changes {', '.join(map(str, changed))}, but a compiled model "
             "keeps no state. Export the module in eval mode, or use torch.compile."
         )
     sizes, seed = Sizes(known := set[Any]()), fresh_seed()
-    converter = Converter(sizes, _blocked, lambda: seed)
+    converter = Converter(sizes, _blocked, lambda: seed, has_torch=False)
     inputs = []
     nodes = program.graph.find_nodes(op="placeholder")
     with collecting_checks() as checks:
         for node, spec in zip(nodes, signature.input_specs, strict=True):
             example = node.meta.get("val")
-            if spec.kind != InputKind.USER_INPUT:
+            if spec.kind == InputKind.TOKEN:  # It only orders side effects.
+                converter.values[node] = None
+            elif spec.kind != InputKind.USER_INPUT:
                 converter.values[node] = _weight(program, str(spec.target))
             elif isinstance(example, torch.Tensor):
                 known.update(_name_sizes(node.name, example.shape, sizes))
@@ -108,6 +111,9 @@ def _convert_all(graph: fx.Graph, converter: Converter) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or is_ignored(node.target) or is_arithmetic(node):
             continue
+        if operator_name(node) == "aten._linalg_check_errors":  # NumPy has raised by then.
+            converter.values[node] = [None]
+            continue
         try:
             converter.convert(node)
         except _Blocked:
@@ -125,6 +131,7 @@ def _named_outputs(program: ExportedProgram, converter: Converter) -> Iterator[t
     """Outputs take their keys or field names if they have them. A None is left out."""
     results = program.graph.output_node().args[0]
     assert isinstance(results, tuple | list)
+    results = results[len(program.graph_signature.output_tokens) :]
     numbered = tree_unflatten(range(len(results)), program.call_spec.out_spec)
     leaves: list[Any] = tree_flatten_with_path(numbered)[0]
     for path, position in leaves:

@@ -76,7 +76,8 @@ class Draft:
         entry, on_device = self.entries[target], self.builder.device
         if entry.by_span or entry.repeated or not entry.layout.is_dense:
             return False
-        if new.type != old.type or target.meta["val"].device != on_device:
+        example = target.meta["val"]
+        if new.type != old.type or example.device != on_device or example.is_conj():
             return False
         self.overwrites[target] = views.transpose(new, entry.layout.order)
         return True
@@ -282,9 +283,9 @@ def compile_program(
 
 def _is_view(node: fx.Node) -> bool:
     target = node.target
-    return isinstance(target, torch._ops.OpOverload) and (
-        target.is_view or target is aten._unsafe_view.default
-    )
+    if not isinstance(target, torch._ops.OpOverload) or not node.all_input_nodes:
+        return False  # Autograd takes the conjugate view of a Python number.
+    return target.is_view or target is aten._unsafe_view.default
 
 
 def _versions_of(results: Iterable[Tensor]) -> set[Tensor]:

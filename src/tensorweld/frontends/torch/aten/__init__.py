@@ -2,8 +2,10 @@
 
 from tensorweld.frontends.torch.aten import (  # noqa: F401
     attention,
+    complex_numbers,
     creation,
     indexing,
+    library,
     norms,
     pointwise,
     products,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from tensorweld.frontends.torch.aten.registry import RULES, Call, R, lowers, scaled, to_dtype
+from tensorweld.frontends.torch.aten.registry import RULES, Call, R, Rule, lowers, scaled, to_dtype
 from tensorweld.frontends.torch.devices import DTYPES
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
@@ -51,6 +51,7 @@ def pointwise(
     names: str,
     dtype_of: Callable[[Call], DType] = _arithmetic_dtype,
     check: Callable[..., list[Tensor]] = lambda call, *operands: list(operands),
+    table: dict[str, Rule] = RULES,
 ) -> Callable[[R], R]:
     """Register a function whose positional operands, numbers too, arrive in one dtype.
 
@@ -58,7 +59,7 @@ def pointwise(
     """
 
     def register(function: R) -> R:
-        @lowers(names)
+        @lowers(names, table)
         def rule(call: Call, *args: Any, **kwargs: Any) -> Tensor:
             dtype = dtype_of(call)
             operands = [None if x is None else _operand(call, x, dtype) for x in args]

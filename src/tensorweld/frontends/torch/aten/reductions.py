@@ -65,7 +65,7 @@ _extreme("min", reductions.min, reductions.argmin)
 
 
 @lowers("var.correction")
-def _variance(
+def variance(
     call: Call, x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Tensor:
     correction = 1 if correction is None else correction
@@ -74,7 +74,7 @@ def _variance(
 
 @lowers("std.correction")
 def _deviation(call: Call, *args: Any, **kwargs: Any) -> Tensor:
-    return maps.sqrt(_variance(call, *args, **kwargs))
+    return maps.sqrt(variance(call, *args, **kwargs))
 
 
 def _with_mean(name: str, spread: Callable[..., Tensor]) -> None:
@@ -83,7 +83,7 @@ def _with_mean(name: str, spread: Callable[..., Tensor]) -> None:
         return spread(call, x, dims, **kwargs), reductions.mean(x, _axes(x, dims), keepdims=True)
 
 
-_with_mean("var_mean.correction", _variance)
+_with_mean("var_mean.correction", variance)
 _with_mean("std_mean.correction", _deviation)
 
 

@@ -25,6 +25,10 @@ Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
+COMPLEX_RULES: dict[str, Rule] = {}
+"""These replace the former where an operand or a result is complex."""
+LIBRARY_RULES: dict[str, Rule] = {}
+"""Host steps, for a program that has to run without torch."""
 
 
 @dataclass(frozen=True)
@@ -69,23 +73,23 @@ class Call:
         return views.broadcast_to(self.stretchable(x, shape), shape)
 
 
-def lowers(names: str) -> Callable[[R], R]:
+def lowers(names: str, table: dict[str, Rule] = RULES) -> Callable[[R], R]:
     """Register a rule for operators, each named as `add`, or with an overload as `max.dim`."""
 
     def register(rule: R) -> R:
         for name in names.split():
-            assert name not in RULES, name
-            RULES[name] = rule
+            assert name not in table, name
+            table[name] = rule
         return rule
 
     return register
 
 
-def rule_for(target: Any) -> Rule | None:
+def rule_for(target: Any, table: dict[str, Rule] = RULES) -> Rule | None:
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
     packet = target._schema.name.removeprefix("aten::")
-    return RULES.get(f"{packet}.{target._overloadname}") or RULES.get(packet)
+    return table.get(f"{packet}.{target._overloadname}") or table.get(packet)
 
 
 def is_ignored(target: Any) -> bool:
@@ -101,8 +105,11 @@ def refuse_unless(condition: bool, what: str) -> None:
 def to_dtype(value: Operand, dtype: DType) -> Tensor:
     """A tensor or a number, converted as torch converts it: integers wrap around."""
     if isinstance(value, Tensor | Poly):
-        return maps.cast(as_tensor(value, None), dtype)
-    refuse_unless(isinstance(value, int | float), f"the number {value!r}")
+        x = as_tensor(value, None)
+        drops_a_part = x.dtype.is_complex and not dtype.is_complex and dtype is not DType.BOOL
+        return maps.cast(maps.real(x) if drops_a_part else x, dtype)
+    kinds = (int, float, complex) if dtype.is_complex else (int, float)
+    refuse_unless(isinstance(value, kinds), f"the number {value!r}")
     with np.errstate(all="ignore"):
         return constant(np.asarray(value).astype(dtype.numpy))
 
