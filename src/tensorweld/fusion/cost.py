@@ -22,6 +22,8 @@ SMALLEST_UPDATED, SMALL_SHARE = 1 << 12, 8
 """The elements of a tensor, and how many times its part, that repay a loop for the part alone."""
 LARGEST_NESTED_TRIP, LARGEST_NESTED_PRODUCT = 1 << 15, 1 << 18
 """The points of an operation, and of a product of matrices, past which a nest is too plain."""
+_FEWEST_ACCUMULATED, _MOST_ACCUMULATED = 16, 256
+"""With fewer rows their totals add too much traffic, and with more too much rounding error."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Machine:
     steers: bool = False
     """Loops and branches run on it, and so can work in the memory of their operands."""
 
+    accumulates: bool = False
+    """One thread takes a tile's rows in order, so each row can add to the totals of the last."""
+
     def caches(self, elements: float) -> bool:
         """Whether so many elements, of a typical four bytes, stay near the processor."""
         return int(4 * elements) <= self.cache_bytes
@@ -61,6 +66,15 @@ class Machine:
         # Enough strips of columns that each stay in cache do as well, and can fuse with readers.
         in_strips = self.caches(2 * STRIP * length) and 2 * width >= STRIP * self.parallel_rows
         return None if length < 8 * chunk or in_strips else chunk
+
+    def chunk_to_accumulate(self, width: int, length: int) -> int | None:
+        """The rows that add to one row of totals, which stays in cache beside them."""
+        if not self.accumulates or width < STRIP // 2 or not self.caches(4 * width):
+            return None
+        if length < _FEWEST_ACCUMULATED * self.parallel_rows:
+            return None
+        chunk = min(max(length // (2 * self.parallel_rows), _FEWEST_ACCUMULATED), _MOST_ACCUMULATED)
+        return 1 << chunk.bit_length() - 1
 
     def chunk_along_rows(self, rows: int, length: int) -> int | None:
         return self.row_chunk if rows < self.parallel_rows and length > 2 * self.row_chunk else None
@@ -95,6 +109,7 @@ CPU = Machine(
     skips_rows=True,
     reads_before_it_writes=True,
     steers=True,
+    accumulates=True,
 )
 
 # How the CPU's threads share a kernel out, and what they fetch ahead.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from tensorweld.fusion.cost import CostModel
-from tensorweld.ir.element import Apply, Contract, Reduce, Scatter
+from tensorweld.ir.element import Accumulate, Apply, Contract, Reduce, Scatter
 from tensorweld.ir.node import Kind
 from tensorweld.ir.size import Size
 from tensorweld.kernel.nest import NestStep, total_of
@@ -30,7 +30,7 @@ def operations_in(stage: Stage) -> Size:
     if isinstance(stage.body, Contract):
         return 0 if stage.needed else 2 * stage.points
     applied = sum(isinstance(x, Apply) and x.op.cost > 0 for x in stage.expressions)
-    return stage.points * (applied + isinstance(stage.body, Reduce))
+    return stage.points * (applied + isinstance(stage.body, Reduce | Accumulate))
 
 
 def flops(step: Step, value_of: Callable[[Size], int]) -> int:

@@ -10,12 +10,14 @@ from collections import defaultdict
 
 from tensorweld.fusion.cost import SMALLER, STRIP, CostModel
 from tensorweld.fusion.groups import Group, Match, Selection, match_rows, match_siblings
-from tensorweld.ir.element import Contract, Load, Scatter
+from tensorweld.ir.element import Accumulate, Contract, Load, Scatter
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import product
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import HostStep, Stage
 from tensorweld.kernel.traverse import loads_in, lookups_in
+
+_UNFINISHED = "a write, a partial sum or a host step needs its loop to finish first"
 
 
 def _rows_at_once(group: Group, kept: Selection) -> int:
@@ -69,9 +71,10 @@ class Grouper:
 
     def start_group(self, stage: Stage, region: int | None) -> Group:
         axes = stage.independent_axes
-        if not isinstance(stage.body, Scatter):
+        accumulates = isinstance(stage.body, Accumulate)
+        if not isinstance(stage.body, Scatter | Accumulate):
             axes = self.layouts.in_memory_order(stage, axes)
-        elif not lookups_in(index := stage.body.target.index):
+        elif isinstance(stage.body, Scatter) and not lookups_in(index := stage.body.target.index):
             axes = self.layouts.in_reading_order([Load(stage.tensor, index)], axes)
         return Group(
             next(self._positions),
@@ -82,7 +85,8 @@ class Grouper:
             elements=self.typical(stage.tensor.size),
             product=stage if isinstance(stage.body, Contract) else None,
             only_maps=stage.is_map,
-            is_partial=stage.tensor.node is None,
+            is_partial=stage.tensor.node is None and not accumulates,
+            accumulates=accumulates,
             is_lazy=stage.needed is not None,
             sealed=isinstance(stage.body, Scatter),
         )
@@ -94,6 +98,8 @@ class Grouper:
             return reason
         loads = [(self.stage_of.get(load.tensor), load) for load in stage.loads]
         links = [(source, load) for source, load in loads if source and source in producer.rows]
+        if any(isinstance(source.body, Accumulate) for source, _ in links):
+            return _UNFINISHED
         right = loads_in(stage.body.right) if isinstance(stage.body, Contract) else []
         if any(load in right for _, load in links):
             return "it is the right side of a product, so every row needs all of it"
@@ -142,7 +148,9 @@ class Grouper:
         if (first.sealed or second.sealed) and not (
             are_siblings and first.is_partial and second.is_partial
         ):
-            return "a write, a partial sum or a host step needs its loop to finish first"
+            return _UNFINISHED
+        if (first.accumulates and second.product) or (second.accumulates and first.product):
+            return "a sum down columns cuts the rows into chunks that are not a product's tiles"
         return None
 
     def unprofitable(self, first: Group, second: Group, match: Match) -> str | None:
@@ -153,6 +161,8 @@ class Grouper:
         if len(batches) > 1:
             return "the two products are batched differently, so no tile suits both"
         narrowed = [group for group, selection in sides if not group.keeps_all(selection)]
+        if any(group.accumulates for group in narrowed):
+            return "a sum down columns takes its matrix a row at a time"
         points = max((group.points for group in narrowed), default=0)
         if points <= self.machine.serial_points or first.region:
             return None
@@ -206,4 +216,5 @@ class Grouper:
         kept.elements = max(kept.elements, gone.elements)
         kept.product = kept.product or gone.product
         kept.only_maps &= gone.only_maps
+        kept.accumulates |= gone.accumulates
         kept.outside_readers |= gone.outside_readers

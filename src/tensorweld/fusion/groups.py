@@ -31,6 +31,8 @@ class Group:
     """It is the first half of a long reduction."""
     is_lazy: bool
     """It is a product that computes only the rows that are needed."""
+    accumulates: bool
+    """Its rows add to totals, so they stay as they are and run in order."""
     sealed: bool = False
     is_anchored: bool = False
     """It reads memory that the next kernel overwrites, so it cannot run later."""

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from tensorweld.fusion.cost import CostModel
 from tensorweld.ir.element import (
+    Accumulate,
     Axis,
+    Body,
     Contract,
     Literal,
     Load,
@@ -19,7 +21,7 @@ from tensorweld.ir.element import (
     guard,
     positions,
 )
-from tensorweld.ir.node import Tensor, TensorType
+from tensorweld.ir.node import Kind, Tensor, TensorType
 from tensorweld.ir.size import Atom, Size, ceil_div, minimum, product
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Stage
@@ -43,12 +45,38 @@ def cut_reduction(stage: Stage, layouts: Layouts, model: CostModel) -> tuple[Sta
     streams = 4 * max(typical(x.size) for x in stage.reads) >= typical(stage.points)
     if width and streams and not any(layouts.stride(offset, axis) == 1 for axis in body.over):
         chunk = machine.chunk_down_columns(width, length)
+        is_matrix = len(body.over) == 1 and typical(stage.tensor.size) == width
+        # Strips of whole columns can fuse with their readers, which a product's seldom repay.
+        is_cut = chunk or stage.nodes[-1].op.kind is Kind.CONTRACT
+        if is_matrix and is_cut and (rows := machine.chunk_to_accumulate(width, length)):
+            return _by_rows(stage, body, rows)
     else:
         chunk = machine.chunk_along_rows(typical(stage.tensor.size), length)
     if not chunk:
         return None
     cut = _Cut(stage, layouts.in_reading_order(stage.loads, body.over), chunk, model, ragged=True)
-    return cut.stages(replace(body, over=cut.over, value=cut.rebuilder.expr(body.value)), body)
+    first = replace(body, over=cut.over, value=cut.rebuilder.expr(body.value))
+    return _parts_and_total(stage, cut.axes, first, body)
+
+
+def _by_rows(stage: Stage, body: Reduce, chunk: int) -> tuple[Stage, Stage]:
+    [row] = body.over
+    axes = (Axis("chunk", ceil_div(row.extent, chunk)), *stage.axes)
+    first = Accumulate(body.combine, body.identity, (row,), body.value, chunk)
+    return _parts_and_total(stage, axes, first, body)
+
+
+def _parts_and_total(
+    stage: Stage, axes: tuple[Axis, ...], first: Body, like: Reduce
+) -> tuple[Stage, Stage]:
+    """`axes` are those of the chunks, and then those of the result."""
+    over = axes_over(extents(axes[: len(axes) - len(stage.axes)]), "r")
+    partials = Tensor(TensorType(stage.tensor.dtype.widened, extents(axes)))
+    total = replace(like, over=over, value=Load(partials, positions((*over, *stage.axes))))
+    return (
+        Stage(partials, axes, first, stage.nodes),
+        replace(stage, body=total, nodes=stage.nodes[-1:]),
+    )
 
 
 def _cut_contraction(stage: Stage, body: Contract, model: CostModel) -> tuple[Stage, Stage] | None:
@@ -65,7 +93,7 @@ def _cut_contraction(stage: Stage, body: Contract, model: CostModel) -> tuple[St
         for side in (body.left, body.right)
     )
     first = Contract(cut.over, left, right, body.column + len(cut.chunks))
-    return cut.stages(first, Reduce(maps.add, 0, (), left))
+    return _parts_and_total(stage, cut.axes, first, Reduce(maps.add, 0, (), left))
 
 
 class _Cut:
@@ -84,7 +112,7 @@ class _Cut:
             chunk, cut = chunk // size, outer.pop()
         if isinstance(cut.extent, int) and cut.extent:  # Even chunks leave the least over.
             chunk = chunk if ragged else -(-cut.extent // -(-cut.extent // chunk))
-        self.stage, self.chunks = stage, (*extents(outer), ceil_div(cut.extent, chunk))
+        self.chunks = (*extents(outer), ceil_div(cut.extent, chunk))
         self.axes = axes_over((*self.chunks, *stage.tensor.shape), "i")
         start = self.axes[len(outer)].position * chunk
         short = ragged and cut.extent % chunk != 0
@@ -94,12 +122,3 @@ class _Cut:
         values[cut] = start + within.position
         values.update(zip(stage.axes, positions(self.axes[len(self.chunks) :]), strict=True))
         self.rebuilder = Rebuilder(values)
-
-    def stages(self, first: Reduce | Contract, like: Reduce) -> tuple[Stage, Stage]:
-        stage, over = self.stage, axes_over(self.chunks, "r")
-        partials = Tensor(TensorType(stage.tensor.dtype.widened, extents(self.axes)))
-        total = replace(like, over=over, value=Load(partials, positions((*over, *stage.axes))))
-        return (
-            Stage(partials, self.axes, first, stage.nodes),
-            replace(stage, body=total, nodes=stage.nodes[-1:]),
-        )

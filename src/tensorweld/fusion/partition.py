@@ -15,6 +15,7 @@ from tensorweld.fusion.inlining import build_stages
 from tensorweld.fusion.long_reductions import cut_reduction
 from tensorweld.fusion.nests.lowering import as_nest
 from tensorweld.fusion.updates import behind_views, writes_between
+from tensorweld.ir.element import Accumulate
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import product
@@ -138,7 +139,7 @@ def _group(borders: Borders, model: CostModel, layouts: Layouts, fuse: bool) -> 
         if parts := cut_reduction(item, layouts, model):
             first, item = parts
             layouts.choose(first)
-            grouper.add(first, region, sealed=True, is_leaf=False)
+            grouper.add(first, region, not isinstance(first.body, Accumulate), is_leaf=False)
         layouts.choose(item)
         grouper.add(item, region, sealed=False, is_leaf=item.tensor not in read)
     return grouper
@@ -160,7 +161,8 @@ def _assemble(grouper: Grouper, borders: Borders, fuse: bool) -> tuple[Step, ...
         results = [stage.tensor for stage in members[group]]
         others = {x and leader[x] for t in results for x in readers[t] if x is not group}
         only = others.pop() if len(others) == 1 else None
-        leader[group] = only if only and _prepares(group, only, results, fuse) else group
+        leaving = [x for x in results if readers[x] - {group}]
+        leader[group] = only if only and _prepares(group, only, leaving, fuse) else group
 
     steps: list[tuple[int, Step]] = list(grouper.hosts)
     teams: dict[Group, list[Group]] = defaultdict(list)

@@ -117,6 +117,22 @@ class Reduce:
     value: Expr
 
 
+@dataclass(frozen=True, eq=False)
+class Accumulate:
+    """A `Reduce` over one axis, with a result for each `chunk` of it along the result's first axis.
+
+    That axis is the kernel's rows: each row folds its values into the results of its chunk. So it
+    shares a pass over a matrix with the stages that work along its rows.
+    """
+
+    combine: Op
+    identity: int | float
+    over: tuple[Axis]
+    value: Expr
+    chunk: int
+    """A power of two, as every multiple that a tile's rows must be."""
+
+
 class Coded(NamedTuple):
     """A constant matrix as `(codes - zeros) * scales`. Its terms, in blocks, lie along `axis`."""
 
@@ -198,7 +214,7 @@ class Scatter:
     """
 
 
-Body: TypeAlias = Expr | Reduce | Contract | Scan | Sort | Scatter
+Body: TypeAlias = Expr | Reduce | Accumulate | Contract | Scan | Sort | Scatter
 
 
 def axes_over(shape: Sequence[Size], prefix: str) -> tuple[Axis, ...]:

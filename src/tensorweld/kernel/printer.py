@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tensorweld.ir.element import (
+    Accumulate,
     Apply,
     Axis,
     Contract,
@@ -61,6 +62,8 @@ class StagePrinter:
         match body:
             case Reduce():
                 right = f"fold({body.combine.name}, {self.expr(body.value)} for {over})"
+            case Accumulate():
+                right = f"accumulate({body.combine.name}, {self.expr(body.value)})"
             case Contract():
                 right = f"sum({self.expr(body.left)} * {self.expr(body.right)} for {over})"
                 right += f" if {self.expr(body.needed)}" if body.needed else ""

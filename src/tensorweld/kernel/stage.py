@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from tensorweld.concurrency import cached_property
 from tensorweld.ir.element import (
+    Accumulate,
     Apply,
     Axis,
     Body,
@@ -73,13 +74,17 @@ class Stage:
 
     @property
     def over(self) -> tuple[Axis, ...]:
-        return self.body.over if isinstance(self.body, Reduce | Contract | Scatter | Sort) else ()
+        if isinstance(self.body, Reduce | Accumulate | Contract | Scatter | Sort):
+            return self.body.over
+        return ()
 
     @property
     def points(self) -> Size:
         """How often its innermost loop runs."""
         if isinstance(self.body, Sort) and self.over:
             return self.depth * product(extents(self.independent_axes))
+        if isinstance(self.body, Accumulate):
+            return self.depth * product(self.tensor.shape[1:])
         return self.depth * (1 if isinstance(self.body, Scatter) else self.tensor.size)
 
     @cached_property
@@ -93,7 +98,7 @@ class Stage:
         match self.body:
             case Contract(column=bound) | Scan(axis=bound) | Sort(axis=bound):
                 axes = self.axes[:bound] + self.axes[bound + 1 :]
-            case Scatter(over=over, is_distinct=True):
+            case Scatter(over=over, is_distinct=True) | Accumulate(over=over):
                 axes = over
             case Scatter(over=over, kept=kept) if kept:
                 axes = over[:-1]
@@ -199,18 +204,20 @@ class Kernel:
         axes = self.inner_axes(stage)
         if isinstance(stage.body, Sort) and stage.over:
             axes = self.within_row(stage, stage.independent_axes)
-        return product(extents(axes)) * stage.depth
+        return product(extents(axes)) * (1 if isinstance(stage.body, Accumulate) else stage.depth)
 
     def bind_rows(self, stage: Stage, row: Iterable[Size]) -> dict[Atom, Size]:
         """A stage's row axes, in terms of an index into the dims."""
         binding: dict[Atom, Size] = {}
         for dim, position in zip(self.rows[stage], row, strict=True):
             binding.update(spread_over(dim, position))
+        if isinstance(body := stage.body, Accumulate):
+            binding[stage.axes[0]] = binding[body.over[0]] // body.chunk
         return binding
 
     def inner_axes(self, stage: Stage) -> tuple[Axis, ...]:
         """The axes of a stage's result that lie within a row."""
-        return self.within_row(stage, stage.axes)
+        return self.within_row(stage, stage.axes[isinstance(stage.body, Accumulate) :])
 
     def within_row(self, stage: Stage, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         bound = {axis for dim in self.rows[stage] for axis in dim}

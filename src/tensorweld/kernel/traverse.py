@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from tensorweld.ir.element import (
+    Accumulate,
     Apply,
     Axis,
     Body,
@@ -34,7 +35,7 @@ def expressions_of(body: Body) -> tuple[Expr, ...]:
             return body.base, body.target, body.value, *filter(None, [body.kept])
         case Scan(factor=factor) if factor is not None:
             return body.value, factor
-        case Reduce() | Scan() | Sort():
+        case Reduce() | Accumulate() | Scan() | Sort():
             return (body.value,)
     return (body,)
 
@@ -153,6 +154,6 @@ class Rebuilder:
                 return replace(body, base=base, target=target, value=value, kept=kept)
             case Scan(factor=factor) if factor is not None:
                 return replace(body, value=self.expr(body.value), factor=self.expr(factor))
-            case Reduce() | Scan() | Sort():
+            case Reduce() | Accumulate() | Scan() | Sort():
                 return replace(body, value=self.expr(body.value))
         return self.expr(body)

@@ -99,6 +99,13 @@ def prefetch(point: Site, x: Tensor, offset: Size) -> None:
             point.code.prefetch(address)
 
 
+def prefetch_line(point: Site, x: Tensor, offset: Size) -> None:
+    """Ask for the cache line of the first lane."""
+    if point.mask is None:
+        first = replace(point, vector=None, lanes=1, memo={}).index(offset)
+        point.code.prefetch(point.code.offset(point.sweep.base(x), first, x.dtype))
+
+
 def _is_small(point: Site, x: Tensor) -> bool:
     return x not in point.sweep.storage.scratch and provably_at_most(x.size, SMALL)
 

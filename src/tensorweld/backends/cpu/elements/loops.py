@@ -28,6 +28,8 @@ class Fold(NamedTuple):
     dtype: DType
 
     def __call__(self, total: Value, term: Value) -> Value:
+        if isinstance(term, Multiplied) and term.lanes == total.lanes:
+            return term.code.multiply_add(*term.factors, total)
         return arithmetic.apply(self.combine, [total, term], self.dtype, self.dtype)
 
     def narrow(self, x: Value, lanes: int) -> Value:
@@ -78,10 +80,7 @@ class _Totals:
         for fold, total, term in zip(self._folds, self._totals, terms, strict=True):
             if mask is not None:
                 term = term.code.select(mask, term, fold.identity)
-            if isinstance(term, Multiplied) and term.lanes == total.type.lanes:
-                total.set(term.code.multiply_add(*term.factors, total.get()))
-            else:
-                total.set(fold(total.get(), fold.narrow(term, total.type.lanes)))
+            total.set(fold(total.get(), fold.narrow(term, total.type.lanes)))
 
     def get(self) -> list[Value]:
         return [total.get() for total in self._totals]
@@ -98,6 +97,28 @@ def _copies(point: Point, axes: Sequence[Axis]) -> list[Point]:
 def _masked(point: Point, left: Value, short: int | None) -> Point:
     mask = point.lane_numbers(DType.INT32) < left.to(DType.INT32)
     return replace(point, mask=mask, tail=Tail(left >= point.lanes, short))
+
+
+def run_segments(
+    point: Point,
+    axes: Sequence[Axis],
+    start: Value,
+    stop: Value,
+    segment: Callable[[Point, Value, Value], None],
+) -> None:
+    """Cut a range of row-major positions into ranges along the last of `axes`."""
+    code, (*outer, last) = point.code, axes
+    if not outer:
+        segment(point, start, stop)
+        return
+    line = Axis(f"{last.name}line", product(extents(outer)))
+    binding = spread_over(outer, line.size)
+    length = point.index(last.extent)
+    divisor = length if length.constant else code.maximum(length, 1)
+    with code.loop(start // divisor, (stop + length - 1) // divisor) as number:
+        at = replace(point.at(line, number), bindings=(*point.bindings, binding))
+        passed = number * length
+        segment(at, code.maximum(start - passed, 0), code.minimum(stop - passed, length))
 
 
 class Loops(NamedTuple):
@@ -222,26 +243,15 @@ class Loops(NamedTuple):
         if not axes:
             body(point)
             return
-        *outer, last = axes
 
         def segment(at: Point, first: Value, end: Value) -> None:
             if self.vectors:
                 self.vector_loop(at, first, end, body, aligned)
                 return
             with code.loop(first, end) as position:
-                body(at.at(last, position))
+                body(at.at(axes[-1], position))
 
-        if not outer:
-            segment(point, start, stop)
-            return
-        line = Axis(f"{last.name}line", product(extents(outer)))
-        binding = spread_over(outer, line.size)
-        length = point.index(last.extent)
-        divisor = length if length.constant else code.maximum(length, 1)
-        with code.loop(start // divisor, (stop + length - 1) // divisor) as number:
-            at = replace(point.at(line, number), bindings=(*point.bindings, binding))
-            passed = number * length
-            segment(at, code.maximum(start - passed, 0), code.minimum(stop - passed, length))
+        run_segments(point, axes, start, stop, segment)
 
     def run_squares(
         self, point: Point, axes: Sequence[Axis], lines: tuple[Value, Value], body: Body

@@ -1,5 +1,6 @@
 """The loops within one row: stages that walk the same points share one."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -26,10 +27,12 @@ from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import Storage
 from tensorweld.backends.cpu.loop_ir.values import INT64, Type, Value
 from tensorweld.backends.cpu.rows import sorters
+from tensorweld.backends.cpu.rows.bundles import Bundle
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
+    Accumulate,
     Apply,
     Axis,
     Expr,
@@ -108,7 +111,7 @@ def _axes_within_row(stage: Stage, storage: Storage) -> tuple[tuple[Axis, ...], 
 def _can_share(loop: RowLoop, other: RowLoop) -> bool:
     if loop.outer or other.outer or loop.inner != other.inner:
         return False
-    if not all(isinstance(x.first.body, Expr | Reduce) for x in (loop, other)):
+    if not all(isinstance(x.first.body, Expr | Reduce | Accumulate) for x in (loop, other)):
         return False
     mates = {stage.tensor: stage for stage in loop.bindings}
     for load in other.first.loads:
@@ -133,7 +136,7 @@ def stage_probes(stage: Stage, storage: Storage) -> list[Probe]:
 
 def walks_one_row(stage: Stage) -> bool:
     """Can its vectors only run along a row?"""
-    return isinstance(stage.body, Sort) or (
+    return isinstance(stage.body, Sort | Accumulate) or (
         isinstance(stage.body, Scatter) and bool(stage.body.kept)
     )
 
@@ -175,7 +178,7 @@ class ShapedLoop:
     @cached_property
     def best_axis(self) -> Axis | None:
         body = self.loop.first.body
-        is_free = isinstance(body, Expr | Reduce) or (
+        is_free = isinstance(body, Expr | Reduce | Accumulate) or (
             isinstance(body, Scatter) and body.is_distinct
         )
         inner = self.inner.axes if is_free else ()
@@ -230,6 +233,45 @@ class ShapedLoop:
 
         Loops(vectors).run(point, _vector_last(self.outer.axes, vector), line)
 
+    def emit_bundle(self, point: Point, bundle: Bundle) -> None:
+        """For a loop that has no outer axes, and whose vectors run along its last."""
+        axes = self.inner.axes
+        unroll = 2 if len(self.reductions) < 2 else 1
+        vectors = vectors_for(axes[-1], self.lanes, unroll) if axes else None
+        point = replace(point, bindings=(*point.bindings, *self.inner.bindings))
+        folds = [_fold_of(stage) for stage in self.reductions for _ in bundle.held]
+
+        def body(at: Point) -> list[Value]:
+            rows = bundle.rows(at, is_in_loop=bool(axes))
+            for row, (x, offset) in itertools.product(rows, self.prefetches.items()):
+                access.prefetch_line(row, x, offset)
+            return self._compute(rows)
+
+        totals = Loops(vectors, folds=folds).run(point, axes, body)
+        places = itertools.product(self.reductions, bundle.rows(point, is_in_loop=False))
+        for (stage, row), total in zip(places, totals, strict=True):
+            self._finish_fold(row, stage, total)
+
+    def _compute(self, rows: Sequence[Point]) -> list[Value]:
+        """The stages at one point of each row. Gives the reductions' terms, stage by stage."""
+        terms = []
+        for stage, binding in self.loop.bindings.items():
+            points = [row.bind(binding) for row in rows]
+            if isinstance(stage.body, Accumulate):
+                _accumulate(points, stage, stage.body)
+            for here in points:
+                if isinstance(stage.body, Reduce):
+                    terms.append(_term(here, stage, stage.body))
+                elif isinstance(stage.body, Scatter):
+                    scatter_element(here, stage, stage.body)
+                elif isinstance(stage.body, Expr):
+                    finish_stage(here, stage, here.value(stage.body))
+        return terms
+
+    def _finish_fold(self, point: Point, stage: Stage, total: Value) -> None:
+        value = arithmetic.rounded(total, stage.tensor.dtype)
+        finish_stage(point.bind(self.loop.bindings[stage]), stage, value)
+
     def _fold(self, point: Point, vectors: Vectors | None, unrolled: list[Axis]) -> None:
         bindings: Mapping[Stage, dict[Atom, Size]] = self.loop.bindings
         axes = self.inner.axes
@@ -237,16 +279,7 @@ class ShapedLoop:
         def body(at: Point) -> list[Value]:
             for x, offset in self.prefetches.items():
                 access.prefetch(at, x, offset)
-            terms = []
-            for stage, binding in bindings.items():
-                here = at.bind(binding)
-                if isinstance(stage.body, Reduce):
-                    terms.append(_term(here, stage, stage.body))
-                elif isinstance(stage.body, Scatter):
-                    scatter_element(here, stage, stage.body)
-                elif isinstance(stage.body, Expr):
-                    finish_stage(here, stage, here.value(stage.body))
-            return terms
+            return self._compute([at])
 
         def copies(at: Point) -> list[Value]:
             with access.interleaving(at) as inner:
@@ -266,8 +299,7 @@ class ShapedLoop:
             for total, result in zip(totals, results, strict=True):
                 total.set(result)
         for stage, total in zip(self.reductions, totals, strict=True):
-            value = arithmetic.rounded(total.get(), stage.tensor.dtype)
-            finish_stage(point.bind(bindings[stage]), stage, value)
+            self._finish_fold(point, stage, total.get())
 
     def _scan(self, point: Point, scan: Scan) -> None:
         stage, [axis] = self.loop.first, self.inner.axes
@@ -328,7 +360,7 @@ class ShapedLoop:
         Loops(vectors_for(written, self.lanes, 1)).run(point, [written], finish)
 
 
-def _term(point: Point, stage: Stage, body: Reduce) -> Value:
+def _term(point: Point, stage: Stage, body: Reduce | Accumulate) -> Value:
     """A contraction that runs as a sum, such as a depthwise convolution, fuses its products."""
     code, value = point.code, body.value
     is_product = isinstance(value, Apply) and value.op.name == "mul"
@@ -341,6 +373,17 @@ def _term(point: Point, stage: Stage, body: Reduce) -> Value:
 def _fold_of(stage: Stage) -> Fold:
     assert isinstance(stage.body, Reduce)
     return Fold(stage.body.combine.name, stage.body.identity, stage.tensor.dtype.widened)
+
+
+def _accumulate(rows: Sequence[Point], stage: Stage, body: Accumulate) -> None:
+    """The rows are neighbours in one chunk."""
+    point, x, index = rows[0], stage.tensor, positions(stage.axes)
+    starts_chunk = point.index(body.over[0].size % body.chunk).equals(0)
+    total = point.code.select(starts_chunk, body.identity, access.load(point, x, index))
+    fold = Fold(body.combine.name, body.identity, x.dtype)
+    for row in rows:
+        total = fold(total, _term(row, stage, body))
+    access.store(point, x, index, total)
 
 
 def scatter_element(point: Point, stage: Stage, scatter: Scatter) -> None:

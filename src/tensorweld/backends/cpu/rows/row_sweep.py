@@ -6,7 +6,13 @@ memory. A kernel of maps alone is the second case with nothing inside the row.
 
 from collections.abc import Iterator, Sequence
 
-from tensorweld.backends.cpu.elements.loops import Loops, Vectors, unroll_for, vectors_for
+from tensorweld.backends.cpu.elements.loops import (
+    Loops,
+    Vectors,
+    run_segments,
+    unroll_for,
+    vectors_for,
+)
 from tensorweld.backends.cpu.elements.nests import Role, bound, rim_of, shape_nest
 from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.elements.storage import (
@@ -20,6 +26,7 @@ from tensorweld.backends.cpu.elements.storage import (
 )
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loop_ir.values import Value
+from tensorweld.backends.cpu.rows.bundles import BUNDLED_ROWS, Bundle, run_in_bundles
 from tensorweld.backends.cpu.rows.row_loops import (
     RowLoop,
     ShapedLoop,
@@ -37,13 +44,27 @@ from tensorweld.fusion.cost import (
     STREAMS_FOLLOWED,
     UNCACHED_BYTES,
 )
-from tensorweld.ir.element import Axis, Load, Sort, axes_over, extents, flatten, positions
-from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Size, atoms_of, product, split_linear, substitute
+from tensorweld.ir.element import (
+    Accumulate,
+    Axis,
+    Expr,
+    Load,
+    Reduce,
+    Sort,
+    axes_over,
+    extents,
+    flatten,
+    positions,
+)
+from tensorweld.ir.node import Kind, Tensor
+from tensorweld.ir.size import Atom, Size, atoms_of, maximum, product, split_linear, substitute
 from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import lookups_in
 
 _LIGHT, _SHORTEST_SIDE = 40, 32
+_MOST_BUNDLED_COST = 150
+_SHORTEST_BUNDLED_BYTES = 3072
+"""Shorter rows share pages, where the processor follows only one stream well."""
 
 
 class RowSweep:
@@ -76,7 +97,10 @@ class RowSweep:
         ]
         self.across = self._vectors_across_rows()
         self.in_squares = self._reads_across_lines()
-        if self.in_squares:
+        self.in_bundles = not self.across and self._multiplies_by_vectors()
+        if self.in_bundles:
+            self._prefetch_bundles()
+        elif self.in_squares:
             lanes = lanes_for(stages, target)
             self.across = Vectors(self.rows.axes[-1], lanes, lanes)
         elif self.across:
@@ -98,6 +122,45 @@ class RowSweep:
             return False
         offsets = (x.size for x in loop.probes if x.role is Role.ADDRESS)
         return any(split_linear(x, turned)[0] == 1 and last in atoms_of(x) for x in offsets)
+
+    def _multiplies_by_vectors(self) -> bool:
+        """Are there products with vectors or totals of columns, in plain loops along long rows?"""
+        stages = self.stages
+        if not self.rows.axes or self.storage.kernel.has_products or self._private_scratch()[0]:
+            return False
+        if not all(isinstance(x.body, Expr | Reduce | Accumulate) for x in stages):
+            return False
+        if sum(x.cost for x in stages) > _MOST_BUNDLED_COST:
+            return False
+        for loop in self.shaped:
+            axes = loop.inner.axes
+            varies = any(isinstance(x, Axis) for axis in axes for x in atoms_of(axis.extent))
+            if loop.loop.outer or varies or (axes and axes != (loop.best_axis,)):
+                return False
+        return any(
+            isinstance(x.body, Accumulate) or x.nodes[-1].op.kind is Kind.CONTRACT
+            for loop in self.shaped
+            for x in loop.loop.bindings
+            if loop.points * x.tensor.dtype.itemsize >= _SHORTEST_BUNDLED_BYTES
+        )
+
+    def _prefetch_bundles(self) -> None:
+        """So that memory never idles, each loop along the rows fetches a part of the next ones.
+
+        The first loop fetches the last part, just ahead of reading it.
+        """
+        loops, typical = [x for x in self.shaped if x.loop.inner], self.storage.layouts.typical
+        along, *others = loops[0].loop.inner
+        loops = [x for x in loops if x.loop.inner == (along,) and not others]
+        for x, offset in self._far_accesses(loops[0].loop) if len(loops) > 1 else ():
+            if typical(x.nbytes) < UNCACHED_BYTES or split_linear(offset, along)[0] != 1:
+                continue
+            for part, loop in enumerate([*loops[1:], loops[0]]):
+                at = (along.size + part * along.extent) // len(loops)
+                at += BUNDLED_ROWS * along.extent * (loop is not loops[0])
+                loop.prefetches[x] = substitute(
+                    offset, {along: at + BYTES_AHEAD // x.dtype.itemsize}
+                )
 
     def _prefetch_for_idle_loops(self) -> None:
         """Let the busiest loop of a row fetch for the others, which would only wait on memory."""
@@ -189,12 +252,24 @@ class RowSweep:
                 loop.emit(point, used)
             return []
 
+        def several_rows(point: Point, bundle: Bundle) -> None:
+            for loop in self.shaped:
+                loop.emit_bundle(point, bundle)
+
+        def segment(point: Point, first: Value, end: Value) -> None:
+            run_in_bundles(point, axes[-1], first, end, several_rows)
+
         start = Point(sweep, (self.row, *self.rows.bindings), {ORIGIN: sweep.origin})
         # Only a kernel without products cuts its tiles where this sweep asks.
         aligned = not self.storage.kernel.has_products
         loops, axes = Loops(self.across), self.rows.axes
         step: Size = max(self.across.wide, 64) if self.across else 1
-        if self.in_squares:
+        for body in (x.body for x in self.stages if isinstance(x.body, Accumulate)):
+            step = maximum(step, body.chunk)
+        if self.in_bundles:
+            step = maximum(step, BUNDLED_ROWS)
+            run_segments(start, axes, sweep.row, sweep.row_end, segment)
+        elif self.in_squares:
             length, step = sweep.code.maximum(sweep.size(axes[-1].extent), 1), 16 * axes[-1].extent
             loops.run_squares(start, axes, (sweep.row // length, sweep.row_end // length), one_row)
         else:
