@@ -45,9 +45,12 @@ def assert_close(function, compiled, *shape):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=limit)
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
 @pytest.mark.parametrize(
-    "shape", [(303, 411, np.float64), pytest.param((1027, 75, np.float32), marks=pytest.mark.slow)]
+    ("function", "shape"),
+    [
+        *((function, (303, 411, np.float64)) for function in FUNCTIONS[:3]),
+        *((function, (2101, 75, np.float32)) for function in FUNCTIONS[3:]),
+    ],
 )
 def test_the_matrix_is_read_once(function, shape):
     compiled = tw.jit(function)

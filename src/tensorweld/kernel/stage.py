@@ -90,7 +90,10 @@ class Stage:
     @cached_property
     def depth(self) -> Size:
         """The points of `over`. Where that varies, as for the chunks of a sum, the first count."""
-        return substitute(product(extents(self.over)), dict.fromkeys(self.axes, 0))
+        return self.first_count(self.over)
+
+    def first_count(self, axes: Iterable[Axis]) -> Size:
+        return substitute(product(extents(axes)), dict.fromkeys((*self.axes, *self.over), 0))
 
     @cached_property
     def independent_axes(self) -> tuple[Axis, ...]:
@@ -200,7 +203,7 @@ class Kernel:
 
     def points_per_row(self, stage: Stage) -> Size:
         if isinstance(stage.body, Scatter):
-            return product(extents(self.within_row(stage, stage.over)))
+            return stage.first_count(self.within_row(stage, stage.over))
         axes = self.inner_axes(stage)
         if isinstance(stage.body, Sort) and stage.over:
             axes = self.within_row(stage, stage.independent_axes)

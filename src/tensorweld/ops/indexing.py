@@ -228,12 +228,14 @@ _scatter = primitive(
 
 
 def _compact_element(
-    index: Index, values: Tensor, flags: Tensor, starts: Tensor, *, count: Size
+    index: Index, values: Tensor, flags: Tensor, starts: Tensor, *, count: Size, block: Size
 ) -> Scatter:
-    over = axes_over(values.shape, "r")
-    point, nothing = positions(over), Tensor(TensorType(values.dtype, (count,)))
-    first = Load(nothing, (lookup(Load(starts, point[:1]), count, clamp=True),))
-    base = element.Literal(0, values.dtype)
+    blocks = element.Axis("r0", starts.size)
+    passed, is_even = blocks.position * block, starts.size * block == values.size
+    within = element.Axis("r1", block if is_even else minimum(block, values.size - passed))
+    point, nothing = (passed + within.position,), Tensor(TensorType(values.dtype, (count,)))
+    first = Load(nothing, (lookup(Load(starts, (blocks.position,)), count, clamp=True),))
+    base, over = element.Literal(0, values.dtype), (blocks, within)
     return Scatter(base, over, first, Load(values, point), None, kept=Load(flags, point))
 
 
@@ -241,13 +243,13 @@ compact = primitive(
     Op(
         "compact",
         Kind.ORDERED,
-        lambda values, flags, starts, count: TensorType(values.dtype, (count,)),
-        lambda values, flags, starts, count: values[flags],
+        lambda values, flags, starts, count, block: TensorType(values.dtype, (count,)),
+        lambda values, flags, starts, count, block: values[flags],
         _compact_element,
         cost=4,
     )
 )
-"""The `count` flagged elements of a matrix. `starts` has how many lie before each row."""
+"""The `count` flagged elements of a vector. `starts` has how many lie before each `block`."""
 
 
 def gather(

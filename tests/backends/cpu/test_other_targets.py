@@ -15,7 +15,8 @@ from tensorweld.fusion.partition import partition
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import constant, placeholder
 from tensorweld.kernel.stage import FusedStep
-from tensorweld.ops import maps, reductions, views
+from tensorweld.ops import host, indexing, maps, reductions, views
+from tensorweld.passes.masks.compaction import compact_in_kernels
 from tests.graphs import RandomGraph, assert_runs_exactly
 from tests.guards import guard_pages
 
@@ -42,8 +43,8 @@ class Pretending(Target):
 
 
 def pretend(monkeypatch, width, *imitated):
-    host = llvm.host_target()
-    target = Pretending(host.triple, host.cpu, host.features, width, imitates=imitated)
+    real = llvm.host_target()
+    target = Pretending(real.triple, real.cpu, real.features, width, imitates=imitated)
     monkeypatch.setattr(pipeline, "host_target", lambda: target)
     return target
 
@@ -109,3 +110,24 @@ def test_a_product_of_many_transposed_parts_has_code_that_llvm_is_quick_with(dty
     assert max(text.count("\n") for text in texts) < 10_000
     rng = np.random.default_rng(0)
     assert_runs_exactly(graph, [rng.integers(0, 3, x.shape).astype(dtype) for x in graph.inputs])
+
+
+def positive_elements(dtype):
+    x = placeholder("x", dtype, ("n",))
+    places = host.nonzero(x > 0, count="kept")
+    return Graph([x], [indexing.take(x, views.reshape(places, places.shape[1:]), 0)])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float64"])
+def test_compaction_at_another_vector_width(width, dtype):
+    x = np.random.default_rng(0).integers(-2, 3, 9001).astype(dtype)
+    with guard_pages():
+        assert_runs_exactly(positive_elements(dtype), [x])
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512, NEON], ids=["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_compaction_takes_one_instruction_only_where_there_is_one(target, dtype):
+    graph = compact_in_kernels.run(positive_elements(dtype))
+    text = "".join(llvm.assembly(function, target) for function in functions_of(graph, target))
+    assert ("compress" in text) == (target is AVX512 and dtype == "float32")

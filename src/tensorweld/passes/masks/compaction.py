@@ -54,22 +54,22 @@ class _Blocks:
         length = mask.shape[-1] if by_rows else _BLOCK
         blocks = product(mask.shape[:-1]) if by_rows else ceil_div(mask.size, length)
         self._shape = blocks, length
-        self._flags = self._in_blocks(maps.cast(mask, DType.BOOL))
-        counts = maps.cast(reductions.sum(maps.cast(self._flags, DType.INT32), 1), DType.INT64)
+        self._flags = views.reshape(maps.cast(mask, DType.BOOL), [mask.size])
+        ones = maps.cast(self._in_blocks(self._flags), DType.INT32)
+        counts = maps.cast(reductions.sum(ones, 1), DType.INT64)
         self._starts = reductions.cumsum(counts, 0) - counts
         self.measured = host.measure(reductions.sum(counts), names=(count,))
-        self._offsets = self._packed(views.numbered(self._shape))
+        self._offsets = self._packed(views.iota(mask.size))
         self.coordinates = views.stack(_unravelled(self._offsets, mask), 0)
 
-    def _in_blocks(self, x: Tensor) -> Tensor:
-        spare = product(self._shape) - x.size
-        flat = views.reshape(x, [x.size])
-        if spare != 0:
-            flat = views.place(views.full([x.size + spare], 0, x.dtype), flat, [0], [1])
+    def _in_blocks(self, flat: Tensor) -> Tensor:
+        if (size := product(self._shape)) != flat.size:
+            flat = views.place(views.full([size], 0, flat.dtype), flat, [0], [1])
         return views.reshape(flat, self._shape)
 
     def _packed(self, values: Tensor) -> Tensor:
-        return indexing.compact(values, self._flags, self._starts, count=self._count)
+        sizes = {"count": self._count, "block": self._shape[1]}
+        return indexing.compact(values, self._flags, self._starts, **sizes)
 
     def addressing(self, node: Node) -> Tensor | None:
         """The gather or scatter with one offset for each element, or with none."""
@@ -78,7 +78,7 @@ class _Blocks:
         flat, axis, sources = masked.flat, masked.axis, list(masked.sources)
         is_gather = node.op.name == "gather"
         if is_gather and flat.rank == node.output.rank == 1:
-            return self._packed(self._in_blocks(flat))
+            return self._packed(flat)
         grid = node.output.shape if is_gather else node.inputs[1].shape
         after = (1,) * (len(grid) - 1 - masked.grid_axis)
         indices = list(masked.indices)

@@ -322,18 +322,10 @@ class Code:
             return mask
         return self.intrinsic(f"llvm.vector.reduce.or.{_suffix(mask.type)}", BOOL, mask)
 
-    def compress(self, vector: Value, mask: Value) -> tuple[Value, Value]:
-        """The masked lanes at the front, and how many they are."""
-        vector = vector.to(DType.UINT8) if vector.dtype is DType.BOOL else vector
+    def compress(self, vector: Value, mask: Value) -> Value:
+        """The masked lanes at the front. Where the processor lacks this, LLVM may abort."""
         name = f"llvm.experimental.vector.compress.{_suffix(vector.type)}"
-        packed = self.intrinsic(name, vector.type, vector, mask, self.constant(0, vector.type))
-        bits = self.bitcast(
-            self.shuffle(
-                mask, self.constant(0, mask.type), [min(n, mask.lanes) for n in range(16)]
-            ),
-            DType.UINT16,
-        )
-        return packed, self.math("ctpop", bits.to(DType.INT64))
+        return self.intrinsic(name, vector.type, vector, mask, self.constant(0, vector.type))
 
     # Memory
 

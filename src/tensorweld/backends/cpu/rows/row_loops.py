@@ -28,6 +28,7 @@ from tensorweld.backends.cpu.elements.storage import Storage
 from tensorweld.backends.cpu.loop_ir.values import INT64, Type, Value
 from tensorweld.backends.cpu.rows import sorters
 from tensorweld.backends.cpu.rows.bundles import Bundle
+from tensorweld.backends.cpu.rows.compaction import compact
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
 from tensorweld.ir.dtype import DType
@@ -206,7 +207,7 @@ class ShapedLoop:
         return chosen
 
     def emit(self, point: Point, scratch: Size) -> None:
-        """`scratch` is where a sort may work, in the private scratch."""
+        """`scratch` is where a sort or a compaction may work, in the private scratch."""
         vector = None if point.vector else self.best_axis
         unrolled, vectors = self.unrolled(vector), None
         if vector:
@@ -225,8 +226,11 @@ class ShapedLoop:
                     self._scan(at, scan)
                 case Sort() as sort:
                     self._sort(at, sort, scratch)
-                case Scatter(kept=kept) as scatter if kept:
-                    self._compact(at, scatter, kept)
+                case Scatter() as scatter if scatter.kept:
+                    stage, [axis] = self.loop.first, self.inner.axes
+                    along = vectors_for(axis, self.lanes, 1)
+                    work = at.code.offset(at.sweep.private, at.index(scratch))
+                    compact(at, stage, self.loop.bindings[stage], along, work)
                 case _:
                     self._fold(at, vectors, unrolled)
             return []
@@ -314,26 +318,6 @@ class ShapedLoop:
                 before = point.code.select(point.code.compare("eq", factor, 0), 0, before * factor)
             total.set(fold(before, here.value(scan.value)))
             finish_stage(here, stage, total.get())
-
-    def _compact(self, point: Point, scatter: Scatter, kept: Expr) -> None:
-        code, stage, [axis] = point.code, self.loop.first, self.inner.axes
-        x, binding = stage.tensor, self.loop.bindings[stage]
-        place = code.variable(point.bind(binding).index(scatter.target.index[0]))
-
-        def pack(at: Point) -> list[Value]:
-            here = at.bind(binding)
-            flags = code.splat(here.value(kept), at.lanes)
-            values = code.splat(arithmetic.to_storage(here.value(scatter.value), x.dtype), at.lanes)
-            packed, count = code.compress(values, flags if at.mask is None else flags & at.mask)
-            start = place.get()
-            # Another thread may have changed the caller's mask since it was counted.
-            count = code.minimum(count, point.index(x.size) - start)
-            written = at.lane_numbers(DType.INT32) < count.to(DType.INT32)
-            code.store(code.offset(point.sweep.base(x), start, x.dtype), packed, written)
-            place.set(start + count)
-            return []
-
-        Loops(vectors_for(axis, self.lanes, 1)).run(point, [axis], pack)
 
     def _sort(self, point: Point, sort: Sort, scratch: Size) -> None:
         code, stage, binding = point.code, self.loop.first, self.loop.bindings[self.loop.first]

@@ -26,6 +26,7 @@ from tensorweld.backends.cpu.elements.storage import (
 )
 from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loop_ir.values import Value
+from tensorweld.backends.cpu.rows import compaction
 from tensorweld.backends.cpu.rows.bundles import BUNDLED_ROWS, Bundle, run_in_bundles
 from tensorweld.backends.cpu.rows.row_loops import (
     RowLoop,
@@ -281,5 +282,6 @@ class RowSweep:
             if isinstance(x.body, Sort)
         )
         private = used + sum(map(scratch_bytes, sorted_lengths))
+        private += sum(map(compaction.scratch_bytes, self.stages))
         work = sum(self.storage.kernel.points_per_row(x) * x.cost for x in self.stages)
         return sweep.finish("rows", SweepShape(work, step, private))
