@@ -107,6 +107,8 @@ def _holds_mask(value: Any) -> bool:
 def _unchanged_as(dtype: np.dtype[Any], numbers: Any, array: Array) -> Array | None:
     """A float may be rounded to a finite one. Any other number must stay exactly what it is."""
     rounds = dtype.kind not in "biu"
+    if not rounds and array.dtype.kind in "biu":  # Then NumPy has read each number exactly.
+        return converted if np.array_equal(converted := array.astype(dtype), array) else None
     with np.errstate(all="ignore"), contextlib.suppress(ValueError, TypeError, OverflowError):
         if rounds and not (np.abs(array.astype(float)) > _EXACT_IN_ANY_FLOAT).any():
             return array.astype(dtype)

@@ -17,7 +17,7 @@ from tensorweld.plan.executable import Executable
 from tensorweld.plan.variants import Variants
 
 if TYPE_CHECKING:
-    from tensorweld.frontends.onnx.program import OnnxProgram
+    from tensorweld.frontends.onnx.program import CallPlan, OnnxProgram
 
 T = TypeVar("T")
 Feeds = Mapping[str, Any]
@@ -32,6 +32,7 @@ class Dispatcher:
         self.output_names = tuple(dict.fromkeys(x.name for x in self.outputs))
         self.general = self.latest = parts.executable
         self._program, self.origin = parts.program, parts.origin
+        self._special: CallPlan | None = None
         self._lenient = parts.lenient
         self.derived: Variants[Any] = Variants(_MOST_DERIVED)
         """The plans that the model's states share."""
@@ -48,9 +49,13 @@ class Dispatcher:
         return feeds
 
     def results(self, feeds: Feeds) -> list[Array]:
-        if self.general and type(feeds) is dict and len(feeds) == len(self.inputs):
+        if type(feeds) is dict:
+            results = None
             try:
-                results = self.general.latest(*map(feeds.get, self.input_names))
+                if self.general and len(feeds) == len(self.inputs):
+                    results = self.general.latest(*map(feeds.get, self.input_names))
+                if results is None and self._special:
+                    results = self._special.again(feeds)
             except SizeMismatch:  # From a subgraph.
                 return self._apply_specially(_run, self._checked(feeds))
             if results is not None:
@@ -122,9 +127,9 @@ class Dispatcher:
     ) -> T:
         """Serve a call that the general plan does not fit, or say why nothing could."""
 
-        def on(executable: Executable) -> T:
-            self.latest = executable
-            return action(executable, [feeds[name] for name in executable.input_names])
+        def on(plan: CallPlan) -> T:
+            self._special, self.latest = plan, plan.executable
+            return action(plan.executable, [feeds[name] for name in plan.executable.input_names])
 
         if self._program is None:
             assert self.general

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tensorweld.ir.interpreter import interpret
 from tensorweld.ir.node import Kind
 from tensorweld.plan.backend import Entry, declining
 from tensorweld.plan.compilation import Compilation
+from tensorweld.plan.plan import SHAPES_KEPT
 from tensorweld.plan.sizes import BoundSizes
 from tensorweld.plan.variants import Variants
 
@@ -31,6 +32,8 @@ class Executable:
     ) -> None:
         self._source, self.first, self._again = source, first, again
         self._others: Variants[Compilation] = Variants(_MOST_TUNINGS)
+        tuning = first.plan.layout.tuning
+        self._better_for = lru_cache(SHAPES_KEPT)(lambda *sizes: tuning.better_for(dict(sizes)))
         self.input_names = tuple(name for name, _ in first.plan.layout.inputs)
         self.latest: Entry = declining
         """The direct entry for arrays like the last call's."""
@@ -44,7 +47,7 @@ class Executable:
     def select(self, arrays: Sequence[Any]) -> tuple[Compilation, BoundSizes]:
         """Raises `SizeMismatch` if the graph does not take arrays of these shapes."""
         sizes = self.first.plan.bind(arrays)
-        if (typical := self.first.plan.layout.tuning.better_for(sizes.values)) is None:
+        if (typical := self._better_for(*sizes.values.items())) is None:
             return self.first, sizes
         return self._others.obtain(tuple(typical.values()), partial(self._retuned, typical)), sizes
 

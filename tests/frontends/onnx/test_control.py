@@ -55,7 +55,8 @@ def test_a_flag_among_the_inputs_gets_a_plan_for_each_value(compiled):
                 then_branch = a () => (float[?] u) { u = Abs(x) },
                 else_branch = b () => (float[?] v) { v = Neg(x) } > }"""
     )
-    model = assert_like_peer(proto, *({"x": normal(n), "flag": [n % 2 == 0]} for n in range(2, 7)))
+    calls = (2, True), (3, False), (3, False), (3, True), (3, True), (3, False), (5, True)
+    model = assert_like_peer(proto, *({"x": normal(n), "flag": [flag]} for n, flag in calls))
     assert (len(compiled), host_steps(model)) == (2, 0)
 
 

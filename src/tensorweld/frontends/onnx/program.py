@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from tensorweld.errors import InputError, ModelError, UnsupportedError
 from tensorweld.frontends.border import form_of, given_tensors, input_tensors
@@ -49,11 +51,19 @@ class _Variant(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Plan:
+class CallPlan:
     executable: Executable
     values: Mapping[str, tuple[tuple[int, ...], bytes]]
     """The inputs that it takes for constants."""
     variant: _Variant
+
+    def again(self, feeds: dict[str, Any]) -> list[Array] | None:
+        """The outputs, if the call is like its last one."""
+        names = self.executable.input_names
+        for name, content in self.values.items():
+            if type(value := feeds.get(name)) is not np.ndarray or _content(value) != content:
+                return None
+        return self.executable.latest(*map(feeds.get, names)) if len(feeds) == len(names) else None
 
     def serves(self, feeds: Feeds) -> bool:
         names = self.executable.input_names
@@ -91,7 +101,7 @@ class OnnxProgram:
         self.inputs = tuple(x for x in declared if not self._has_default(x))
         self.overridable = tuple(x for x in declared if self._has_default(x))
         self._hints = checked_hints(hints, self.inputs)
-        self._plans: Variants[_Plan] = Variants(MOST_PLANS)
+        self._plans: Variants[CallPlan] = Variants(MOST_PLANS)
         self._value_plans = 0
 
     def _has_default(self, x: Declared | Spec) -> bool:
@@ -137,7 +147,7 @@ class OnnxProgram:
         )
 
     def apply(
-        self, action: Callable[[Executable], T], feeds: Feeds, general: Executable | None = None
+        self, action: Callable[[CallPlan], T], feeds: Feeds, general: Executable | None = None
     ) -> T:
         """Act on one plan after another, until one fits what the call meets as it runs."""
         variant, tried = _Variant(), set[_Variant]()
@@ -159,17 +169,17 @@ class OnnxProgram:
                 else:  # From a subgraph, whose checks are made only when it runs.
                     variant = _Variant(concrete=True)
 
-    def _plan_for(self, feeds: Feeds, general: Executable | None, wanted: _Variant) -> Executable:
-        def suits(plan: _Plan) -> bool:
+    def _plan_for(self, feeds: Feeds, general: Executable | None, wanted: _Variant) -> CallPlan:
+        def suits(plan: CallPlan) -> bool:
             own = plan.variant
             is_alike = own.concrete >= wanted.concrete and own.surprises == wanted.surprises
             return is_alike and plan.serves(feeds)
 
-        if general and suits(_Plan(general, {}, _Variant())):
-            return general
-        return self._plans.obtain(None, lambda: self._make_plan(feeds, wanted), suits).executable
+        if general and suits(plan := CallPlan(general, {}, _Variant())):
+            return plan
+        return self._plans.obtain(None, lambda: self._make_plan(feeds, wanted), suits)
 
-    def _make_plan(self, feeds: Feeds, variant: _Variant) -> _Plan:
+    def _make_plan(self, feeds: Feeds, variant: _Variant) -> CallPlan:
         actual = {name: array.shape for name, array in feeds.items()}
         mismatch = ""
         attempts = [] if variant.concrete else list(self._relaxations(actual))
@@ -191,7 +201,7 @@ class OnnxProgram:
             else:
                 self._value_plans += bool(values)
                 executable = compile_graph(graph, self._options)
-                return _Plan(executable, values, variant._replace(concrete=is_last))
+                return CallPlan(executable, values, variant._replace(concrete=is_last))
         raise AssertionError("the last attempt gives a plan or an error")
 
     def _specs(self, actual: Shapes) -> list[Spec]:
