@@ -36,7 +36,8 @@ GROUP = Group(
         _row("rapidocr: a page of 8 lines", jobs.rapidocr),
         _row("silero-vad: 4 sentences, 32 ms a call", jobs.silero_vad),
         _row("faster-whisper's detector: 4 sentences", jobs.faster_whisper_vad),
-        _row("piper: 2 sentences", jobs.piper),
+        # Its vocoder magnifies rounding: ONNX Runtime is 3e-4 from the reference interpreter.
+        _row("piper: 2 sentences", jobs.piper, tolerance=1e-3),
         *(
             _row(f"skl2onnx {name}: 1,000 rows", partial(jobs.skl2onnx, kind))
             for name, kind in (

@@ -6,9 +6,11 @@ of their own, and an output's items lie end to end in one tensor, beside another
 
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import count, repeat
+from operator import setitem
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +21,8 @@ from tensorweld.ir.dtype import REAL, Array, DType
 
 ABSENT = -1
 """Stands in place of the shapes of an optional output that has no value."""
+_ROWS_FOR_COLUMNS = 16
+"""From this many rows, dicts are filled a key at a time, which takes half as long."""
 _CODES = DType.INT64.numpy
 _ELEMENTS: dict[str, DType | None] = {str(dtype): dtype for dtype in REAL}
 _ELEMENTS |= {"float": DType.FLOAT32, "double": DType.FLOAT64, "string": None}
@@ -197,7 +201,12 @@ def _on_host(result: Any) -> Array:
 
 
 def _zipped(keys: Sequence[Any], results: Iterator[Array], _: _Strangers) -> list[dict[Any, float]]:
-    return list(map(dict, map(zip, repeat(keys), next(results).tolist())))
+    if len(scores := next(results)) < _ROWS_FOR_COLUMNS:
+        return list(map(dict, map(zip, repeat(keys), scores.tolist())))
+    rows = list(map(dict.copy, repeat(dict.fromkeys(keys, 0.0), len(scores))))
+    for key, column in zip(keys, scores.T.tolist(), strict=True):
+        deque(map(setitem, rows, repeat(key), column), 0)
+    return rows
 
 
 def _items(form: Form, results: Iterator[Array], _: _Strangers) -> Any:
