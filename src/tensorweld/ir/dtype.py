@@ -43,6 +43,8 @@ class DType(Enum):
         self.bits = 8 if name == "bool" else int(name.lstrip(ascii_lowercase))
         self.itemsize = self.bits // 8
 
+    __hash__ = object.__hash__  # Enum's runs in Python.
+
     def __str__(self) -> str:
         return str(self.value)
 

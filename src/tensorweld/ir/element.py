@@ -17,6 +17,7 @@ from tensorweld.ir.size import (
     key_of,
     provably_at_most,
     provably_nonnegative,
+    samples_below,
 )
 
 Index: TypeAlias = tuple[Size, ...]
@@ -29,6 +30,7 @@ class Axis(Atom):
         self.name = name
         self.extent = extent
         self.key = f"{name}<{key_of(extent)}>"
+        self.samples = samples_below(extent)
 
     def __repr__(self) -> str:
         return self.name
@@ -56,6 +58,7 @@ class Lookup(Atom):
         self.extent = extent
         self.clamp = clamp
         self.key = f"lookup{next(_lookups):012}<{key_of(extent)}>"
+        self.samples = samples_below(extent)
 
     def relax(self, factor: Size, rest: Size, rising: bool) -> Iterable[Size]:
         return (rest if rising else factor * (self.extent - 1) + rest,)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import TypeAlias, cast
 
 from tensorweld.concurrency import cached_property
@@ -15,6 +16,11 @@ from tensorweld.concurrency import cached_property
 _PROOF_DEPTH = 12
 _MOST_TERMS = 32
 """A longer product is not multiplied out. Its factors stay whole, as quotients by 1."""
+_HUGE = (1 << 40) - 1
+_key = attrgetter("key")
+
+Samples: TypeAlias = tuple[int, int] | None
+"""Values in two cases that can happen: sizes are huge, and all loops at their start or their end."""
 
 
 class Atom:
@@ -23,6 +29,7 @@ class Atom:
     key: str
     operands: tuple[Size, ...] = ()
     nonnegative: bool = True
+    samples: Samples = (0, _HUGE)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -49,6 +56,8 @@ class Atom:
 class Symbol(Atom):
     """A size that is known only at the call."""
 
+    samples = _HUGE, _HUGE
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.key = repr(name)
@@ -63,6 +72,7 @@ class FloorDiv(Atom):
     def __init__(self, dividend: Size, divisor: Size) -> None:
         self.operands = (dividend, divisor)
         self.key = f"(({key_of(dividend)})//({key_of(divisor)}))"
+        self.samples = _pairwise(lambda a, b: a // max(b, 1), dividend, divisor)
         self.nonnegative = provably_nonnegative(dividend)
 
     def __repr__(self) -> str:
@@ -85,6 +95,7 @@ class Min(Atom):
     def __init__(self, left: Size, right: Size) -> None:
         self.operands = tuple(sorted((left, right), key=key_of))
         self.key = f"min({','.join(map(key_of, self.operands))})"
+        self.samples = _pairwise(min, left, right)
         self.nonnegative = all(map(provably_nonnegative, self.operands))
 
     def __repr__(self) -> str:
@@ -113,11 +124,11 @@ class Poly:
 
     @cached_property
     def ordered_terms(self) -> list[tuple[Monomial, int]]:
-        return sorted(self.terms.items(), key=lambda t: (-len(t[0]), [a.key for a in t[0]]))
+        return sorted(self.terms.items(), key=lambda t: (-len(t[0]), *map(_key, t[0])))
 
     @cached_property
     def key(self) -> str:
-        return "+".join("*".join([str(c), *(a.key for a in m)]) for m, c in self.ordered_terms)
+        return "+".join(["*".join([str(c), *map(_key, m)]) for m, c in self.ordered_terms])
 
     @cached_property
     def atoms(self) -> dict[Atom, None]:
@@ -146,14 +157,20 @@ class Poly:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, int | Poly):
             return NotImplemented
-        terms = dict(self.terms)
-        for monomial, coefficient in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + coefficient
-        return from_terms(terms)
+        return self._plus(other, 1)
+
+    def _plus(self, other: Size, factor: int) -> Size:
+        if not other:
+            return self
+        terms = self.terms.copy()
+        _accumulate(terms, other, factor)
+        return Poly(terms) if any(terms) else terms.get((), 0)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
+            if other in (0, 1):
+                return self if other else 0
+            return Poly({m: c * other for m, c in self.terms.items()})
         if not isinstance(other, Poly):
             return NotImplemented
         if (
@@ -164,7 +181,7 @@ class Poly:
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in other.terms.items():
-                monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
+                monomial = tuple(sorted(left + right, key=_key))
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return from_terms(terms)
 
@@ -175,7 +192,7 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, int | Poly) else NotImplemented
+        return self._plus(other, -1) if isinstance(other, int | Poly) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -210,8 +227,40 @@ def terms_of(size: Size) -> dict[Monomial, int]:
 
 
 def from_terms(terms: dict[Monomial, int]) -> Size:
-    terms = {monomial: c for monomial, c in terms.items() if c}
+    if 0 in terms.values():
+        terms = {monomial: c for monomial, c in terms.items() if c}
     return Poly(terms) if any(terms) else terms.get((), 0)
+
+
+def _accumulate(terms: dict[Monomial, int], size: Size, factor: int) -> None:
+    for monomial, coefficient in terms_of(size).items():
+        if total := terms.get(monomial, 0) + factor * coefficient:
+            terms[monomial] = total
+        else:
+            terms.pop(monomial, None)
+
+
+def samples_of(size: Size) -> Samples:
+    first = last = 0
+    for monomial, coefficient in terms_of(size).items():
+        a = b = coefficient
+        for atom in monomial:
+            if (own := atom.samples) is None:
+                return None
+            a, b = a * own[0], b * own[1]
+        first, last = first + a, last + b
+    return first, last
+
+
+def _pairwise(function: Callable[[int, int], int], left: Size, right: Size) -> Samples:
+    a, b = samples_of(left), samples_of(right)
+    return (function(a[0], b[0]), function(a[1], b[1])) if a and b else None
+
+
+def samples_below(extent: Size) -> Samples:
+    """Of an index. If its range is empty there, the case cannot happen."""
+    ends = samples_of(extent)
+    return (0, ends[1] - 1) if ends and min(ends) > 0 else None
 
 
 def atoms_of(size: Size) -> dict[Atom, None]:
@@ -246,11 +295,12 @@ def split_linear(size: Size, atom: Atom) -> tuple[Size, Size]:
     """`(factor, rest)` with `size == factor * atom + rest`. Nested uses stay where they are."""
     factor, rest = {}, {}
     for monomial, coefficient in terms_of(size).items():
-        if (without := _remove(monomial, (atom,))) is None:
-            rest[monomial] = coefficient
+        if atom.key in (keys := [*map(_key, monomial)]):
+            place = keys.index(atom.key)
+            factor[monomial[:place] + monomial[place + 1 :]] = coefficient
         else:
-            factor[without] = coefficient
-    return from_terms(factor), from_terms(rest)
+            rest[monomial] = coefficient
+    return (from_terms(factor), from_terms(rest)) if factor else (0, size)
 
 
 def _remove(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -266,8 +316,10 @@ def provably_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     """True only if `size >= 0` always holds. False means that no proof was found."""
     if isinstance(size, int):
         return size >= 0
-    if all(c > 0 and all(atom.nonnegative for atom in m) for m, c in size.terms.items()):
+    if min(size.terms.values()) > 0 and all([atom.nonnegative for m in size.terms for atom in m]):
         return True
+    if (samples := samples_of(size)) and min(samples) < 0:
+        return False  # Most questions end here, and spare the search.
     bounded = [atom for m in size.terms for atom in m if not isinstance(atom, Symbol)]
     if not bounded or not depth:
         return False
@@ -369,26 +421,23 @@ def _common_factors(dividend: Size, divisor: Size) -> Iterator[Size]:
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     """Replace atoms, all at once, and simplify."""
-    if isinstance(size, int) or not any(atom in values for atom in size.atoms):
+    if isinstance(size, int) or size.atoms.keys().isdisjoint(values.keys()):
         return size
 
     def replace(atom: Atom) -> Size:
-        if atom in values:
-            return values[atom]
-        operands = tuple(substitute(operand, values) for operand in atom.operands)
+        if (value := values.get(atom)) is not None:
+            return value
+        operands = tuple([substitute(operand, values) for operand in atom.operands])
         return atom.size if operands == atom.operands else atom.rebuild(*operands)
 
     return fold(size, replace)
 
 
 def fold(size: Poly, value_of: Callable[[Atom], Size]) -> Size:
-    total: Size = 0
+    terms: dict[Monomial, int] = {}
     for monomial, coefficient in size.terms.items():
-        term: Size = coefficient
-        for atom in monomial:
-            term = term * value_of(atom)
-        total = total + term
-    return total
+        _accumulate(terms, product(map(value_of, monomial)), coefficient)
+    return from_terms(terms)
 
 
 def evaluate(size: Size, symbols: Mapping[str, int]) -> int:

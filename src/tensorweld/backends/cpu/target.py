@@ -17,7 +17,7 @@ class Target:
     """Product instructions that schedules count on, and that plain vectors stand in for."""
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f",+{feature}," in f",{self.features},"
 
     def without(self, *features: str) -> "Target":
         kept = (x for x in self.features.split(",") if x[1:] not in features)

@@ -21,7 +21,6 @@ from tensorweld.ir.size import (
     atoms_of,
     provably_at_most,
     split_linear,
-    substitute,
 )
 
 INT32, INT64 = DType.INT32, DType.INT64
@@ -93,7 +92,7 @@ class Site(ABC):
         return replace(self, loops=loops, held=dict(self.held), memo={}, fetched=None)
 
     def resolve(self, size: Size) -> Size:
-        return reduce(substitute, self.bindings, size)
+        return reduce(self.sweep.substitute, self.bindings, size)
 
     def index(self, size: Size) -> Value:
         return self.evaluate(self.resolve(size), INT64)

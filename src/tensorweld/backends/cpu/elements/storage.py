@@ -14,7 +14,7 @@ from tensorweld.backends.cpu.target import CACHE_LINE, Target
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, Index, Lookup, extents, flatten
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Atom, Size, ceil_div, product
+from tensorweld.ir.size import Atom, Size, ceil_div, product, substitute
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Kernel, Stage
 
@@ -131,7 +131,16 @@ class SweepCode:
         self.frame, self._slots, self.private, self._tile, *numbers = self.code.parameters
         self.origin, self._capacity, self.row, self.row_end, self.column, self.column_end = numbers
         self.operands: dict[Operand, Value] = {}
+        self._substituted: dict[tuple[Size | None, ...], Size] = {}
         self._written = {stage.tensor for stage in storage.kernel.stages}
+
+    def substitute(self, size: Size, values: Mapping[Atom, Size]) -> Size:
+        """Remembered, since the copies of an unrolled body differ only in their last bindings."""
+        if isinstance(size, int) or size.atoms.keys().isdisjoint(values.keys()):
+            return size
+        if (known := self._substituted.get(key := (size, *map(values.get, size.atoms)))) is None:
+            known = self._substituted[key] = substitute(size, values)
+        return known
 
     def operand(self, operand: Operand) -> Value:
         if operand not in self.operands:

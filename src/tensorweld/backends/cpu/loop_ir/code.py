@@ -76,11 +76,23 @@ def _suffix(type: Type) -> str:
     return scalar if type.lanes == 1 else f"v{type.lanes}{scalar}"
 
 
-@lru_cache(4096)
-def _rounded(number: float, dtype: DType) -> float:
-    """Not for zeros, whose signs the cache would confuse."""
-    with np.errstate(over="ignore"):
-        return float(dtype.numpy.type(number))
+def _literal(number: float, type: Type) -> tuple[str, float]:
+    """Its text, and its value once it is rounded."""
+    return _signed_literal(number, type, number == 0 and str(number)[0] == "-")
+
+
+@lru_cache(4096, typed=True)
+def _signed_literal(number: float, type: Type, is_negative_zero: bool) -> tuple[str, float]:
+    dtype = type.dtype
+    assert dtype
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            number = float(dtype.numpy.type(number))
+        text = "0x" + struct.pack(">d", number).hex()
+    else:
+        half = 1 << _width(dtype) - 1
+        text = str((int(number) + half) % (2 * half) - half)
+    return f"splat ({_spell(Type(dtype))} {text})" if type.lanes > 1 else text, number
 
 
 def _typed(*values: Value) -> str:
@@ -144,7 +156,10 @@ class Code:
         return value
 
     def _pure(self, type: Type, text: str, *operands: Value, floor: int = 0) -> Value:
-        depth = max([floor, *[operand.depth for operand in operands]])
+        depth = floor
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         for scope in self._scopes[: depth + 1] if floor else (self._scopes[depth],):
             if (known := scope.known.get(text)) is not None:
                 # LLVM spells signed and unsigned types alike.
@@ -172,21 +187,14 @@ class Code:
     # Values
 
     def constant(self, number: float, type: Type = INT64) -> Value:
-        dtype = type.dtype
-        if dtype is None:
+        if type.dtype is None:
             return Value(self, type, "null", 0)
-        if dtype.is_float:
-            number = _rounded(number, dtype) if number else float(number)
-            text = "0x" + struct.pack(">d", number).hex()
-        else:
-            half = 1 << _width(dtype) - 1
-            text = str((int(number) + half) % (2 * half) - half)
-        if type.lanes > 1:
-            text = f"splat ({_spell(Type(dtype))} {text})"
+        text, number = _literal(number, type)
         return Value(self, type, text, 0, number)
 
     def vector(self, numbers: Sequence[float], dtype: DType) -> Value:
-        elements = _typed(*(self.constant(number, Type(dtype)) for number in numbers))
+        scalar = Type(dtype)
+        elements = ", ".join([f"{_spell(scalar)} {_literal(x, scalar)[0]}" for x in numbers])
         return Value(self, Type(dtype, len(numbers)), f"<{elements}>", 0)
 
     def splat(self, value: Value, lanes: int) -> Value:
@@ -205,11 +213,16 @@ class Code:
         assert value.type.dtype is type.dtype, f"{value.type} where {type} is wanted"
         return self.splat(value, type.lanes)
 
-    def _unify(self, *numbers: Number, lanes: int = 1) -> list[Value]:
-        values = [number for number in numbers if isinstance(number, Value)]
-        dtype = values[0].type.dtype if values else DType.INT64
-        type = Type(dtype, max([lanes, *[value.lanes for value in values]]))
-        return [self.coerce(number, type) for number in numbers]
+    def _unify(self, *numbers: Number, lanes: int = 1) -> Sequence[Value]:
+        type = None
+        for number in numbers:
+            if isinstance(number, Value) and (type is None or number.type.lanes > type.lanes):
+                type = number.type
+        if type is None or type.lanes < lanes:
+            type = Type((type or INT64).dtype, lanes)
+        return [
+            x if isinstance(x, Value) and x.type == type else self.coerce(x, type) for x in numbers
+        ]
 
     def binary(self, name: str, left: Number, right: Number) -> Value:
         a, b = self._unify(left, right)
