@@ -50,6 +50,8 @@ class Action(IntEnum):
     COPY = auto()
     """`c` bytes to `a` from `b`."""
     EXCHANGE = auto()
+    SWAP = auto()
+    """The words `a` and `b`."""
     SKIP_IF_LESS = auto()
     """Pass over `a` entries of the table if `b < c`. They may be fewer than none."""
     SKIP_IF_DIFFERENT = auto()

@@ -284,10 +284,8 @@ class _State:
             self._rotate(ring)
 
     def _rotate(self, ring: Sequence[int]) -> None:
-        slots = [self._addresses[n] for n in ring]
-        slots.append(self._table.computed(Action.ADD, slots[0], 0))
-        for slot, source in itertools.pairwise(slots):
-            self._table.add(Action.ADD, slot, source, 0)
+        for n, source in itertools.pairwise(ring):
+            self._table.add(Action.SWAP, self._addresses[n], self._addresses[source])
 
     def settle(self) -> None:
         table, addresses, count = self._table, self._addresses, len(self._results)

@@ -25,6 +25,8 @@ DEPTH_BLOCK = 768
 """The rows and a panel of this depth stay in the second-level cache."""
 _UNROLL, _SCALED_UNROLL = 4, 8
 _FEW_ROWS = 2
+_SHALLOW = 64
+"""Deeper panels come from the second-level cache, and four at once were measured to be slower."""
 RUN_FACTORS = 2
 """The floats that follow each run of a scaled left side: its scale, and what zero points add."""
 
@@ -202,8 +204,15 @@ def _forms(tile: Tile, widths: frozenset[int]) -> list[tuple[Tile, int]]:
         lowest = min(n // -(-n // tile.rows) for n in range(most + 1, most + tile.rows + 1))
         tiles[most:] = map(unpacked, tiles[lowest - 1 :])
     forms = [(x, width) for x in tiles for width in sorted(widths)]
-    has_pairs = tile.vectors in widths and not tile.is_scaled
-    return forms + [(tile._replace(rows=n), 2 * tile.vectors) for n in paired if has_pairs]
+    if tile.vectors in widths and not tile.is_scaled and tile.block_columns > tile.columns:
+        forms += [(tile._replace(rows=n), tile.vectors + x) for n in paired for x in sorted(widths)]
+    return forms + [(tile._replace(rows=1), 4 * tile.vectors)] * _takes_four(tile, widths)
+
+
+def _takes_four(tile: Tile, widths: frozenset[int]) -> bool:
+    """May a lone row take four panels at once? Unpacking would need its spare registers."""
+    has_four = tile.vectors in widths and tile.block_columns >= 4 * tile.columns
+    return has_four and not tile.is_scaled and not unpacked_depth(tile)
 
 
 @cache
@@ -214,12 +223,15 @@ def block_product(target: Target, tile: Tile, windows: bool, widths: frozenset[i
     vectors = (job.columns + tile.lanes - 1) // tile.lanes
     panel_count = (vectors + tile.vectors - 1) // tile.vectors
     # A tile of one or two rows cannot hide the multiplier's latency. So rows are shared evenly,
-    # and if there are no more than that, two panels are taken together. Scaled runs are short
+    # and if there are no more than that, several panels are taken together. Scaled runs are short
     # enough to overlap by themselves.
     tiles = code.maximum((rows + tile.rows - 1) // tile.rows, 1)
     short, taller = rows // tiles, rows % tiles
     are_few = rows <= (0 if tile.is_scaled else _FEW_ROWS)
-    together = code.select(are_few & (vectors % (2 * tile.vectors)).equals(0), 2, 1)
+    together = code.select(are_few, 2, 1)
+    if _takes_four(tile, widths):
+        is_shallow_row = rows.equals(1) & (depth <= _SHALLOW)
+        together = code.select(is_shallow_row & vectors.equals(4 * tile.vectors), 4, together)
     step_bytes = tile.line_bytes // tile.line_steps
     ahead_step = code.minimum((2 * step_bytes + tiles - 1) // tiles, CACHE_LINE)
     unpacks, depth_block = rows > _most_unpacking_rows(tile), code.constant(DEPTH_BLOCK)

@@ -71,6 +71,9 @@ def _steer(target: Target) -> Function:
             code.call_for(POINTER, "memcpy", *map(frame.pointer, slots[:2]), code.maximum(c, 0))
         with case(Action.EXCHANGE):
             _exchange(code, frame.pointer(slots[0]), frame.pointer(slots[1]), c)
+        with case(Action.SWAP):
+            frame.set(slots[0], b)
+            frame.set(slots[1], a)
         with case(Action.SKIP_IF_LESS):
             skip_if(b < c)
         with case(Action.SKIP_IF_DIFFERENT):
