@@ -9,9 +9,8 @@ from tensorweld.concurrency import cached_property
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
-from tensorweld.kernel.stage import FusedStep
 from tensorweld.plan.backend import Backend, Image, Progress, Sizes
-from tensorweld.plan.layout import Layout, Pairing, lay_out
+from tensorweld.plan.layout import Layout, Pairing, lay_out, left_to_python
 from tensorweld.plan.plan import Plan, plan_of
 
 if TYPE_CHECKING:
@@ -74,12 +73,9 @@ class Compilation:
     ) -> FusionReport:
         from tensorweld.report.compose import compose_report
 
-        def listing(number: int, form: str) -> str:
-            step = self.fused.steps[number]
-            assert isinstance(step, FusedStep)
-            return self.backend.listing(self.fused, step, form)
-
-        return compose_report(self.fused, nodes_before, sizes, listing, seconds)
+        hosted = set(left_to_python(self.fused, self.stored.layout))
+        listing = self.backend.listing
+        return compose_report(self.fused, nodes_before, sizes, listing, hosted, seconds)
 
     def timed(self, arrays: Sequence[Any]) -> list[float]:
         """Each step's best time of a few runs, in seconds."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorweld.ir.checks import Check
@@ -88,10 +88,7 @@ def lay_out(
     types = {owner: x.type for x, owner in sources.items()} | {x: x.type for x in graph.inputs}
     overwritten = {sources[x] for x in graph.outputs}.intersection(graph.inputs)
     outputs = [sources[x] for x in graph.outputs if sources[x] not in overwritten]
-    runs: list[list[Step]] = []
-    for is_native, group in itertools.groupby(fused.steps, lambda x: isinstance(x, FusedStep)):
-        steps = list(group)
-        runs += [steps] if is_native and not stepwise else [[step] for step in steps]
+    runs = [[step] for step in fused.steps] if stepwise else _runs(fused.steps)
 
     def reads(step: Step) -> list[Tensor]:
         variable = (x for x in step.inputs if x.value is None)
@@ -139,6 +136,21 @@ def lay_out(
     if any(isinstance(part.work, HostWork) for part in parts):
         layout = _with_less_python(layout, types_of(numbers), backend, stepwise)
     return layout, list(numbers)
+
+
+def _runs(steps: Sequence[Step]) -> list[list[Step]]:
+    """Kernels go together, and each host step alone."""
+    groups = itertools.groupby(steps, lambda x: isinstance(x, FusedStep) or x.node)
+    return [list(group) for _, group in groups]
+
+
+def left_to_python(fused: Partition, layout: Layout) -> Iterator[Node]:
+    """The host steps, at any depth, that the device has not taken over."""
+    for (step, *_), part in zip(_runs(fused.steps), layout.parts, strict=False):
+        if isinstance(step, HostStep) and isinstance(part.work, HostWork):
+            yield step.node
+            for body, plan in zip(fused.bodies[step.node], part.work.bodies, strict=True):
+                yield from left_to_python(body.fused, plan.layout)
 
 
 def _with_less_python(

@@ -1,6 +1,6 @@
 """Fills in a report from the fuser's steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from tensorweld.fusion.estimates import bytes_moved, bytes_saved, flops
@@ -11,7 +11,8 @@ from tensorweld.ir.size import Size, evaluate, symbols_of
 from tensorweld.kernel.nest import NestStep
 from tensorweld.kernel.nest_printer import format_nest
 from tensorweld.kernel.printer import format_step
-from tensorweld.kernel.stage import FusedStep
+from tensorweld.kernel.stage import FusedStep, Step
+from tensorweld.ops.bodies import why_sequential
 from tensorweld.report.fusion_report import FusionReport
 from tensorweld.report.nests import with_nest
 from tensorweld.report.records import Boundary, KernelReport, ValueRef
@@ -21,10 +22,11 @@ def compose_report(
     fused: Partition,
     nodes_before: int,
     known_sizes: Mapping[str, int],
-    machine_code: Callable[[int, str], str],
+    machine_code: Callable[[Partition, FusedStep, str], str],
+    in_python: Collection[Node],
     seconds: Sequence[float] | None = None,
 ) -> FusionReport:
-    """`machine_code(step_number, form)` gives a step's code in a back end's own forms."""
+    """`machine_code` gives a step's code in a back end's own forms."""
     graph, typical = fused.graph, fused.model.typical
     tensors = [*graph.inputs, *(x for node in graph.nodes for x in node.outputs)]
     symbols = symbols_of(*(size for x in tensors for size in x.shape))
@@ -42,39 +44,46 @@ def compose_report(
         x = fused.sources.get(x, x)
         return named.get(x) or ValueRef(f"%{numbers.setdefault(x, len(numbers))}", str(x.type))
 
-    def render(number: int, form: str) -> str:
-        step = fused.steps[number]
+    def render(within: Partition, step: Step, form: str) -> str:
         if not isinstance(step, FusedStep):
-            return f"# {_name_of(step.node)} runs in Python"
+            runner = "in Python" if step.node in in_python else "between kernels"
+            inner = (render(*x, form) for x in _steps_inside(within, step))
+            return "\n".join([f"# {_name_of(step.node)} runs {runner}", *inner])
         if form != "loops":
-            return machine_code(number, form)
+            return machine_code(within, step, form)
         return format_nest(step.nest) if isinstance(step, NestStep) else format_step(step)
 
-    kernels = tuple(
-        KernelReport(
+    def describe(within: Partition, step: Step, seconds: float | None = None) -> KernelReport:
+        inputs, outputs = (step.inputs, step.outputs) if within is fused else ((), ())
+        kernel = KernelReport(
             patterns=tuple(name_patterns(step.nodes)),
             origins=_origins(step.nodes),
             ops=tuple(map(_name_of, step.nodes)),
             flops=flops(step, value_of),
             bytes_moved=bytes_moved(step, value_of),
-            on_host=not isinstance(step, FusedStep),
-            inputs=tuple(refer(x) for x in step.inputs if x.value is None),
-            outputs=tuple(map(refer, step.outputs)),
-            seconds=None if seconds is None else seconds[number],
-            _render=partial(render, number),
+            on_host=not isinstance(step, FusedStep) and step.node in in_python,
+            inputs=tuple(refer(x) for x in inputs if x.value is None),
+            outputs=tuple(map(refer, outputs)),
+            seconds=seconds,
+            _render=partial(render, within, step),
+            inside=tuple(describe(*x) for x in _steps_inside(within, step)),
+            sequential="" if isinstance(step, FusedStep) else why_sequential(step.node),
         )
-        for number, step in enumerate(fused.steps)
-    )
-    kernels = tuple(
-        with_nest(kernel, step.nest, value_of) if isinstance(step, NestStep) else kernel
-        for kernel, step in zip(kernels, fused.steps, strict=True)
-    )
+        return with_nest(kernel, step.nest, value_of) if isinstance(step, NestStep) else kernel
+
+    timed = zip(fused.steps, seconds or [None] * len(fused.steps), strict=True)
+    kernels = tuple(describe(fused, *x) for x in timed)
     boundaries = tuple(
         Boundary(refer(x), reason, _origins([x.node] if x.node else []), producer, consumers)
         for x, reason, producer, consumers in fused.crossings
     )
     saved = sum(bytes_saved(step, value_of) for step in fused.steps)
     return FusionReport(kernels, boundaries, nodes_before, saved, sizes)
+
+
+def _steps_inside(fused: Partition, step: Step) -> list[tuple[Partition, Step]]:
+    bodies = () if isinstance(step, FusedStep) else fused.bodies[step.node]
+    return [(body.fused, inner) for body in bodies for inner in body.fused.steps]
 
 
 def _name_of(node: Node) -> str:

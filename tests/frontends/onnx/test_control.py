@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
+from tests.frontends.onnx.peer import run_peer
 from tests.frontends.onnx.text import assert_like_peer, host_steps, ints, normal, parse
 
 
@@ -240,3 +241,20 @@ def test_a_rank_that_depends_on_data_picks_a_variant(compiled, squeezing):
     masks = [1, 0, 1], [0, 1, 0], [0, 0], [1], [1, 1, 1, 0]
     assert_like_peer(proto, *({"x": normal(len(x), 3), "keep": np.bool_(x)} for x in masks))
     assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("batch", [1, 200])
+def test_a_recurrent_layer_needs_no_python_and_survives_saving(tmp_path, batch):
+    proto = parse(
+        "(float[n, b, 5] x) => (y) { y = LSTM<hidden_size=37>(x, w, r) }",
+        w=normal(1, 148, 5) / 4,
+        r=normal(1, 148, 37) / 8,
+    )
+    model, x = tw.compile(proto, shapes={"x": (9, batch, 5)}), normal(11, 1, 5)
+    [loop] = [kernel for kernel in model.report().kernels if kernel.inside]
+    assert not host_steps(model)
+    assert any("matmul" in part.ops for part in loop.inside)
+    assert "tanh" in loop.source()
+    model.save(tmp_path / "loop.tw")
+    [wanted] = run_peer(proto, {"x": x})
+    np.testing.assert_allclose(tw.load(tmp_path / "loop.tw")(x), wanted, atol=2e-6)

@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from tensorweld.errors import ModelError, UnsupportedError
-from tensorweld.frontends.torch.aten import rule_for
+from tensorweld.frontends.torch.aten import is_ignored, rule_for
 from tensorweld.frontends.torch.aten.registry import COMPLEX_RULES, LIBRARY_RULES, RULES, Call, Rule
 from tensorweld.frontends.torch.devices import require_supported, snapshot
 from tensorweld.frontends.torch.refusals import require_accepted
@@ -21,6 +21,7 @@ from tensorweld.ir.checks import Check, collecting_checks
 from tensorweld.ir.node import Tensor, TensorType, constant
 from tensorweld.ir.provenance import stamping
 from tensorweld.ops import maps, views
+from tensorweld.ops.bodies import Scope
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_HOME = str(PurePath(torch.__file__).parent / "nn")
@@ -77,7 +78,7 @@ class Converter:
         several = isinstance(example, list | tuple)
         examples = example if several else [example]
         types = [self.sizes.type_of(x) if isinstance(x, torch.Tensor) else None for x in examples]
-        call = Call(node, types, self.sizes, lambda: (self.seed(), next(self.streams)), [])
+        call = Call(node, types, self.sizes, self._randomness, Scope(), self._inline)
         args, kwargs = fx.map_arg((node.args, dict(node.kwargs)), self.value)
         result = rule(call, *args, **kwargs)
         results = [
@@ -85,6 +86,7 @@ class Converter:
             for x, wanted in zip(result if several else [result], types, strict=True)
         ]
         self.may_fail += call.may_fail
+        self.checks += call.scope.checks
         return results if several else results[0]
 
     def _rule_for(self, node: fx.Node) -> Rule:
@@ -96,6 +98,27 @@ class Converter:
             return rule
         on_what = " on complex numbers" if rule_for(node.target) else ""
         raise UnsupportedError(f"there is no kernel for it{on_what}")
+
+    def _randomness(self) -> tuple[Tensor, int]:
+        return self.seed(), next(self.streams)
+
+    def _inline(self, module: fx.GraphModule, operands: Sequence[Any], scope: Scope) -> list[Any]:
+        def no_seed() -> Tensor:
+            raise UnsupportedError("random numbers are not supported here")
+
+        inner, graph = Converter(self.sizes, self.load, no_seed, self.has_torch), module.graph
+        inner.values.update(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+        for node in filter(does_work, graph.nodes):
+            try:
+                if "as_strided" in str(node.target):
+                    raise UnsupportedError("it depends on where tensors lie in memory")
+                inner.convert(node)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"inside it, {operator_name(node)}: {error}") from error
+        scope.sources += inner.may_fail
+        scope.checks += inner.checks
+        results = fx.map_arg(graph.output_node().args[0], inner.value)
+        return list(results) if isinstance(results, list | tuple) else [results]
 
     def _conform(self, x: Tensor, wanted: TensorType) -> Tensor:
         """Round to torch's dtype, and spell the shape as torch does."""
@@ -125,14 +148,19 @@ def is_arithmetic(node: fx.Node) -> bool:
     return is_number(node) and (on_numbers or is_size_query(node))
 
 
+def does_work(node: fx.Node) -> bool:
+    return node.op == "call_function" and not (is_ignored(node.target) or is_arithmetic(node))
+
+
 def attribute(node: fx.Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
-def _constant(node: fx.Node) -> Tensor:
-    tensor = attribute(node)
-    require_supported(tensor)
-    return constant(snapshot(tensor))
+def _constant(node: fx.Node) -> Tensor | fx.GraphModule:
+    if isinstance(value := attribute(node), fx.GraphModule):
+        return value
+    require_supported(value)
+    return constant(snapshot(value))
 
 
 def operator_name(node: fx.Node) -> str:

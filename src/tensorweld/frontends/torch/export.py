@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.torch import recording
-from tensorweld.frontends.torch.aten import is_ignored
-from tensorweld.frontends.torch.convert import Converter, is_arithmetic, operator_name, origin_of
+from tensorweld.frontends.torch.convert import Converter, does_work, operator_name, origin_of
 from tensorweld.frontends.torch.decompositions import export_decompositions
 from tensorweld.frontends.torch.devices import require_supported, snapshot
 from tensorweld.frontends.torch.sizes import Sizes
@@ -108,9 +107,7 @@ def _require_ranges(program: ExportedProgram, sizes: Sizes) -> None:
 
 def _convert_all(graph: fx.Graph, converter: Converter) -> None:
     missing = []
-    for node in graph.nodes:
-        if node.op != "call_function" or is_ignored(node.target) or is_arithmetic(node):
-            continue
+    for node in filter(does_work, graph.nodes):
         if operator_name(node) == "aten._linalg_check_errors":  # NumPy has raised by then.
             converter.values[node] = [None]
             continue

@@ -15,11 +15,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.torch import recording
-from tensorweld.frontends.torch.aten import is_ignored, rule_for
+from tensorweld.frontends.torch.aten import rule_for
 from tensorweld.frontends.torch.border import Entry, Exit
 from tensorweld.frontends.torch.convert import (
     Converter,
-    is_arithmetic,
+    does_work,
     is_size_query,
     operator_name,
     origin_of,
@@ -142,7 +142,7 @@ class StepBuilder:
             self.steps.output(fx.map_arg(node.args[0], self._returned))
         elif node.op == "placeholder":
             self._run_in_torch(node)
-        elif node.op == "call_function" and not (is_ignored(node.target) or is_arithmetic(node)):
+        elif does_work(node):
             self._add_operator(node)
 
     def _settle_copies(self) -> None:

@@ -24,6 +24,8 @@ class _NoStandIn(Exception):
 
 def require_accepted(node: fx.Node) -> None:
     op: Any = node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        return
     is_listed = op.overloadpacket.__name__ in _OF_ANY_SIZE.split()
     if not is_listed and torch.Tag.pointwise not in op.tags:
         return

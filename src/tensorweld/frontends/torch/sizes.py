@@ -1,6 +1,7 @@
 """torch's symbolic numbers, which are SymPy expressions, as sizes and scalars of a graph."""
 
 import math
+import operator
 from collections.abc import Callable, Container, Iterable
 from functools import reduce
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.torch.devices import DTYPES, require_supported
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.node import Tensor, TensorType, placeholder
+from tensorweld.ir.node import Tensor, TensorType, as_tensor, placeholder
 from tensorweld.ir.size import (
     Shape,
     Size,
@@ -22,12 +23,21 @@ from tensorweld.ir.size import (
     provably_nonnegative,
     symbol,
 )
+from tensorweld.ops import maps
 
 Expression: TypeAlias = Any
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # What the cost model assumes of a size that depends on data.
 _UNKNOWN_SIZE = 64
+_RELATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "==": maps.equal,
+    "!=": maps.not_equal,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 class Sizes:
@@ -65,6 +75,9 @@ class Sizes:
         if not isinstance(value, torch.SymFloat | torch.SymBool):
             return value if isinstance(value, float) else self.of(value)
         expression = value.node.expr
+        if expression.is_Relational and all(side.is_integer for side in expression.args):
+            sides = (self._size(side, value.node.shape_env) for side in expression.args)
+            return _RELATIONS[expression.rel_op](*(as_tensor(x, DType.INT64) for x in sides))
         if expression not in self.scalars:
             self._require_known(expression)
             dtype = DType.FLOAT64 if isinstance(value, torch.SymFloat) else DType.BOOL

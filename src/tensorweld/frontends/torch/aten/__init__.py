@@ -3,6 +3,7 @@
 from tensorweld.frontends.torch.aten import (  # noqa: F401
     attention,
     complex_numbers,
+    control,
     creation,
     indexing,
     library,

@@ -217,7 +217,7 @@ def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _where(call, mask, value, x)
 
 
-@lowers("clone _to_copy lift_fresh_copy prims::convert_element_type")
+@lowers("clone detach_copy _to_copy lift_fresh_copy prims::convert_element_type")
 def _copy_of(call: Call, x: Operand, *_: Any, **__: Any) -> Tensor:
     """Under `vmap` and its kin, a Python number arrives here to become a tensor."""
     return to_dtype(x, call.dtype)

@@ -19,6 +19,7 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor, TensorType, as_tensor, constant
 from tensorweld.ir.size import Poly, Shape
 from tensorweld.ops import maps, views
+from tensorweld.ops.bodies import Scope
 from tensorweld.ops.checking import checked
 
 Rule: TypeAlias = Callable[..., Any]
@@ -38,8 +39,14 @@ class Call:
     sizes: Sizes
     randomness: Callable[[], tuple[Tensor, int]]
     """The call's seed, and a stream of it that no other operator uses."""
-    may_fail: list[Tensor]
-    """What has to be computed in full, as in eager mode, because any element can raise."""
+    scope: Scope
+    inline: Callable[[fx.GraphModule, Sequence[Any], Scope], list[Any]]
+    """A subgraph's results for these operands."""
+
+    @property
+    def may_fail(self) -> list[Tensor]:
+        """What has to be computed in full, as in eager mode, because any element can raise."""
+        return self.scope.sources
 
     @property
     def dtype(self) -> DType:
@@ -86,6 +93,8 @@ def lowers(names: str, table: dict[str, Rule] = RULES) -> Callable[[R], R]:
 
 
 def rule_for(target: Any, table: dict[str, Rule] = RULES) -> Rule | None:
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return table.get(f"higher_order.{target.name()}")
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
     packet = target._schema.name.removeprefix("aten::")
