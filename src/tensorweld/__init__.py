@@ -5,7 +5,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tensorweld import concurrency as _concurrency  # noqa: F401 (It prepares for forks.)
-from tensorweld.errors import InputError, ModelError, TensorweldError, UnsupportedError
+from tensorweld.errors import (
+    BreakWarning,
+    InputError,
+    ModelError,
+    TensorweldError,
+    UnsupportedError,
+)
 
 __version__ = "0.1.0"
 
@@ -41,7 +47,7 @@ _HOMES = {
 }
 _MODULES = ("build", "image", "nn", "onnx")
 
-__all__ = ["InputError", "ModelError", "TensorweldError", "UnsupportedError"]
+__all__ = ["BreakWarning", "InputError", "ModelError", "TensorweldError", "UnsupportedError"]
 __all__ += list(_HOMES)
 
 if TYPE_CHECKING:

@@ -29,6 +29,10 @@ class InputError(TensorweldError):
     """An argument does not fit the program, or holds an index that is out of range."""
 
 
+class BreakWarning(RuntimeWarning):
+    """A jitted function cannot be one graph, so Python runs part of it at every call."""
+
+
 class BadIndex(InputError, IndexError, RuntimeError):
     """An index is out of range. NumPy raises `IndexError`, and torch that or `RuntimeError`."""
 

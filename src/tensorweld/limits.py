@@ -10,6 +10,8 @@ from tensorweld.ir.node import Kind, Tensor
 
 MOST_THREADS = 256
 MOST_NODES = 1_000_000
+MOST_UNROLLED = 5_000
+"""Of the array operations that one line of a jitted function records."""
 MOST_NESTING = 32
 MOST_RANK = 48
 MOST_CONSTANT_BYTES = 32 << 30

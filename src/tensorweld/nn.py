@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from tensorweld.frontends.numpy.jit import JitFunction
+from tensorweld.frontends.numpy.calls.function import JitFunction
 from tensorweld.frontends.numpy.tensors import promoting_function as _public
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import conv as convolutions

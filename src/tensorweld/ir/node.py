@@ -102,6 +102,11 @@ def primitive(op: Op) -> Op:
 _serials = itertools.count()
 
 
+def next_serial() -> int:
+    """Every node that is made from now on has a greater one."""
+    return next(_serials)
+
+
 class Node:
     """One operation. A node is younger than its inputs, so age is a topological order."""
 

@@ -21,12 +21,13 @@ from tensorweld.ir.node import (
     TensorType,
     as_tensor,
     constant,
+    next_serial,
     placeholder,
     primitive,
 )
 from tensorweld.ir.size import Size, symbol
 from tensorweld.ir.verifier import defined_symbols
-from tensorweld.ops import host, indexing, views
+from tensorweld.ops import host, indexing
 
 Shapes: TypeAlias = tuple[tuple[Size | str, ...], ...]
 
@@ -150,18 +151,27 @@ def draft(
     size_sources: Iterable[Tensor] = (),
 ) -> Draft:
     """Run `build`, which may add to `size_sources`, and see what it took from outside."""
-    marker = views.iota(0).node
-    assert marker
+    since = next_serial()
     with collecting_checks() as checks:
         outputs = build()
-    sources = list(size_sources)
+    return draft_since(since, parameters, outputs, checks, list(size_sources))
+
+
+def draft_since(
+    since: int,
+    parameters: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    checks: Sequence[Check],
+    sources: Sequence[Tensor],
+) -> Draft:
+    """Of the nodes whose serials are greater than `since`."""
     captured: list[Tensor] = []
     seen, pending = set(parameters), [*outputs, *sources]
     while pending:
         x = pending.pop()
         if x not in seen and x.value is None:
             seen.add(x)
-            if x.node and x.node.serial > marker.serial:
+            if x.node and x.node.serial > since:
                 pending += x.node.inputs
             else:
                 captured.append(x)

@@ -1,6 +1,5 @@
 """A jitted function sees what the plain one would see, however its surroundings change."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -8,7 +7,6 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
 import tensorweld as tw
 from tests.frontends.numpy.helpers import assert_matches_numpy, assert_same, sample
@@ -91,10 +89,6 @@ class Layer:
 
     forward = tw.jit(plain)
 
-    @tw.jit
-    def learn(self, x):
-        self.weight = self.weight - x.sum()
-
 
 def test_a_method_follows_its_instance_and_its_class(monkeypatch):
     first, second = Layer(0), Layer(1)
@@ -128,40 +122,7 @@ def test_records_with_slots_and_partial_functions():
         assert_matches_numpy(function, settings, X, act=act, jitted=jitted)
 
 
-def test_a_store_that_later_calls_would_not_repeat_is_refused():
-    layer = Layer(0)
-    with pytest.raises(tw.UnsupportedError, match=r"Layer's 'weight'.*Return the new value"):
-        layer.learn(X)
-    assert_same(layer.weight, sample(5, 7))
-
-
-def test_side_effects_happen_only_while_tracing():
-    seen, count, box = [], 0, SimpleNamespace(calls=0, weight=sample(5))
-
-    @tw.jit
-    def function(x, mode):
-        nonlocal count
-        count += 1
-        box.calls += 1
-        seen.append(mode)
-        return x * box.weight
-
-    for mode in "ababab":
-        assert_same(function(X, mode), X * box.weight)
-    assert (seen, count, box.calls) == (["a", "b"], 2, 2)
-
-
-def test_random_numbers_are_refused_unless_their_seed_is_inside():
-    rng = np.random.default_rng(0)
-
-    class Noise:
-        def draw(self):
-            return np.random.normal(size=5)
-
-    noise = Noise()
-    for draw in (lambda: rng.normal(size=5), noise.draw, lambda: noise.draw()):
-        with pytest.raises(tw.UnsupportedError, match="Draw them outside"):
-            tw.jit(lambda x, draw: x + draw())(X, draw)
+def test_random_numbers_need_no_break_if_their_seed_is_inside():
     seeded = lambda x, seed: x + np.random.default_rng(seed).normal(size=5)  # noqa: E731
     jitted = assert_matches_numpy(seeded, X, 1)
     assert_matches_numpy(seeded, X, 2, jitted=jitted)
@@ -205,50 +166,17 @@ def test_functions_written_in_c_are_told_apart():
         assert_same(jitted(X, function), X * function(1.0))
 
 
-def test_a_nonlocal_array_cannot_be_replaced():
+def test_a_nonlocal_array_is_updated_in_place():
     weight = before = sample(5)
-
-    def replace(x):
-        nonlocal weight
-        weight = weight - x[0]
 
     def decay(x):
         nonlocal weight
-        weight = np.multiply(weight, 0.5, out=weight)
+        weight *= 0.5
         return x * weight
 
-    with pytest.raises(tw.UnsupportedError, match="stores a traced array in 'weight'"):
-        tw.jit(replace)(X)
+    assert_same(tw.jit(decay)(X), X * (sample(5) * 0.5))
     assert weight is before
-    with pytest.raises(tw.UnsupportedError, match="writes to a captured array"):
-        tw.jit(decay)(X)
-
-
-@pytest.mark.parametrize(
-    "items", [[X, X + 1], [1, 2], {"a": X, "b": 2}, {1, 2}, collections.deque([X, X + 1])]
-)
-def test_taking_items_out_of_a_captured_collection_is_refused(items):
-    def function(x):
-        return x + (items.pop("a") if isinstance(items, dict) else items.pop())
-
-    with pytest.raises(tw.UnsupportedError, match=f"takes items out of a {type(items).__name__}"):
-        tw.jit(function)(X)
-
-
-def test_a_named_item_may_be_stepped_only_if_its_value_is_not_used():
-    state = {"calls": 0, "step": 0}
-
-    def counts(x):
-        state["calls"] += 1
-        return x * state["step"]
-
-    def steps(x):
-        state["step"] += 1
-        return x * state["step"]
-
-    assert_matches_numpy(counts, X)
-    with pytest.raises(tw.UnsupportedError, match=r"steps state\['step'\]"):
-        tw.jit(steps)(X)
+    assert_same(weight, sample(5) * 0.5)
 
 
 def test_a_function_can_tell_that_two_arrays_are_one():

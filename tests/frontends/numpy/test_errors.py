@@ -1,7 +1,6 @@
-"""What cannot be traced is refused at the user's line, with what to write instead."""
+"""With `whole=True`, what cannot be traced is refused at the user's line, with a remedy."""
 
 import inspect
-import math
 
 import numpy as np
 import pytest
@@ -43,21 +42,19 @@ class Library:
 
 LIBRARY = Library()
 UNSUPPORTED = [
-    (lambda x: np.linalg.eig(x), "np.linalg.eig is not supported.*outside the jitted function"),
-    (lambda x: special.gammaln(x), "gammaln is not supported"),
+    (lambda x: np.linalg.eig(x[:, :3]), "eig"),
+    (lambda x: special.jv(1, x), "jv is not supported|jv is a host step"),
     (lambda x: x.tobytes(), "ndarray.tobytes is not supported"),
     (lambda x: np.pad(x, 1, "median"), "mode='median' is not supported"),
     (lambda x: np.sort(x, order="a"), "np.sort with these arguments"),
-    (lambda x: x if x.sum() > 0 else -x, r"`if`.*np\.where"),
-    (lambda x: max(x[0, 0], 0), "np.maximum"),
-    (lambda x: x[: x.argmax()], r"start \+ np\.arange"),
+    (lambda x: [row for row in x if row.sum() > 0], r"`if`.*np\.where"),
     (lambda x: x.dtype.type(x), r"x\.astype"),
     (lambda x: ndimage.label(x), "needs the data of an array"),
     (lambda x: np.apply_along_axis(np.sum, 1, np.tile(x, (99, 1))), "297 times.*axis="),
-    (lambda x: float(x.sum()), "Keep it as an array"),
-    (lambda x: math.sqrt(x.sum()), "np.sqrt"),
-    (lambda x: x + np.random.rand(5), "Draw them outside"),
-    (lambda x: x + np.random.default_rng().random(5), "Draw them outside"),
+    (lambda x: x.sum().item(), "Keep it as an array"),
+    (lambda x: x + np.random.rand(5), "numpy.random.rand may have an effect"),
+    (lambda x: x + np.random.default_rng().random(5), "default_rng without a seed"),
+    (lambda x: print(x), "print may have an effect"),
     (lambda x: x + np.ma.zeros(5), "MaskedArray"),
 ]
 BYPASSING = {
@@ -96,7 +93,7 @@ def last_line(function):
 )
 def test_the_error_names_the_line_and_the_remedy(function, message, kind):
     with pytest.raises(kind, match=message) as caught:
-        tw.jit(function)(sample(3, 5))
+        tw.jit(function, whole=True)(sample(3, 5))
     assert str(caught.value).startswith(last_line(function))
 
 
@@ -106,7 +103,7 @@ def test_code_that_passes_dispatch_by_is_refused_with_the_spelling_that_works(na
         return getattr(LIBRARY, name)(x)
 
     with pytest.raises(tw.UnsupportedError, match=BYPASSING[name]) as caught:
-        tw.jit(calls_a_method)(sample(3, 5))
+        tw.jit(calls_a_method, whole=True)(sample(3, 5))
     assert str(caught.value).startswith(last_line(getattr(Library, name)))
 
 
@@ -122,7 +119,7 @@ def test_code_that_passes_dispatch_by_is_refused_with_the_spelling_that_works(na
 )
 def test_an_argument_that_cannot_be_traced_is_refused(make, message):
     with pytest.raises(tw.UnsupportedError, match=message) as caught:
-        tw.jit(lambda x: x + x)(make())
+        tw.jit(lambda x: x + x, whole=True)(make())
     assert str(caught.value).startswith(__file__)
 
 
@@ -131,22 +128,6 @@ def test_an_index_out_of_range_fails_the_call_and_not_the_next():
     with pytest.raises(tw.InputError, match="out of range"):
         take(x, np.array([0, 3]))
     assert_same(take(x, np.array([-3, 2])), x[[0, 2]])
-
-
-def test_a_traced_value_is_no_use_after_its_trace():
-    kept = []
-    tw.jit(lambda x: kept.append(x) or x)(sample(3))
-    for use in (lambda: kept[0] + 1, lambda: np.asarray(kept[0]), lambda: tw.nn.relu(kept[0])):
-        with pytest.raises(tw.UnsupportedError, match="no data outside that trace"):
-            use()
-
-
-def test_a_change_to_an_arguments_container_is_refused():
-    def update(params):
-        params["w"] = params["w"] * 2
-
-    with pytest.raises(tw.UnsupportedError, match="Build a new one"):
-        tw.jit(update)({"w": sample(3)})
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_a_gradient_pickles():
         (lambda x: (x.sum(), 1), sample(3), "one float, not tuple"),
         (lambda x: x.argmax(), sample(3), "one float, not int64"),
         (lambda x: x.sum() * 1.0, np.arange(3), "only floats have gradients"),
-        (lambda x: math.sin(x), 1.0, "np.sqrt, in place of the math module"),
+        (lambda x: math.gamma(x), 1.0, "np.sqrt, in place of the math module"),
     ],
 )
 def test_what_has_no_gradient_is_refused(function, argument, message):

@@ -137,51 +137,26 @@ def test_an_object_is_left_as_it_was_when_a_store_is_refused():
         def __init__(self):
             self.mask = None
 
-        @tw.jit
+        @tw.jit(whole=True)
         def forward(self, x):
             self.mask, self.input = x > 0, x
             return x * self.mask
 
     layer = Relu()
-    with pytest.raises(tw.UnsupportedError, match="stores a traced array in Relu's 'mask'"):
+    with pytest.raises(tw.UnsupportedError, match="changes 'mask'"):
         layer.forward(X)
     assert vars(layer) == {"mask": None}
-
-
-def test_a_counter_that_the_result_depends_on_is_refused_at_every_call():
-    class Schedule:
-        t = 0
-
-        def rate(self):
-            return 1 / self.t
-
-        @tw.jit
-        def step(self, x):
-            self.t += 1
-            return x * self.rate()
-
-    schedule, n = Schedule(), 0
-
-    @tw.jit
-    def counted(x):
-        nonlocal n
-        n = n + 1
-        return x * n
-
-    for function in (schedule.step, counted) * 2:
-        with pytest.raises(tw.UnsupportedError, match="Step it outside"):
-            function(X)
 
 
 def test_a_refusal_that_the_function_catches_is_still_raised():
     def forgiving(x):
         try:
-            return x * float(x.sum())
+            return x * len(x.tobytes())
         except Exception:
             return x
 
-    with pytest.raises(tw.UnsupportedError, match="needs the data of an array"):
-        tw.jit(forgiving)(X)
+    with pytest.raises(tw.UnsupportedError, match="tobytes is not supported"):
+        tw.jit(forgiving, whole=True)(X)
 
 
 class Scale:

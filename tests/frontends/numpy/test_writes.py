@@ -110,7 +110,7 @@ def write_behind_reshape(x):
 @pytest.mark.parametrize("function", [write_to_reshape, write_behind_reshape])
 def test_a_write_whose_effect_depends_on_strides_is_refused(function):
     with pytest.raises(tw.UnsupportedError, match=r"x\.copy\(\)\.reshape"):
-        tw.jit(function)(sample(3, 5))
+        tw.jit(function, whole=True)(sample(3, 5))
 
 
 @st.composite

@@ -112,17 +112,16 @@ def test_attributes_items_and_variables_are_updated():
                 self.w -= g
                 self.count += 1
 
-        layer, table, total, calls = Layer(), {"b": sample(5)}, np.zeros(5, np.float32), 0
-        scope = {"np": np, "W": sample(3, 5, seed=2), "calls": 0}
+        layer, table, total = Layer(), {"b": sample(5)}, np.zeros(5, np.float32)
+        scope = {"np": np, "W": sample(3, 5, seed=2)}
         exec(
-            "def decay(g):\n global W, calls\n calls += 1\n W -= np.asarray(g)\n return W[0] * 2",
+            "def decay(g):\n global W\n W -= np.asarray(g)\n return W[0] * 2",
             scope,
         )
         decay = scope["decay"]
 
         def train(params, g):
-            nonlocal total, calls
-            calls += 1
+            nonlocal total
             layer.update(g)
             for name in params:
                 params[name] -= layer.w
@@ -141,14 +140,6 @@ def test_attributes_items_and_variables_are_updated():
         assert_same((our_state(), our_params), (their_state(), their_params))
     assert our_state()[2] is total
     assert len(jitted.compilations) == 1
-
-
-def test_a_global_counter_beside_an_update_is_still_followed():
-    scope = {"W": sample(5), "t": 0}
-    exec("def f(g):\n global W, t\n t += 1\n W -= g\n return g * t", scope)
-    with pytest.raises(tw.UnsupportedError, match="steps t"):
-        tw.jit(scope["f"])(sample(5))
-    assert_same(scope["W"], sample(5))
 
 
 def test_an_argument_may_be_a_view_of_a_captured_array():
@@ -174,9 +165,9 @@ def test_an_array_that_a_class_holds_is_not_written_behind_its_back():
         return x + Table.values
 
     jitted = assert_writes_as_numpy(function, whole, sample(5))
-    with pytest.raises(tw.UnsupportedError, match=r"values.*through a class"):
-        jitted(Table.values)
-    assert_same(Table.values, sample(5))
+    with pytest.warns(tw.BreakWarning, match=r"values.*through a class"):
+        assert_same(jitted(Table.values), (sample(5) + 1) * 2)
+    assert_same(Table.values, sample(5) + 1)
 
 
 def test_a_read_only_array_fails_the_call_before_any_write():
@@ -195,6 +186,7 @@ def test_a_read_only_array_fails_the_call_before_any_write():
         both(a, b)
 
 
+@pytest.mark.filterwarnings("ignore::tensorweld.BreakWarning")
 def test_a_function_may_catch_the_error_for_a_read_only_array():
     def careful(x):
         try:
@@ -246,7 +238,7 @@ def test_overlaps_of_every_kind(cut):
 
 
 def test_overlaps_that_are_not_element_for_element_are_refused():
-    jitted, x = tw.jit(step), sample(8)
+    jitted, x = tw.jit(step, whole=True), sample(8)
     jitted(x[1:], x[:-1])
     before = x.copy()
     for other in (x.view(np.float16)[:7], x.view(np.uint8)[2:30].view(np.float32)):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import InputError
-from tensorweld.frontends.numpy.jit import JitFunction
+from tensorweld.frontends.numpy.calls.function import JitFunction
 from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
@@ -86,19 +86,23 @@ def _apply(
         pairs = zip(tensors, args, strict=False)
         return [plain(like) if like.__class__ is int else _operand(x, like) for x, like in pairs]
 
-    writes = len(active_trace().targets)
+    trace = active_trace()
+    writes, first_source = len(trace.targets), len(trace.size_sources)
     with lowering_blocks(FusionPolicy.FUSABLE):
         result = function(*stand_ins(parameters), **attrs)
-    if len(active_trace().targets) > writes:
+    if len(trace.targets) > writes:
         raise unsupported(f"{name} writes to an array that it captures. Return the new value.")
     several = isinstance(result, tuple | list)
     outputs = [tensor_of(x) for x in (result if several else [result])]
-    nodes = nodes_behind(outputs)
+    sources = trace.size_sources[first_source:]
+    nodes = nodes_behind([*outputs, *sources])
     used = dict.fromkeys([*outputs, *(x for node in nodes for x in node.inputs)])
-    if derivative and not active_trace().watched.isdisjoint(used):
+    if derivative and not trace.watched.isdisjoint(used):
         raise unsupported(f"{name} captures a value that is differentiated. Make it an operand.")
     captured = [x for x in used if x.node is None and x.value is None and x not in parameters]
     body = Graph([*parameters, *captured], outputs)
+    checks = Graph([*parameters, *captured], sources)  # They must read the real operands.
+    trace.size_sources[first_source:] = checks.inline(*operands, *captured) if sources else []
 
     def backward(grad: Any, out: Any, *tensors: Tensor, **attrs: Any) -> list[Tensor | None]:
         assert derivative

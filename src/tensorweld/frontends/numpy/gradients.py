@@ -11,9 +11,9 @@ from tensorweld.autodiff import gradients, watch
 from tensorweld.autodiff.forward import tangents
 from tensorweld.errors import InputError
 from tensorweld.frontends.numpy.calls.compiler import Compiler
+from tensorweld.frontends.numpy.calls.function import JitFunction
 from tensorweld.frontends.numpy.captures.copies import Copies
 from tensorweld.frontends.numpy.captures.survey import Identity, Root, Survey
-from tensorweld.frontends.numpy.jit import JitFunction
 from tensorweld.frontends.numpy.tracing import hints, tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported

@@ -1,246 +1,158 @@
-"""`tw.jit`: trace a NumPy function, compile it, and find the right compilation at each call."""
+"""`tw.jit`: a compiled function that does what the plain one does, whatever that is."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import sys
-import weakref
 from collections.abc import Callable, Sequence
-from types import MethodType
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
-from numpy import ndarray
+import numpy as np
 
-from tensorweld.errors import InputError
-from tensorweld.frontends.dlpack import is_foreign
-from tensorweld.frontends.numpy.calls.call import Call, Callee, is_variable, twins_among
-from tensorweld.frontends.numpy.calls.compiled import MOST_ENTRIES, Bound
-from tensorweld.frontends.numpy.calls.compiler import Compiler
-from tensorweld.frontends.numpy.calls.recorder import Recorder
-from tensorweld.frontends.numpy.captures.survey import Wrapper, is_held_weakly
-from tensorweld.frontends.numpy.tracing import tree
-from tensorweld.frontends.numpy.tracing.scalars import plain
-from tensorweld.frontends.numpy.tracing.trace import ACTIVE, Stale
-from tensorweld.ir.graph import Graph
+from tensorweld.errors import InputError, TensorweldError, UnsupportedError
+from tensorweld.frontends.numpy.breaks.account import Account, Warner
+from tensorweld.frontends.numpy.breaks.driver import Splitter, form_of
+from tensorweld.frontends.numpy.calls.compiled import Redo
+from tensorweld.frontends.numpy.calls.compiler import Compiler, Untraceable
+from tensorweld.frontends.numpy.calls.function import JitFunction
+from tensorweld.frontends.numpy.tracing import hints, tree
+from tensorweld.frontends.numpy.tracing.error_state import DEFAULT, current, heeds_errors
+from tensorweld.frontends.numpy.tracing.location import located
+from tensorweld.frontends.numpy.tracing.trace import ACTIVE
 from tensorweld.options import Options
-from tensorweld.plan.backend import declining
 
-if TYPE_CHECKING:
-    from tensorweld.plan.executable import Executable
-    from tensorweld.report import FusionReport, Verification
+_PIECE_SECONDS = 15e-6
+"""In a loop that Python runs, a piece that NumPy does sooner than this is left to it."""
 
 
-_PLAIN = frozenset({type(None), bool, str})
-
-
-class JitFunction(Wrapper):
-    """A function that is traced and compiled when it is first called."""
+class FaithfulFunction(JitFunction):
+    """Where the function cannot be one graph, a driver runs it, unless it has to be `whole`."""
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        options: Options,
-        static: Sequence[str] = (),
-        compiler: Compiler | None = None,
+        self, function: Callable[..., Any], options: Options, static: Sequence[str], whole: bool
     ) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self._options, self._static = options, tuple(static)
-        self._compiler = compiler = compiler or Compiler(options)
-        self._callee = Callee(
-            function, static, compiler.attributes, compiler.restless, options.device == "cuda"
-        )
-        self._ready: dict[object, Callable[[Sequence[Any]], Any]] = {}
-        """Shortcuts for calls that need no survey of their arguments."""
-        self._latest: Callable[..., Any] = declining
-        """The last shortcut that is one native call. It gives None for other arguments."""
+        super().__init__(function, options, static, Compiler(options, whole))
+        self._whole, self._warner = whole, Warner(self._callee.name)
+        self._drivers: dict[object, tuple[Callable[..., Any], Account]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current() is not DEFAULT and heeds_errors() and not ACTIVE.get():
+            return self._heeding_errors()(*args, **kwargs)
         if not kwargs and (outputs := self._latest(*args)) is not None:
             return outputs[0]
-        key, leaves = _quick_key(args, kwargs, by_value=bool(self._static))
-        if ready := self._ready.get(key):
-            try:
-                return ready(leaves)
-            except Stale:
-                pass
-        if ACTIVE.get():
-            return self._inline(args, kwargs)
-        bound, values, call = self._compiler.find(Call(self._callee, args, kwargs))
-        result = bound.run(values)
-        own = call.given[: call.argument_count]
-        if key and call.survey.guarded and list(map(id, own)) == list(map(id, leaves)):
-            if len(self._ready) >= MOST_ENTRIES:
-                self._ready.clear()
-            if key not in self._ready:
-                for item in call.items:
-                    if is_held_weakly(type(item)):  # The key holds its id.
-                        weakref.finalize(item, self._ready.pop, key, None)
-            self._ready[key] = _shortcut(call, bound)
-            only_arrays = not kwargs and all(type(x) is ndarray for x in args)
-            unconditional = only_arrays and not call.survey.leaves and not call.twins
-            if unconditional and (entry := bound.direct_entry()):
-                self._latest = _guarded(call.survey.bindings, entry)
+        if (
+            self._drivers
+            and not ACTIVE.get()
+            and (found := self._drivers.get(form_of(args, kwargs)))
+        ):
+            return found[0](*args, **kwargs)
+        try:
+            return self.attempt(args, kwargs)
+        except Untraceable as failure:
+            error = failure.error
+        except Redo as redo:
+            if self._whole and isinstance(error := redo.args[0], UnsupportedError):
+                raise error from None
+            self._warn_of_redo(redo.args[0])
+            error = None
+        if error is None:
+            return self.__wrapped__(*args, **kwargs)
+        if self._whole:
+            raise error
+        if isinstance(error, UnsupportedError):
+            return self._split(error, args, kwargs)[0](*args, **kwargs)
+        result = self._plainly_despite(error, args, kwargs)
+        self._split(error, args, kwargs)
         return result
 
-    def _inline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Inside another trace, the function is just part of it."""
-        named = zip(
-            [*self._callee.names(len(args)), *kwargs], (*args, *kwargs.values()), strict=True
+    def _heeding_errors(self) -> Callable[..., Any]:
+        reason = located(hints.error_state(), self._callee.origin)
+        if self._whole:
+            raise UnsupportedError(reason)
+        self._warner.warn(reason, is_plain=True)
+        return self.__wrapped__
+
+    def _warn_of_redo(self, error: BaseException) -> None:
+        if isinstance(error, UnsupportedError):
+            self._warner.warn(str(error), is_plain=True)
+
+    def _plainly_despite(
+        self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """The plain function tells whether the error is its own, or was the stand-ins' doing."""
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        except Exception as own:
+            if not (isinstance(error, TensorweldError) and isinstance(error, type(own))):
+                raise
+        raise error
+
+    def _split(
+        self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Callable[..., Any], Account]:
+        options, account = self._options, Account(self._warner)
+        splitter = Splitter(
+            account,
+            lambda in_loop: Compiler(options, least_seconds=_PIECE_SECONDS * in_loop),
+            lambda function, compiler: JitFunction(function, options, (), compiler),
         )
-        static = self._static
-        given = [tree.map_leaves(plain, x) if name in static else x for name, x in named]
-        keywords = dict(zip(kwargs, given[len(args) :], strict=True))
-        return self.__wrapped__(*given[: len(args)], **keywords)
+        driver = splitter.driver(self.__wrapped__, error) or self.__wrapped__
+        return self._drivers.setdefault(form_of(args, kwargs), (driver, account))
 
     @property
     def compilations(self) -> list[str]:
-        """Why the function was compiled, each time that it was."""
-        return list(self._compiler.reasons)
+        compilers = (x for _, account in self._drivers.values() for x in account.compilers)
+        return [*super().compilations, *(reason for x in compilers for reason in x.reasons)]
 
-    def graph(self, /, *args: Any, **kwargs: Any) -> Graph:
-        """The graph of this call, before any pass. Its inputs are the array arguments.
+    def _examined(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        from tensorweld.frontends.numpy.breaks.examining import examined, recalled
 
-        The new value of each array that is written to follows the results, as `new_` and its name.
-        """
-        call = Call(self._callee, args, kwargs)
-        return Recorder(call, call.shapes, self._options.policy, closed=True).record().graph
-
-    def _prepared(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Executable, list[Any]]:
-        bound, values, _ = self._compiler.find(Call(self._callee, args, kwargs))
-        return bound.executable, bound.inputs(values)
-
-    def report(self, /, *args: Any, **kwargs: Any) -> FusionReport:
-        """What fused in the plan that serves this call, and why the rest did not."""
-        executable, arrays = self._prepared(args, kwargs)
-        return executable.report(arrays)
-
-    def profile(self, /, *args: Any, **kwargs: Any) -> FusionReport:
-        """The report, with the time that each kernel takes on these arguments."""
-        executable, arrays = self._prepared(args, kwargs)
-        return executable.profile(arrays)
-
-    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
-        """Compare the kernels with the reference interpreter on these arguments."""
-        executable, arrays = self._prepared(args, kwargs)
-        return executable.verify(arrays)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(_Method(self, instance), instance)
-
-    def __repr__(self) -> str:
-        return f"<jitted {self._callee.name}>"
-
-    def __copy__(self) -> JitFunction:
-        """For use inside a trace, where only `__wrapped__` is called."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _ready={}, _latest=declining)
-        return twin
-
-    def __reduce__(self) -> Any:
-        """By name if it has replaced its function there, as a decorator does."""
-        name = getattr(self, "__qualname__", "")
-        home: Any = sys.modules.get(self.__module__)
-        if (
-            functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), home)
-            is self
-        ):
-            return name
-        return JitFunction, (self.__wrapped__, self._options, self._static)
-
-
-class _Method(Wrapper):
-    """The function of a bound method, whose `report` and the like are bound too."""
-
-    def __init__(self, function: JitFunction, instance: Any) -> None:
-        self.__wrapped__, self._instance = function, instance
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-    def __copy__(self) -> _Method:
-        return _Method(self.__wrapped__, self._instance)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.__wrapped__, name)
-        takes_call = name in ("graph", "report", "profile", "verify")
-        return functools.partial(found, self._instance) if takes_call else found
-
-
-def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[object, list[Any]]:
-    """A key and the leaves for a call of arrays, numbers, plain values and objects, or no key."""
-    items, structure = args, None
-    if kwargs or any(map(tree.is_container, args)):
-        items = []
-        structure = tree.flatten((args, kwargs), items)
-    key: list[object] = [structure]
-    leaves = []
-    for x in items:
-        kind = type(x)
-        if kind is ndarray:
-            key.append((x.dtype, x.shape, x.strides))
-        elif kind in _PLAIN or (by_value and kind in (int, float)):
-            key.append((kind, repr(x)))
-            continue
-        elif not by_value and is_variable(x) and not isinstance(x, ndarray):
-            key.append(kind)
-        elif is_foreign(x):
-            key.append((kind, getattr(x, "dtype", None), getattr(x, "shape", None)))
-        elif is_held_weakly(kind) and not by_value:
-            key.append(id(x))
-            continue
+        if found := self._drivers.get(form_of(args, kwargs)):
+            if method == "report" and (found[0] is self.__wrapped__ or found[1].compilers):
+                return recalled(found[1])
         else:
-            return None, []
-        leaves.append(x)
-    return tuple(key), leaves
+            try:
+                return super()._examined(method, args, kwargs)
+            except Exception as error:
+                if self._whole or (
+                    isinstance(error, TensorweldError) and not isinstance(error, UnsupportedError)
+                ):
+                    raise
+                found = self._split(error, args, kwargs)
+        args, kwargs = tree.map_leaves(_own_copy, (args, kwargs))
+        return examined(method, found[1], lambda: found[0](*args, **kwargs))
+
+    def _remade(self) -> tuple[Any, ...]:
+        return type(self), (self.__wrapped__, self._options, self._static, self._whole)
 
 
-def _shortcut(call: Call, bound: Bound) -> Callable[[Sequence[Any]], Any]:
-    """From the arguments to the result, for as long as the survey holds."""
-    bindings, hidden, twins = call.survey.bindings, call.survey.leaves, call.twins
-    arrays = [(x, (x.dtype, x.shape, x.strides)) for x in hidden if isinstance(x, ndarray)]
-
-    def run(args: Sequence[Any]) -> Any:
-        for read, value in bindings:
-            if read() is not value:
-                raise Stale
-        for x, key in arrays:
-            if (x.dtype, x.shape, x.strides) != key:
-                raise Stale
-        leaves = [*args, *hidden]
-        if twins and twins_among(leaves) != twins:
-            raise Stale
-        return bound.run(bound.replay(leaves))
-
-    return run
-
-
-def _guarded(bindings: Sequence[tuple[Any, Any]], entry: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        for read, value in bindings:
-            if read() is not value:
-                return None
-        return entry(*args)
-
-    return run if bindings else entry
+def _own_copy(value: Any) -> Any:
+    return value.copy("K") if isinstance(value, np.ndarray) else value
 
 
 @overload
 def jit(function: Callable[..., Any], /, **options: Any) -> JitFunction: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], JitFunction]: ...
-def jit(function: Any = None, /, *, static: str | Sequence[str] = (), **options: Any) -> Any:
+def jit(
+    function: Any = None,
+    /,
+    *,
+    static: str | Sequence[str] = (),
+    whole: bool = False,
+    **options: Any,
+) -> Any:
     """Compile a NumPy function into fused kernels. Use it as `@jit` or `@jit(option=...)`.
 
     `static` names the arguments that are Python values, with a compilation for each value.
+    With `whole`, what Python or another library would have to run is an `UnsupportedError`.
     The other options are `threads`, `device`, `policy`, `fuse`, `passes`, `verbose`, `exact`
     and `precision`.
     """
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := [name for name in options if name not in known]:
-        raise InputError(f"jit has no option {unknown[0]!r}. It has static, {', '.join(known)}.")
+        raise InputError(
+            f"jit has no option {unknown[0]!r}. It has static, whole, {', '.join(known)}."
+        )
     settled = Options(**options)
     names = [static] if isinstance(static, str | int) else list(static)
     if not all(isinstance(name, str) for name in names):
@@ -249,6 +161,6 @@ def jit(function: Any = None, /, *, static: str | Sequence[str] = (), **options:
     def decorate(function: Any) -> JitFunction:
         if not callable(function):
             raise InputError(f"jit takes a function, not {type(function).__name__}.")
-        return JitFunction(function, settled, names)
+        return FaithfulFunction(function, settled, names, bool(whole))
 
     return decorate if function is None else decorate(function)

@@ -4,8 +4,8 @@ from typing import Any
 
 from tensorweld.autodiff.batching import batched
 from tensorweld.errors import InputError
+from tensorweld.frontends.numpy.calls.function import JitFunction
 from tensorweld.frontends.numpy.gradients import Function, spread, transformed
-from tensorweld.frontends.numpy.jit import JitFunction
 from tensorweld.frontends.numpy.tracing import hints, tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported

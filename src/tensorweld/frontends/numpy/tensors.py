@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy.jit import JitFunction
+from tensorweld.frontends.numpy.calls.function import JitFunction
 from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line
 from tensorweld.frontends.numpy.tracing.location import invalid

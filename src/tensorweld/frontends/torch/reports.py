@@ -1,12 +1,12 @@
 """The report of a call that runs compiled graphs."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 from tensorweld.errors import InputError
 from tensorweld.frontends.torch.recording import SegmentStep, TorchStep, describe, recording
-from tensorweld.report import FusionReport, KernelReport, ValueRef
+from tensorweld.report import FusionReport, KernelReport
+from tensorweld.report.joining import joined
 
 
 def report(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FusionReport:
@@ -46,38 +46,5 @@ def _joined(
     steps: list[TorchStep | SegmentStep], report_of: Callable[[SegmentStep], FusionReport]
 ) -> FusionReport:
     parts = [_left_to_torch(s) if isinstance(s, TorchStep) else report_of(s) for s in steps]
-    whole = FusionReport((), (), nodes_before=0, bytes_saved=0)
-    for number, part in enumerate(parts):
-        whole = _extended(whole, part, f"{number}." if len(parts) > 1 else "")
     left = describe(step for step in steps if isinstance(step, TorchStep))
-    return replace(whole, notes=(*whole.notes, *(f"Left to torch: {line}." for line in left)))
-
-
-def _extended(first: FusionReport, second: FusionReport, prefix: str) -> FusionReport:
-    """`prefix` keeps the names of the second report's values apart from the first's."""
-    start = len(first.kernels)
-
-    def renamed(values: Iterable[ValueRef]) -> tuple[ValueRef, ...]:
-        return tuple(ValueRef(prefix + value.name, value.type) for value in values)
-
-    kernels = (
-        replace(kernel, inputs=renamed(kernel.inputs), outputs=renamed(kernel.outputs))
-        for kernel in second.kernels
-    )
-    boundaries = (
-        replace(
-            boundary,
-            value=renamed([boundary.value])[0],
-            producer=None if boundary.producer is None else start + boundary.producer,
-            consumers=tuple(start + consumer for consumer in boundary.consumers),
-        )
-        for boundary in second.boundaries
-    )
-    return FusionReport(
-        (*first.kernels, *kernels),
-        (*first.boundaries, *boundaries),
-        first.nodes_before + second.nodes_before,
-        first.bytes_saved + second.bytes_saved,
-        {**first.sizes, **second.sizes},
-        tuple(dict.fromkeys((*first.notes, *second.notes))),
-    )
+    return joined(parts, (f"Left to torch: {line}." for line in left))

@@ -14,8 +14,7 @@ from tensorweld.frontends import dlpack
 from tensorweld.frontends.numpy.captures.survey import Root, Survey
 from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
-from tensorweld.frontends.numpy.tracing.location import invalid
-from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS, refuse_subclass
+from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS, TRACEABLE
 from tensorweld.frontends.numpy.tracing.trace import escaped
 from tensorweld.ir.dtype import Array
 
@@ -77,7 +76,9 @@ def kind_of(leaf: Any) -> object:
 
 def is_variable(value: Any) -> bool:
     kind = type(value)
-    return kind in PLAIN_ARRAYS or kind in (float, int, complex) or issubclass(kind, np.number)
+    if kind in PLAIN_ARRAYS or issubclass(kind, np.number):
+        return value.dtype.name in TRACEABLE
+    return kind in (float, int, complex)
 
 
 def twins_among(leaves: Sequence[Any]) -> tuple[int, ...]:
@@ -97,7 +98,7 @@ class Call:
         self.roots = [Root(callee.name, callee.function)]
         for name, value in zip(self.names, (*args, *kwargs.values()), strict=True):
             self._add(name, value)
-        self.survey = self.surveyed()
+        self.survey = Survey(self.roots, callee.home, callee.attributes, callee.restless)
         own = [item for item, variable in zip(self.items, self.variable, strict=True) if variable]
         self.argument_count = len(own)
         self.given = self.leaves = own + self.survey.leaves
@@ -123,12 +124,9 @@ class Call:
             foreign = self.callee.takes_foreign and dlpack.is_foreign(item)
             self.variable.append(foreign or is_variable(item))
             if not self.variable[-1]:
-                _refuse_array_like(name, item)
+                if issubclass(type(item), Traced):
+                    raise escaped()
                 self.roots.append(Root(name, item))
-
-    def surveyed(self) -> Survey:
-        callee = self.callee
-        return Survey(self.roots, callee.home, callee.attributes, callee.restless)
 
     @property
     def form(self) -> object:
@@ -148,14 +146,3 @@ class Call:
         pairs = zip(self.items, self.variable, strict=True)
         items = iter([next(leaves) if variable else other(item) for item, variable in pairs])
         return [tree.unflatten(structure, items) for structure in self.structures]
-
-
-def _refuse_array_like(name: str, value: Any) -> None:
-    if issubclass(type(value), Traced):
-        raise escaped()
-    refuse_subclass(value)
-    if hasattr(type(value), "__array__") and not isinstance(value, np.generic):
-        raise invalid(
-            f"{name!r} is a {type(value).__name__}, but a jitted function takes NumPy arrays. "
-            f"Pass np.asarray({name})."
-        )

@@ -1,10 +1,11 @@
 """A recording once compiled, and how far a new one generalises over the sizes seen."""
 
+import copy
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
-from tensorweld.errors import InputError, ModelError
+from tensorweld.errors import BadValue, InputError, UnsupportedError
 from tensorweld.frontends.numpy.calls.call import Call
 from tensorweld.frontends.numpy.calls.recorder import Recorder, Recording
 from tensorweld.frontends.numpy.tracing import tree
@@ -21,6 +22,10 @@ from tensorweld.plan.sizes import SizeBinder
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 MOST_ENTRIES = 1024
+
+
+class Redo(Exception):
+    """The kernels met something that only Python can do exactly, and have changed nothing."""
 
 
 def _binder(recording: Recording, labels: Sequence[str]) -> SizeBinder:
@@ -75,42 +80,58 @@ class Bound:
 
     def run(self, values: list[Any]) -> Any:
         inputs, executable = self.inputs(values), self.executable
-        self._entry = self._entry or executable.entry(inputs)
-        arrays = self._entry(*inputs)
-        if arrays is None:
-            arrays = executable.run(inputs)
+        try:
+            self._entry = self._entry or executable.entry(inputs)
+            arrays = self._entry(*inputs)
+            if arrays is None:
+                arrays = executable.run(inputs)
+        except (BadValue, SizeMismatch) as error:
+            raise self._meaning_of(error) from None
         leaves = []
         for source, where in self.recording.results:
             if source == "array":
                 leaves.append(arrays[where])
             elif source == "scalar":
                 leaves.append(arrays[where][()])
+            elif source == "number":
+                leaves.append(arrays[where].item())
             else:
                 leaves.append(values[where] if source == "slot" else where)
         return tree.unflatten(self.recording.structure, iter(leaves))
+
+    def _meaning_of(self, error: InputError) -> BaseException:
+        """A size from data may have turned out to be 1, which NumPy broadcasts."""
+        recording = self.recording
+        meant = (x for message, x in recording.failures.items() if message in error.args[0])
+        found = copy.copy(next(meant, error))
+        is_vague = isinstance(found, SizeMismatch | UnsupportedError) or vars(found).get("is_vague")
+        return Redo(found) if is_vague and not recording.overwrites else found
 
     def direct_entry(self) -> Entry | None:
         """The native entry, if the call's leaves are its inputs and its output is the result."""
         recording = self.recording
         passes_leaves = list(recording.feeds) == list(range(len(recording.shapes)))
         one_array = recording.structure is None and recording.results[0].source == "array"
-        usable = passes_leaves and one_array and not (recording.steps or recording.write_guard)
+        needs_python = recording.steps or recording.write_guard or recording.graph.size_sources
+        usable = passes_leaves and one_array and not needs_python
         return self._entry if usable and self._entry is not declining else None
 
 
-def record(call: Call, history: Sequence[Shapes], policy: FusionPolicy) -> Recording:
+def record(
+    call: Call, history: Sequence[Shapes], policy: FusionPolicy, is_piece: bool
+) -> Recording:
     """`history` has the shapes at which calls of this form were recorded before."""
 
     def attempt(lists: Collection[int]) -> Recording:
         shapes = _generalised(call, history, lists)
         if shapes != list(call.shapes):
             try:
-                recording = Recorder(call, shapes, policy).record()
+                recording = Recorder(call, shapes, policy, is_piece=is_piece).record()
                 _binder(recording, call.labels)(call.shapes)
                 return recording
-            except (Stale, InputError, ModelError):
+            except Exception:
                 pass  # Either a derived size of 1 broadcasts, or literal sizes will show the fault.
-        return Recorder(call, call.shapes, policy).record()
+        return Recorder(call, call.shapes, policy, is_piece=is_piece).record()
 
     recording = attempt(())
     return attempt(recording.open_ended) if recording.open_ended else recording

@@ -23,6 +23,10 @@ from tensorweld.ir.size import Shape, symbol, symbols_of
 from tensorweld.ops import indexing, maps, views
 
 
+class ReadOnly(ValueError):
+    """It is raised before any array has changed."""
+
+
 class _View(NamedTuple):
     memory: Tracer
     read: Callable[[Tensor], Tensor]
@@ -67,7 +71,7 @@ class Memory:
         self._trace.targets.append(slot)
         access, label = access_to(self._call.given[slot]), self._call.labels[slot]
         if access is Access.READ_ONLY:
-            raise ValueError(located(f"assignment destination is read-only: {label!r}."))
+            raise ReadOnly(located(f"assignment destination is read-only: {label!r}."))
         if access is Access.REPEATING:
             self._trace.refusal = unsupported(hints.repeating(label))
             raise self._trace.refusal

@@ -6,12 +6,12 @@ else goes into a key, so that a change is never missed.
 
 import builtins
 import dataclasses
-import sys
 import weakref
+from abc import ABCMeta
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Enum, StrEnum
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from types import (
     BuiltinMethodType,
@@ -26,36 +26,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorweld.frontends.numpy.captures.bytecode import CodeFacts, Name, facts_of
+from tensorweld.frontends.numpy.captures.bytecode import facts_of
+from tensorweld.frontends.numpy.captures.purity import (
+    is_library,
+    is_library_class,
+    is_pure,
+    is_pure_name,
+)
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
-from tensorweld.frontends.numpy.tracing.location import INSTALLED
-from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS
+from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS, TRACEABLE
 
 _ATOMS = frozenset({type(None), bool, str, bytes, range, np.bool_})
 _UNCHANGING = (BuiltinMethodType, np.ufunc, type(np.sum), np.dtype, frozenset)
 _REFLECTION = frozenset({"getattr", "vars", "__dict__"})
 _MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
 _SEQUENCES = (list, deque, UserList)
-COLLECTIONS = (*_MAPPINGS, *_SEQUENCES, set)
-_UPDATED_IN_PLACE = (*PLAIN_ARRAYS, list)
-_BUILTINS_WITH_STAND_INS = ("len", "type")
-
-
-@lru_cache(maxsize=4096)
-def is_library(module: str | None, home: str) -> bool:
-    """Whether a module is installed code, other than the package `home` of the jitted function."""
-    package = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None)
-    if package in ("tensorweld", "numpy") or (not file and package in sys.stdlib_module_names):
-        return True
-    return package != home and bool(file) and str(file).startswith(INSTALLED)
-
-
-def is_library_class(kind: type, home: str) -> bool:
-    """A class that `exec` defines in a bare namespace claims to be built in, but is not there."""
-    if kind.__module__ == "builtins" and not hasattr(builtins, kind.__name__):
-        return not any({"__weakref__", "__slots__"} & vars(base).keys() for base in kind.__mro__)
-    return is_library(kind.__module__, home)
+_HOOKS = frozenset({"__init_subclass__", "__del__"})
 
 
 class Identity:
@@ -105,6 +91,7 @@ class Holder(NamedTuple):
     parts: dict[Any, Any]
     can_copy: bool
     """Whether a copy with other parts behaves as the original would."""
+    can_subclass: bool = False
 
 
 class Restless(NamedTuple):
@@ -115,6 +102,10 @@ class Restless(NamedTuple):
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float, complex) or issubclass(type(value), np.number)
+
+
+def _is_pure_scope(module: str) -> bool:
+    return is_pure(ModuleType(module))
 
 
 def _frozen(keywords: dict[str, Any] | None) -> tuple[tuple[str, Any], ...]:
@@ -128,17 +119,18 @@ def content_of(cell: CellType) -> Any:
         return None
 
 
-def _keeps_bindings(facts: CodeFacts, parts: dict[str, Any]) -> bool:
-    """A copy has globals of its own, so other functions would miss what it assigns to them.
-
-    They cannot miss a counter's step, since a function that steps one and uses it is refused.
-    """
-    updated = map(parts.get, facts.augmented)
-    return not facts.rebound and all(_is_number(x) or type(x) in _UPDATED_IN_PLACE for x in updated)
-
-
 def is_pure_python(kind: Any) -> bool:
     return kind.__new__ is object.__new__
+
+
+def _can_subclass(kind: type) -> bool:
+    """Whether a subclass, and a second instance, can come and go unnoticed."""
+    hooked = any(_HOOKS & vars(base).keys() for base in kind.__mro__[:-1])
+    return type(kind) in (type, ABCMeta) and is_pure_python(kind) and not hooked
+
+
+def is_traceable(array: Any) -> bool:
+    return type(array) in PLAIN_ARRAYS and array.dtype.name in TRACEABLE
 
 
 def is_held_weakly(kind: type) -> bool:
@@ -195,22 +187,45 @@ class Survey:
             self.others: list[Any] = []
             self.settings: dict[str, Any] = {}
             """The keys of plain values, by label, to say what changed."""
-            self.numbers: dict[tuple[str, Name], str] = {}
-            """The digits of each, by its label and by the name that code would use."""
+            self.impure: dict[int, str] = {}
+            """The label of each value that a trace must not use."""
+            self.catches = False
             self.bindings: list[tuple[Callable[[], Any], Any]] = []
             self.guarded = True
             """Whether the survey still holds for as long as its `bindings` do."""
-            self.compares_identity = False
+            self.compares_identity = self._reads_classes = False
             self._seen: dict[int, int] = {}
             self.keys = [self._visit(x.value, x.label, x.is_static) for x in roots]
 
-    def carried(self, later: "Survey") -> list[str]:
-        """The numbers that a trace has stepped since, and that the code also has a use for."""
-        functions = [x.value for x in self.holders.values() if type(x.value) is FunctionType]
-        facts = [facts_of(function.__code__) for function in functions]
-        names = {x for fact in facts for x in fact.stepped} & {x for f in facts for x in f.used}
-        changed = (key for key, digits in later.numbers.items() if self.numbers.get(key) != digits)
-        return [label for label, name in changed if name in names]
+    @property
+    def compares_classes(self) -> bool:
+        """Then it might tell a class from its stand-in: `x.dtype.type is np.float32`."""
+        return self.compares_identity and self._reads_classes
+
+    def tainted(self) -> dict[int, str]:
+        """The impure values, and all that would run real code which can get at one of them."""
+        real = dict(self.impure)
+        for key, holder in self.holders.items():
+            if type(holder.value) is FunctionType:
+                facts = facts_of(holder.value.__code__)
+                has_modules = any(type(x) is ModuleType for x in holder.parts.values())
+                if facts.escapes or (has_modules and not all(map(is_pure_name, facts.attributes))):
+                    real[key] = holder.value.__qualname__
+        count = -1
+        while count != len(real):
+            count = len(real)
+            for key, holder in reversed(self.holders.items()):
+                parts = [x for x in holder.parts.values() if id(x) in real]
+                if parts and key not in real:
+                    real[key] = real[id(parts[0])]
+        found = dict(self.impure)
+        for key, holder in self.holders.items():
+            keeps_class = id(holder.parts.get("__class__")) in real and not holder.can_subclass
+            is_instance = keeps_class and holder.parts["__class__"] is type(holder.value)
+            if key in real and (is_instance or not holder.can_copy):
+                kind = holder.value if isinstance(holder.value, type) else type(holder.value)
+                found[key] = f"{kind.__name__}, through {real[key]},"
+        return found
 
     def _visit(self, value: Any, label: str, is_static: bool) -> object:
         kind = type(value)
@@ -223,6 +238,9 @@ class Survey:
         if id(value) in self._seen:
             return self._seen[id(value)]
         self._seen[id(value)] = len(self._seen)
+        if issubclass(kind, np.ndarray) and not is_traceable(value):
+            self.impure[id(value)] = f"{label}, a {kind.__name__} of dtype {value.dtype},"
+            return self._setting(label, (kind, value.dtype))
         if kind is Restless or issubclass(kind, np.ndarray):
             self.found.append(value)
             self.leaves.append(value.number if kind is Restless else value)
@@ -231,18 +249,18 @@ class Survey:
         opened = self._open(value)
         if (parts := opened.parts) is None:
             self.others.append(value)
+            if kind is not set and not is_pure(value):
+                self.impure[id(value)] = label
+                return self._setting(label, kind)
             return self._setting(label, opened.identity)
-        self.holders[id(value)] = Holder(value, parts, opened.can_copy)
+        can_subclass = parts.get("__class__") is kind and _can_subclass(kind)
+        self.holders[id(value)] = Holder(value, parts, opened.can_copy, can_subclass)
         is_static &= kind is not FunctionType
         keys = []
         for name, part in parts.items():
             inner = opened.label.format(label, name)
-            if _is_number(part):
-                is_key = opened.label is _Label.ITEM  # Other names may have their owner in front.
-                spoken = Name(name if is_key else name.rpartition(".")[2], is_key)
-                self.numbers[inner, spoken] = repr(part)
-                if inner in self._restless and not is_static:
-                    part = parts[name] = Restless(part)
+            if _is_number(part) and inner in self._restless and not is_static:
+                part = parts[name] = Restless(part)
             keys.append(self._visit(part, inner, is_static))
         return opened.identity, tuple(parts), tuple(keys)
 
@@ -260,11 +278,11 @@ class Survey:
             parts = {"func": value.func, "args": value.args, "keywords": _frozen(value.keywords)}
             return _Opened(kind, parts)
         if kind in (staticmethod, classmethod, property):
-            function = value.fget if kind is property else value.__func__
-            return _Opened(kind, {"": function}, _Label.HOLDER)
+            own = (value.fget, value.fset, value.fdel) if kind is property else (value.__func__,)
+            return _Opened(kind, dict(enumerate(own)), _Label.HOLDER)
         if isinstance(value, Wrapper):
-            own = {"__wrapped__": value.__wrapped__, **self._own_attributes(value)}
-            return _Opened((kind, vars(value).get("_static")), own, _Label.HOLDER)
+            parts = {"__wrapped__": value.__wrapped__, **self._own_attributes(value)}
+            return _Opened((kind, vars(value).get("_static")), parts, _Label.HOLDER)
         if isinstance(value, tuple):
             can_copy = kind is tuple or hasattr(kind, "_make")
             return _Opened(kind, dict(enumerate(value)), _Label.ITEM, can_copy)
@@ -285,12 +303,14 @@ class Survey:
         if isinstance(value, set):
             self.guarded = False
             return _Opened(frozenset(value))
-        parts = dict(self._attributes(value))
-        if kind is SimpleNamespace or not is_library_class(kind, self._home):
-            return _Opened(kind, parts, can_copy=not isinstance(value, type))
+        bases = (base for base in kind.__mro__[1:] if is_library_class(base, self._home))
+        is_users = not is_library_class(kind, self._home) and all(map(is_pure, bases))
+        if is_users or isinstance(value, SimpleNamespace | ModuleType | type):
+            identity = value if isinstance(value, type) else kind
+            can_copy = not isinstance(value, type) and not hasattr(kind, "__del__")
+            return _Opened(identity, dict(self._attributes(value)), can_copy=can_copy)
         by_value = isinstance(value, Hashable) and not hasattr(value, "__dict__")
-        identity = (kind, value) if by_value else Identity(value)
-        return _Opened(identity, parts or None, can_copy=kind is ModuleType)
+        return _Opened((kind, value) if by_value else Identity(value))
 
     def _open_collection(self, value: Any) -> _Opened:
         parts = dict(value.items() if isinstance(value, _MAPPINGS) else enumerate(value))
@@ -310,16 +330,19 @@ class Survey:
         module = function.__globals__.get("__name__") or ""
         library = is_library(module, self._home)
         # A library's closure is walked because it may be a decorator around the user's function.
-        if library and (not readers or module.startswith("tensorweld.")):
+        is_ours = module.startswith("tensorweld.")
+        if library and (not readers or is_ours or not _is_pure_scope(module)):
             return _Opened(function)
         if not library:
             facts = facts_of(code)
             self._names |= facts.attributes
             self.compares_identity |= facts.compares_identity
+            self._reads_classes |= facts.reads_classes
+            self.catches |= facts.catches
             for name in facts.globals:
                 if name in function.__globals__:
                     readers[name] = partial(function.__globals__.get, name)
-                elif name in _BUILTINS_WITH_STAND_INS:
+                elif not is_pure(getattr(builtins, name, None)):
                     parts[name] = getattr(builtins, name)
             parts["__defaults__"] = function.__defaults__
             parts["__kwdefaults__"] = _frozen(function.__kwdefaults__)
@@ -330,8 +353,7 @@ class Survey:
             if isinstance(value, type) and name != "__class__" and not library:
                 self._names.add("__init__")  # It may make an instance.
         own = {f".{name}": part for name, part in self._own_attributes(function).items()}
-        can_copy = not own and (library or _keeps_bindings(facts, parts))
-        return _Opened(code, parts | own, _Label.VARIABLE, can_copy)
+        return _Opened(code, parts | own, _Label.VARIABLE)
 
     def _own_attributes(self, function: Any) -> dict[str, Any]:
         """What the user has stored on a function."""

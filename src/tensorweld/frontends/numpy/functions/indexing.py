@@ -7,7 +7,6 @@ import numpy as np
 
 from tensorweld.frontends.numpy.functions.masks import coordinates, require_covers
 from tensorweld.frontends.numpy.functions.raising import converted
-from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
 from tensorweld.frontends.numpy.tracing.operands import dtype_of, fit, tensor_of, view_of
@@ -15,8 +14,8 @@ from tensorweld.frontends.numpy.tracing.scalars import Number, to_size
 from tensorweld.frontends.numpy.tracing.trace import active_trace
 from tensorweld.frontends.numpy.tracing.tracer import Layout, Tracer
 from tensorweld.ir.dtype import DType
-from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Shape, Size
+from tensorweld.ir.node import Tensor, as_tensor
+from tensorweld.ir.size import Shape, Size, maximum
 from tensorweld.ops import indexing, maps, views
 
 
@@ -31,7 +30,7 @@ class Selection(NamedTuple):
     shape: Shape
 
     def _slice(self, x: Tensor) -> Tensor:
-        part = views.strided_slice(x, self.starts, self.steps, self.counts)
+        part = _shown_inside(views.strided_slice(x, self.starts, self.steps, self.counts), x)
         return views.reshape(part, self.sliced)
 
     def read(self, x: Tensor) -> Tensor:
@@ -48,41 +47,73 @@ class Selection(NamedTuple):
         part = views.reshape(part, self.counts)
         if self.counts == x.shape and set(self.steps) <= {1}:
             return part
-        return views.place(x, part, self.starts, self.steps)
+        return _shown_inside(views.place(x, part, self.starts, self.steps), x)
+
+
+def _shown_inside(result: Tensor, source: Tensor) -> Tensor:
+    """Guards or clamping keep a slice in range, so no trip of a loop has to check that."""
+    if result is not source and result.node:
+        varies = active_trace().varies
+        kept = (x for x in result.node.checks if not (varies(x.left) or varies(x.right)))
+        result.node.checks = tuple(kept)
+    return result
 
 
 def slice_range(item: slice, size: Size) -> tuple[Size, int, Size]:
     """Start, step and count. Guards settle the clamping, which keeps symbolic sizes simple."""
-    at_most = active_trace().at_most
+    trace = active_trace()
     step = 1 if item.step is None else operator.index(item.step)
     if not step:
         raise invalid("a slice's step cannot be zero.")
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def resolve(given: Any, default: Size) -> Size:
+    def larger(a: Size, b: Size) -> Size:
+        return a if trace.always(a - b) else b if trace.always(b - a) else maximum(a, b)
+
+    def resolve(given: Any, default: Size) -> Size | Tensor:
         if given is None:
             return default
-        if type(given) is Tracer:
-            given = given.known(hints.slice_bound)
-        bound = to_size(given)
-        if at_most(0, bound):
-            return bound if at_most(bound, high) else high
-        return bound + size if at_most(low, bound + size) else low
+        if type(given) is Tracer and (known := trace.known_value(given.tensor)) is not None:
+            given = known
+        if type(given) is not Tracer:
+            bound = to_size(given)
+            if (is_forward := trace.decide(bound)) is not None:
+                return -larger(-bound, -high) if is_forward else larger(bound + size, low)
+        if np.ndim(given):
+            raise invalid("a slice's bound must be one integer.")
+        x = maps.cast(index_tensor(given), DType.INT64)
+        return maps.where(x < 0, maps.maximum(x + size, low), maps.minimum(x, high))
 
     first = resolve(item.start, low if step > 0 else high)
     end = resolve(item.stop, high if step > 0 else low)
-    distance = end - first if step > 0 else first - end
-    count = (distance + abs(step) - 1) // abs(step) if at_most(0, distance) else 0
+    if isinstance(first, Tensor) or isinstance(end, Tensor):
+        return _range_from_data(first, end, step)
+    count = (larger(end - first if step > 0 else first - end, 0) + abs(step) - 1) // abs(step)
     return first if count != 0 else 0, step, count
 
 
-def _position(item: Any, size: Size) -> Size:
-    at_most, position = active_trace().at_most, to_size(item)
-    if not (at_most(-size, position) and at_most(position + 1, size)):
-        raise invalid(
-            f"index {position} is out of range for an axis of size {size}.", kind=IndexError
-        )
-    return position if at_most(0, position) else position + size
+def _range_from_data(first: Size | Tensor, end: Size | Tensor, step: int) -> tuple[Size, int, Size]:
+    measured = active_trace().measured
+    start, stop = as_tensor(first, DType.INT64), as_tensor(end, DType.INT64)
+    count = maps.maximum(stop - start if step > 0 else start - stop, 0)
+    if abs(step) > 1:
+        count = maps.quotient(count + (abs(step) - 1), abs(step))
+    if isinstance(first, Tensor):
+        first = measured(first if step > 0 else maps.maximum(first, 0), "start")
+    return first, step, measured(count, "count")
+
+
+def _position(item: Any, size: Size) -> Size | None:
+    """None if it may be out of range, or count from either end, which only the call can tell."""
+    trace, position = active_trace(), to_size(item)
+    for candidate in (position, position + size):
+        if trace.always(candidate) and trace.always(size - 1 - candidate):
+            return candidate
+        if trace.decide(position) is not False:
+            break
+    if trace.varies(position) or trace.varies(size):
+        return None
+    raise invalid(f"index {position} is out of range for an axis of size {size}.", kind=IndexError)
 
 
 def _is_basic(item: Any) -> bool:
@@ -153,8 +184,8 @@ def select(shape: Shape, key: tuple[Any, ...]) -> Selection:
             first = first if advanced else len(sliced)
             advanced.append(place)
             size = next(sizes)
-            if _is_fixed(item):
-                ranges.append((_position(item, size), 1, 1))
+            if _is_fixed(item) and (position := _position(item, size)) is not None:
+                ranges.append((position, 1, 1))
             else:
                 ranges.append((0, 1, size))
                 indices[len(sliced)] = index_tensor(item)

@@ -1,19 +1,19 @@
 """What a traced function sees in place of names that pass NumPy's dispatch protocols by."""
 
-import random
+import builtins
 import sys
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.numpy.functions import composites
+from tensorweld.frontends.numpy.captures.purity import Tripwire, is_pure, tripwire
+from tensorweld.frontends.numpy.functions import composites, python_builtins
 from tensorweld.frontends.numpy.functions.applying import apply_function
-from tensorweld.frontends.numpy.tracing import hints
+from tensorweld.frontends.numpy.tracing import hints, tree
 from tensorweld.frontends.numpy.tracing.dispatch import at_user_line, implements
-from tensorweld.frontends.numpy.tracing.location import unsupported
+from tensorweld.frontends.numpy.tracing.error_state import QUIET
 from tensorweld.frontends.numpy.tracing.operands import (
     TRACEABLE,
     holds_traced,
@@ -21,11 +21,12 @@ from tensorweld.frontends.numpy.tracing.operands import (
     promoted,
     tensor_of,
 )
-from tensorweld.frontends.numpy.tracing.scalars import plain
+from tensorweld.frontends.numpy.tracing.scalars import Number, plain
 from tensorweld.frontends.numpy.tracing.trace import ACTIVE, Reach
 from tensorweld.frontends.numpy.tracing.tracer import Tracer
 from tensorweld.ops import views
 
+_RANDOM = ("random", "numpy.random")
 _SEEDED = {"default_rng", "RandomState", "Random", "PCG64", "MT19937", "Philox", "SeedSequence"}
 
 
@@ -77,6 +78,15 @@ class _Imitation(type):
     def __subclasscheck__(cls, kind: type) -> bool:
         return issubclass(kind, cls.real)
 
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+    def __or__(cls, other: Any) -> Any:
+        return cls.real | getattr(other, "real", other)
+
+    def __ror__(cls, other: Any) -> Any:
+        return other | cls.real
+
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is cls.real
 
@@ -89,7 +99,13 @@ def _imitate(real: type, make: Callable[..., Any], **more: Any) -> _Imitation:
 
 
 def _type_of(value: Any, *rest: Any) -> Any:
-    return type(value, *rest) if rest else value.__class__
+    if rest:
+        return type(value, *rest)
+    # So that `type(x) is float` compares like with like.
+    kind, trace = value.__class__, ACTIVE.get()
+    if id(kind) in _NUMBER_TYPES or id(kind) in _SCALAR_TYPES:
+        return stand_in_for(kind) or kind
+    return trace.classes.get(id(kind), kind) if trace else kind
 
 
 def _converting(kind: type[np.generic]) -> _Imitation:
@@ -120,33 +136,42 @@ def _in_place_of(function: Callable[..., Any], formula: Callable[..., Any]) -> C
     return _looking_inside(function)
 
 
-def _refuse_random(*args: Any, **kwargs: Any) -> Any:
-    raise unsupported(hints.randomness())
-
-
-class _NoRandom:
-    """A generator, or a module of them. Only making a new one from a seed is allowed."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-
-    __call__ = _refuse_random
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._source, name)
-        if name in _SEEDED:
-            return _needing_seed(found)
-        return _refuse_random if callable(found) and not isinstance(found, type) else found
-
-
 def _needing_seed(make: Callable[..., Any]) -> Callable[..., Any]:
-    def seeded(seed: Any = None, **options: Any) -> Any:
-        seed = plain(seed)
-        return (
-            _refuse_random() if seed is None or type(seed) is _NoRandom else make(seed, **options)
-        )
+    def seeded(*args: Any, **options: Any) -> Any:
+        args, options = tree.map_leaves(plain, (args, options))
+        if (args[0] if args else options.get("seed")) is None:
+            return tripwire(f"{make.__name__} without a seed")()
+        return make(*args, **options)
 
     return seeded
+
+
+def _error_state(**ways: Any) -> Any:
+    if not QUIET.issuperset(ways.values()):
+        return Tripwire(hints.error_state())()
+    return np.errstate(**ways)
+
+
+def _importing(name: str, scope: Any = None, local: Any = None, *rest: Any) -> Any:
+    module = sys.modules.get(name)
+    if any(rest[1:]) or not (module and is_pure(module)):
+        return tripwire(f"importing {name}")()
+    return stand_in_for(builtins.__import__(name, None, None, *rest))
+
+
+def _is_instance(value: Any, kind: Any) -> bool:
+    """An abstract class would also look at the stand-in's own type."""
+    if type(value) in (Tracer, Number) and not getattr(kind, "_is_protocol", False):
+        return issubclass(value.__class__, kind)
+    return isinstance(value, kind)
+
+
+def _has_attribute(value: Any, name: str) -> bool:
+    return hasattr(value.__class__ if type(value) in (Tracer, Number) else value, name)
+
+
+def _is_callable(value: Any) -> bool:
+    return hasattr(value.__class__, "__call__")  # noqa: B004
 
 
 class _Module(ModuleType):
@@ -154,7 +179,10 @@ class _Module(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(sys.modules[self.__name__], name)
-        return stand_in_for(found) or found
+        if (stand_in := stand_in_for(found)) is not None:
+            return stand_in
+        is_data = isinstance(found, np.ndarray)
+        return found if is_pure(found) or is_data else tripwire(f"{self.__name__}.{name}")
 
 
 _MAKERS = (
@@ -162,20 +190,19 @@ _MAKERS = (
     *(np.zeros, np.ones, np.empty, np.full, np.zeros_like, np.ones_like, np.empty_like),
     *(np.full_like, np.tri, np.linspace),
 )
-_MODULES = (
-    "numpy",
-    "scipy",
-    "scipy.special",
-    "scipy.linalg",
-    "scipy.fft",
-    "scipy.ndimage",
-    "scipy.signal",
-)
 _SCALAR_TYPES = {
     id(kind): _converting(kind) for kind in {np.dtype(c).type for c in "?bhilBHILefdFD"}
 }
 _BY_IDENTITY: dict[int, Any] = {
     id(len): _length,
+    id(isinstance): _is_instance,
+    id(hasattr): _has_attribute,
+    id(callable): _is_callable,
+    id(min): python_builtins.extreme(min),
+    id(max): python_builtins.extreme(max),
+    id(sum): python_builtins.total,
+    id(np.errstate): _error_state,
+    **python_builtins.MATH,
     id(type): _imitate(type, _type_of),
     id(np.r_): _Joiner(np.r_, lambda parts: np.concatenate([np.atleast_1d(x) for x in parts])),
     id(np.c_): _Joiner(np.c_, composites.join_columns),
@@ -184,22 +211,20 @@ _BY_IDENTITY |= {id(f): _maker(f) for f in _MAKERS}
 _BY_IDENTITY |= {id(f): _looking_inside(f) for f in (np.sum, np.prod, np.mean, np.max, np.min)}
 
 
-def _generator_behind(value: Any) -> Any:
-    numpy_random = sys.modules.get("numpy.random")
-    kinds = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
-    is_bound = callable(value) and hasattr(type(value), "__self__")
-    source = value.__self__ if is_bound else value
-    return source if isinstance(source, (random.Random, *kinds)) else None
+_NUMBER_TYPES = {
+    id(x): _imitate(x, python_builtins.converting(x), dtype=np.dtype(x)) for x in (int, float, bool)
+}
+_ON_DEMAND = {Reach.SCALAR_TYPES: _SCALAR_TYPES, Reach.NUMBER_TYPES: _NUMBER_TYPES}
 
 
 def stand_in_for(value: Any) -> Any:
-    numpy_random = sys.modules.get("numpy.random")
-    if value is random or (numpy_random and value is numpy_random) or _generator_behind(value):
-        return _NoRandom(value)
-    if numpy_random and value is numpy_random.default_rng:
-        return _needing_seed(value)
-    if type(value) is ModuleType and value.__name__ in _MODULES:
-        return _Module(value.__name__)
+    """None if the value itself will do, or if nothing will."""
+    if type(value) is ModuleType:
+        is_known = is_pure(value) or value.__name__ in _RANDOM
+        return _Module(value.__name__) if is_known else None
+    for module in map(sys.modules.get, _RANDOM):
+        if any(value is getattr(module, name, _SEEDED) for name in _SEEDED):
+            return _needing_seed(value)
     for name, formula in composites.SCIPY.items():
         if value is getattr(sys.modules.get("scipy.special"), name, formula):
             return _in_place_of(value, formula)
@@ -208,21 +233,16 @@ def stand_in_for(value: Any) -> Any:
 
         if form := in_place_of(value):
             return _in_place_of(value, form)
-    if id(value) in _SCALAR_TYPES and (trace := ACTIVE.get()) and trace.reaches(Reach.SCALAR_TYPES):
-        return _SCALAR_TYPES[id(value)]
+    for reach, table in _ON_DEMAND.items():
+        if id(value) in table and (trace := ACTIVE.get()) and trace.reaches(reach):
+            return table[id(value)]
     return _BY_IDENTITY.get(id(value))
 
 
-def random_states(values: Iterable[Any], names: set[str]) -> list[str]:
-    """The states of the generators within reach. Code that was not copied can still move them."""
-    generators = [source for source in map(_generator_behind, values) if source]
-    if "random" in names or ("numpy.random" in sys.modules and threading.active_count() == 1):
-        generators.append(np.random)
-
-    def state(source: Any) -> Any:
-        if hasattr(source, "get_state"):
-            found = source.get_state(legacy=False)
-            return found, found["state"].get("key", np.empty(0)).tobytes()
-        return source.getstate() if hasattr(source, "getstate") else source.bit_generator.state
-
-    return [repr(state(source)) for source in generators]
+def builtins_for(names: Collection[str]) -> dict[str, Any]:
+    """Those of these names, as a traced function sees them."""
+    found: dict[str, Any] = {"__import__": _importing, "__build_class__": builtins.__build_class__}
+    for name in {*names, "AssertionError", "super"} & vars(builtins).keys() - found.keys():
+        value = getattr(builtins, name)
+        found[name] = (stand_in_for(value) or value) if is_pure(value) else tripwire(name)
+    return found

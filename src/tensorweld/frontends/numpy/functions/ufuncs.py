@@ -24,7 +24,7 @@ from tensorweld.frontends.numpy.tracing.operands import (
     tensor_of,
 )
 from tensorweld.frontends.numpy.tracing.scalars import Number, compute
-from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_weak
+from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_dynamic, is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ops import complex_math
@@ -67,7 +67,13 @@ def _loop_dtypes(ufunc: np.ufunc, inputs: Sequence[Any], outs: Any, **options: A
     if ufunc in _COMPARISONS and dtypes[0].is_integer:
         # A Python int is compared by its value, even if the array's dtype cannot hold it.
         for place, x in enumerate(inputs):
-            if x.__class__ is int and not dtypes[place].lowest <= x <= dtypes[place].highest:
+            if x.__class__ is int and is_dynamic(x) and dtypes[place] is not DType.UINT64:
+                dtypes[:2] = DType.INT64, DType.INT64
+            elif (
+                x.__class__ is int
+                and not is_dynamic(x)
+                and not dtypes[place].lowest <= x <= dtypes[place].highest
+            ):
                 other = dtypes[1 - place]
                 dtypes[1 - place] = other if other is DType.UINT64 else DType.INT64
                 dtypes[place] = DType.INT64 if x < 2**63 else DType.UINT64
@@ -95,7 +101,7 @@ def _call(ufunc: np.ufunc, rule: Rule, inputs: Sequence[Any], **options: Any) ->
     dtypes = _loop_dtypes(ufunc, inputs, outs, **options)
     if any(dtype.is_complex for dtype in dtypes):
         rule = complex_ufuncs.rule_for(ufunc)
-    if rule in (power, complex_math.power) and type(inputs[1]) is Number:
+    if rule in (power, complex_math.power) and type(inputs[1]) is Number and not inputs[1].varies:
         special = compute(_special_exponent, inputs[1]).pinned()
         inputs = inputs if special is None else (inputs[0], special)
     operands = list(map(tensor_of, inputs, dtypes))

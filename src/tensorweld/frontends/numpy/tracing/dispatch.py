@@ -8,17 +8,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorweld.concurrency import ProcessLock
-from tensorweld.errors import BadAxis, ModelError
-from tensorweld.frontends.numpy.tracing.location import invalid, user_line
+from tensorweld.errors import BadAxis, ModelError, UnsupportedError
+from tensorweld.frontends.numpy.tracing import hints, tree
+from tensorweld.frontends.numpy.tracing.location import invalid, is_tried, user_line
 from tensorweld.frontends.numpy.tracing.trace import Trace, escaped
-from tensorweld.ir.graph import Graph
+from tensorweld.ir.graph import Graph, nodes_behind
+from tensorweld.ir.node import Kind, next_serial
 from tensorweld.ir.provenance import stamping
+from tensorweld.limits import MOST_UNROLLED
+from tensorweld.ops.checking import check
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FAMILIES = (
     *("ufuncs", "reducing", "shaping", "selecting", "making", "gathering"),
-    *("products", "padding", "sorting", "masks", "inlining", "library", "complex_functions"),
+    *("products", "padding", "sorting", "masks", "inlining", "numbers"),
+    *("library", "complex_functions"),
 )
 """The modules that fill the table, the most used first. Each loads, with its imports, on demand."""
 _table: dict[Any, Callable[..., Any]] = {}
@@ -44,12 +49,12 @@ def implementation_of(function: Any) -> Any:
 
 
 @contextmanager
-def at_user_line() -> Iterator[None]:
+def at_user_line() -> Iterator[str]:
     """Stamp new nodes with the user's line, and blame that line for shapes that do not fit."""
     origin = user_line()
     try:
         with stamping(origin):
-            yield
+            yield origin
     except ModelError as error:
         kind = np.exceptions.AxisError if isinstance(error, BadAxis) else ValueError
         raise invalid(f"{error}.", origin, kind) from None
@@ -77,6 +82,29 @@ class Traced:
         return self.run(Graph, graph, operands)
 
     def run(self, key: Any, *args: Any) -> Any:
-        self.require_active()
-        with at_user_line():
-            return implementation_of(key)(*args)
+        trace = self.require_active()
+        with at_user_line() as origin:
+            trace.lines[origin] += 1
+            if trace.lines[origin] > MOST_UNROLLED:
+                raise trace.refuse(hints.unrolled(MOST_UNROLLED))
+            if trace.catches and is_tried():
+                return _unless_it_can_fail(trace, implementation_of(key), args)
+            try:
+                return implementation_of(key)(*args)
+            except UnsupportedError as refusal:
+                trace.refusal = refusal
+                raise
+
+
+def _unless_it_can_fail(trace: Trace, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """A kernel's failure cannot reach the function's `except`, and ours must not mislead it."""
+    since, sources = next_serial(), len(trace.size_sources)
+    try:
+        result = function(*args)
+    except Exception as error:
+        raise trace.refuse(hints.caught()) from error
+    arrays = [x.tensor for x in tree.leaves_of((result, args)) if hasattr(type(x), "tensor")]
+    nodes = (x for x in nodes_behind([*arrays, *trace.size_sources[sources:]]) if x.serial > since)
+    if any(x.op.kind is Kind.HOST or x.op is check or x.attrs.get("clamp") is False for x in nodes):
+        raise trace.refuse(hints.caught())
+    return result

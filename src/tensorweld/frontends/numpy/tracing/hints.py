@@ -37,9 +37,27 @@ def conversion() -> str:
 
 def branch() -> str:
     return (
-        "Python's `if`, `while`, `and`, `or`, `max` and `min` cannot depend on an array's data "
-        "under tw.jit. Write np.where(condition, a, b), `&`, `|`, np.maximum or np.minimum, or "
-        "pass the condition as a Python bool."
+        "Python needs the truth of an array's data here. `if`, `while`, `and` and `or` compile "
+        "only in a function of your own whose source can be found, and not in a comprehension. "
+        "Write np.where(condition, a, b), `&` or `|`."
+    )
+
+
+def text() -> str:
+    return "this makes text of an array's data."
+
+
+def unrolled(most: int) -> str:
+    return (
+        f"a loop that cannot be compiled repeats this line, past the limit of {most:,} unrolled "
+        "operations. Write a `for` over a range that stores into an array, not into a list."
+    )
+
+
+def ambiguous() -> str:
+    return (
+        "which array a variable stands for depends on a loop or a branch, and one of those "
+        "arrays is written to. Assign a copy there: `a = b.copy()`."
     )
 
 
@@ -62,9 +80,8 @@ def write_to(owner: str) -> str:
 
 def write_to_constant(label: str) -> str:
     return (
-        f"the function writes to {label}, which it reaches through a class, or through a function "
-        "that rebinds a `global` or `nonlocal` name. Reach it only as an argument, or as an "
-        "attribute of an object."
+        f"the function writes to {label}, which it reaches through a class. Reach it only as an "
+        "argument, or as an attribute of an object."
     )
 
 
@@ -95,36 +112,22 @@ def slice_bound() -> str:
     )
 
 
-def randomness() -> str:
+def error_state() -> str:
+    return "NumPy is set to act on floating-point errors, which kernels do not notice."
+
+
+def effect(what: str) -> str:
+    return f"this changes {what}, which has to happen at every call."
+
+
+def lost(name: str) -> str:
     return (
-        "np.random would run only while the function is traced, so every call would get the same "
-        "numbers. Draw them outside, and pass them in as an argument."
+        f"after this, {name} has no one type and shape, or perhaps no value. Give it a value of "
+        "the same type and shape on every path."
     )
 
 
-def stored(where: str) -> str:
+def caught() -> str:
     return (
-        f"the function stores a traced array in {where}, which later calls would not do. "
-        "Return the new value, or write it into the array that is there: a[...] = x."
-    )
-
-
-def carried(label: str) -> str:
-    return (
-        f"the function steps {label} and uses its value, but later calls would not step it. "
-        "Step it outside the jitted function, where each new value is seen."
-    )
-
-
-def changed_container() -> str:
-    return (
-        "the function changes a list or dict that it was given, which later calls would not do. "
-        "Build a new one, as in {**params, 'w': w}, or write into its array: params['w'][...] = w."
-    )
-
-
-def taken_from(kind: str) -> str:
-    return (
-        f"the function takes items out of a {kind}, which later calls would not do. "
-        "Take them out before the call, and pass them in as arguments."
+        "the function catches exceptions, and the data decides whether its array work raises one."
     )

@@ -65,6 +65,9 @@ def promote(*values: Any) -> DType:
 def tensor_of(value: Any, dtype: DType | None = None) -> Tensor:
     """`np.asarray(value, dtype)`."""
     dtype = dtype or element_type(dtype_of(value))
+    if type(value) is Tracer and value.__class__ is int and dtype.is_integer:
+        narrowed: Tensor = value.run(Number, dtype, [value])
+        return narrowed
     if type(value) is Tracer:
         return maps.cast(value.tensor, dtype)
     if type(value) is Number:

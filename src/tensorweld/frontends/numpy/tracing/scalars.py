@@ -13,22 +13,47 @@ from tensorweld.frontends.numpy.tracing.dispatch import Traced
 from tensorweld.frontends.numpy.tracing.trace import Trace, active_trace
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
-from tensorweld.ir.size import Poly, Shape, Size
+from tensorweld.ir.size import Poly, Shape, Size, terms_of
 from tensorweld.ops.shapes import normalize_axis
+
+
+def _differs(trace: Trace, a: Size, b: Size) -> bool | None:
+    if not trace.varies(a - b):
+        return not trace.equal(a, b)
+    return True if trace.always(a - b - 1) or trace.always(b - a - 1) else None
+
 
 _ON_SIZES: dict[Any, Callable[[Trace, Size, Size], Any]] = {
     operator.add: lambda trace, a, b: a + b,
     operator.sub: lambda trace, a, b: a - b,
-    operator.mul: lambda trace, a, b: a * b,
-    operator.floordiv: lambda trace, a, b: a // b if trace.at_most(1, b) else None,
-    operator.mod: lambda trace, a, b: a % b if trace.at_most(1, b) else None,
-    operator.eq: lambda trace, a, b: trace.equal(a, b),
-    operator.ne: lambda trace, a, b: not trace.equal(a, b),
-    operator.le: lambda trace, a, b: trace.at_most(a, b),
-    operator.lt: lambda trace, a, b: trace.at_most(a + 1, b),
-    operator.ge: lambda trace, a, b: trace.at_most(b, a),
-    operator.gt: lambda trace, a, b: trace.at_most(b + 1, a),
+    operator.mul: lambda trace, a, b: a * b if _stays_small(a * b) else None,
+    operator.floordiv: lambda trace, a, b: a // b if trace.decide(b - 1) else None,
+    operator.mod: lambda trace, a, b: a % b if trace.decide(b - 1) else None,
+    operator.eq: lambda trace, a, b: None if (no := _differs(trace, a, b)) is None else not no,
+    operator.ne: _differs,
+    operator.le: lambda trace, a, b: trace.decide(b - a),
+    operator.lt: lambda trace, a, b: trace.decide(b - a - 1),
+    operator.ge: lambda trace, a, b: trace.decide(a - b),
+    operator.gt: lambda trace, a, b: trace.decide(a - b - 1),
 }
+"""Each gives None where the algebra of sizes has no answer."""
+_AFFINE = (operator.add, operator.sub, operator.mul)
+
+
+def _stays_small(size: Size) -> bool:
+    """Kernels compute sizes in 64 bits, unchecked. That suits an offset, but not a hash."""
+    counters = active_trace().scope.counters
+    for atoms, factor in terms_of(size).items():
+        trips = sum(getattr(atom, "name", None) in counters for atom in atoms)
+        if active_trace().varies(size) and (trips > 2 or abs(factor) >> (32 - 16 * (trips == 2))):
+            return False
+    return True
+
+
+def _size_beside(x: Any, varying: bool) -> Any:
+    if type(x) is not Number:
+        return x
+    return x.as_size() if varying and x.__class__ is int else x.symbolic
 
 
 def _binary(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
@@ -36,13 +61,15 @@ def _binary(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
         if not issubclass(type(other), Number | int | float | complex | np.number | np.bool_):
             return NotImplemented
         operands = (other, self) if swapped else (self, other)
-        sizes: list[Any] = [x.symbolic if type(x) is Number else x for x in operands]
-        if function in _ON_SIZES and set(map(type, sizes)) <= {int, Poly}:
-            size = _ON_SIZES[function](self.require_active(), *sizes)
-            if size is not None:
-                return from_size(size)
+        varying = any(type(x) is Number and x.varies for x in operands)
+        if function in _ON_SIZES:
+            sizes = [_size_beside(x, varying) for x in operands]
+            if set(map(type, sizes)) <= {int, Poly}:
+                size = _ON_SIZES[function](self.require_active(), *sizes)
+                if size is not None:
+                    return from_size(size)
         result = compute(function, *operands)
-        if function is operator.pow:  # The one operator whose type depends on values.
+        if function is operator.pow and not varying:  # Its type depends on values.
             compute(type, result).pinned()
         return result
 
@@ -60,7 +87,7 @@ def _on_value(function: Callable[..., Any]) -> Any:
 class Number(Traced):
     """A Python or NumPy scalar on the tape, or a symbolic size."""
 
-    __slots__ = ("_slot", "_tensors", "label", "symbolic")
+    __slots__ = ("_slot", "_tensors", "formula", "label", "symbolic")
 
     def __init__(self, trace: Trace, source: int | Poly, label: str) -> None:
         self.tracing = trace
@@ -68,6 +95,8 @@ class Number(Traced):
         self.symbolic = source if isinstance(source, Poly) else None
         self._slot = None if isinstance(source, Poly) else source
         self._tensors: dict[DType, Tensor] = {}
+        self.formula: tuple[Any, ...] = ()
+        """The function and operands that gave it, if they would give a size from sizes."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -81,6 +110,23 @@ class Number(Traced):
             self._slot = self.tracing.size_slot(self.symbolic)
         return self._slot
 
+    @property
+    def varies(self) -> bool:
+        return self.symbolic is not None and self.tracing.varies(self.symbolic)
+
+    def as_size(self) -> Size:
+        """An integer as a size, so that a loop over it serves any value."""
+        if self.symbolic is not None:
+            return self.symbolic
+        if self.formula:
+            function, *operands = self.formula
+            size: Size = function(*(x.as_size() if type(x) is Number else x for x in operands))
+        else:
+            size = self.require_active().size_from_tape(self.slot, self.label)
+        if isinstance(size, Poly) and self.__class__ is int:
+            self.symbolic = size
+        return size
+
     def pinned(self) -> Any:
         """The value in this call, behind a guard."""
         trace = self.require_active()
@@ -92,6 +138,9 @@ class Number(Traced):
         trace = self.require_active()
         if self.symbolic is not None and (dtype.is_float or dtype is DType.INT64):
             return as_tensor(self.symbolic, dtype)
+        if self.varies:
+            x: Tensor = self.run(Number, dtype, [self])
+            return x
         if dtype not in self._tensors:
             target = dtype.numpy
             slot = trace.record(lambda value: np.array(value, target), self.slot)
@@ -154,9 +203,11 @@ class Number(Traced):
     __hash__, __str__, __format__ = _on_value(hash), _on_value(str), _on_value(format)
 
 
-def compute(function: Callable[..., Any], *operands: Any) -> Number:
+def compute(function: Callable[..., Any], *operands: Any) -> Any:
     """Put a call on the tape. At least one operand is a `Number`."""
     numbers = {place: x for place, x in enumerate(operands) if type(x) is Number}
+    if varying := [x for x in numbers.values() if x.varies]:
+        return varying[0].run(Number, function, operands)
     fixed = [None if place in numbers else x for place, x in enumerate(operands)]
     places = list(numbers)
 
@@ -173,7 +224,10 @@ def compute(function: Callable[..., Any], *operands: Any) -> Number:
         for x in numbers.values():
             x.pinned()
         raise
-    return Number(trace, slot, numbers[places[0]].label)
+    result = Number(trace, slot, numbers[places[0]].label)
+    if function in _AFFINE and all(x.__class__ is int for x in operands):
+        result.formula = function, *operands
+    return result
 
 
 def from_size(size: Size) -> Any:
@@ -184,6 +238,8 @@ def from_size(size: Size) -> Any:
 def to_size(value: Any) -> Size:
     if type(value) is Number and value.symbolic is not None:
         return value.symbolic
+    if type(value) is Number and any(getattr(x, "symbolic", None) for x in value.formula[1:]):
+        return value.as_size()
     return operator.index(value)
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
 from tensorweld.frontends.numpy.tracing.location import unsupported
-from tensorweld.frontends.numpy.tracing.scalars import from_size
-from tensorweld.frontends.numpy.tracing.trace import active_trace
+from tensorweld.frontends.numpy.tracing.scalars import Number, from_size
+from tensorweld.frontends.numpy.tracing.scope import Scope
+from tensorweld.frontends.numpy.tracing.trace import Impure, active_trace
 from tensorweld.ir.dtype import Array
 from tensorweld.ir.node import Tensor
 
@@ -36,6 +37,18 @@ class Window(NamedTuple):
     key: Any = None
 
 
+_PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+
+
+def is_python_number(value: Any) -> bool:
+    return value.__class__ in _PYTHON_TYPES.values()
+
+
+def is_dynamic(value: Any) -> bool:
+    """Whether Python cannot have its value while tracing."""
+    return type(value) is Tracer or (type(value) is Number and value.varies)
+
+
 def is_weak(value: Any) -> bool:
     """Whether NumPy would see a Python number, which takes the dtype of the other operand."""
     return value.__class__ in (int, float, complex)
@@ -53,10 +66,9 @@ def _operator(ufunc: np.ufunc, swapped: bool = False) -> Any:
         if any(other is None or isinstance(other, str) for other in others):
             return NotImplemented
         operands = (*others, self) if swapped else (self, *others)
-        result = ufunc(*operands)
-        if type(result) is Tracer and result.tensor.dtype.is_inexact:
-            result.weak = all(map(is_weak, operands))
-        return result
+        if self.weak and all(map(is_python_number, operands)):
+            return self.run(Number, ufunc, operands)
+        return ufunc(*operands)
 
     return method
 
@@ -79,7 +91,10 @@ def _on_value(function: Callable[..., Any], refusal: Callable[[], str]) -> Any:
 
 
 class Tracer(Traced):
-    __slots__ = ("_before_write", "_seen", "_tensor", "is_scalar", "layout", "weak", "window")
+    __slots__ = (
+        *("_before_write", "_seen", "_tensor", "is_scalar", "is_spoilt", "layout", "scope"),
+        *("twins", "weak", "window"),
+    )
 
     def __init__(
         self,
@@ -96,7 +111,12 @@ class Tracer(Traced):
         self.is_scalar = is_scalar and not tensor.rank
         """Whether NumPy would give a scalar here, which is immutable, and not a 0-d array."""
         self.weak = False
-        """Whether it is a Python float, as an argument that is differentiated can be."""
+        """Whether it is a Python number: an argument that is differentiated, or a loop's state."""
+        self.scope = self.tracing.scope
+        """The body of a loop or branch in which it has its present value."""
+        self.twins: list[Tracer] = []
+        """Arrays that it may be, depending on data. A write to one spoils the others."""
+        self.is_spoilt = False
         self._before_write = before_write
         """Given for memory that is not a temporary's. It raises if that cannot be written to."""
         self.window = window
@@ -105,10 +125,31 @@ class Tracer(Traced):
     @property
     def tensor(self) -> Tensor:
         """Its value at this point of the function."""
-        self.require_active()
-        if self.window and (source := self.window.source.tensor) is not self._seen:
-            self._tensor, self._seen = self.window.read(source), source
+        scope = self.require_active().scope
+        if self.is_spoilt or self.scope.is_closed:
+            raise self.tracing.refuse(hints.ambiguous())
+        if self.window:
+            if (source := self.window.source.tensor) is not self._seen:
+                self._tensor, self._seen = self.window.read(source), source
+        elif self.scope is not scope and not self.is_scalar:
+            scope.borrow(self)
         return self._tensor
+
+    @property
+    def root(self) -> Tracer:
+        """The array that owns its memory."""
+        return self.window.source.root if self.window else self
+
+    def exchange(self, tensor: Tensor, scope: Scope) -> Tensor:
+        """Move into or out of a body, and give the value that it had."""
+        old, self._tensor, self.scope = self._tensor, tensor, scope
+        return old
+
+    def spoil(self) -> None:
+        if not self.is_spoilt and not self.scope.is_closed:
+            if self.scope is not self.tracing.scope:
+                self.tracing.scope.borrow(self)
+            self.is_spoilt = True
 
     def assign(self, tensor: Tensor) -> None:
         if self._before_write:
@@ -119,26 +160,29 @@ class Tracer(Traced):
             source = self.window.source
             source.assign(self.window.write(source.tensor, tensor))
             # What is written in place is read back, so that the next write builds on this one.
-            self._seen = source.tensor if self._is_temporary() else None
+            self._seen = source.tensor if self.is_temporary() else None
+        else:
+            _ = self.tensor  # So that the body in hand knows of the write.
+            for twin in self.twins:
+                twin.spoil()
         self._tensor = tensor
 
-    def _is_temporary(self) -> bool:
-        return not self._before_write and (not self.window or self.window.source._is_temporary())
+    def is_temporary(self) -> bool:
+        return not self._before_write and (not self.window or self.window.source.is_temporary())
 
     def known(self, refusal: Callable[[], str]) -> Array:
         """Its value in this call, which Python can have unless it comes from an argument."""
         trace = self.require_active()
         value = trace.known_value(self.tensor)
         if value is None:
-            trace.refusal = unsupported(refusal())
-            raise trace.refusal
+            raise trace.refuse(refusal())
         return value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance` in the user's code takes the branch that it takes untraced."""
         if self.weak:
-            return complex if self._tensor.dtype.is_complex else float
+            return _PYTHON_TYPES[self.dtype.kind]
         return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
@@ -164,10 +208,17 @@ class Tracer(Traced):
     imag = property(np.imag, lambda self, value: np.imag(self).__setitem__(..., value))
 
     def __repr__(self) -> str:
-        return f"<traced {self._tensor.type}>"
+        return repr(self._shown()) if self.tracing.running else f"<traced {self._tensor.type}>"
+
+    def __str__(self) -> str:
+        return str(self._shown()) if self.tracing.running else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return format(self._shown(), spec) if self.tracing.running else repr(self)
+
+    def _shown(self) -> Any:
+        value = self.known(hints.text)
+        return value.item() if self.weak else value[()] if self.is_scalar else value
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -175,6 +226,8 @@ class Tracer(Traced):
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d array")
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
@@ -195,6 +248,8 @@ class Tracer(Traced):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        if name in ("tofile", "dump", "resize", "setflags", "base", "flags", "strides", "ctypes"):
+            raise self.tracing.refuse(hints.missing(f"ndarray.{name}"), Impure)
         return getattr(self.known(lambda: hints.missing(f"ndarray.{name}")), name)
 
     def __deepcopy__(self, memo: Any = None) -> Any:
@@ -211,7 +266,9 @@ class Tracer(Traced):
         return np.square(self) if squares else self._power(exponent)
 
     def __round__(self, digits: Any = None) -> Any:
-        return np.round(self).astype(np.int64) if digits is None else np.round(self, digits)
+        if digits is None:
+            return self.run(Number, int, [np.round(self)])
+        return round(self._shown(), digits) if self.weak else np.round(self, digits)
 
     def astype(
         self: Any, dtype: Any, order: Any = "K", casting: Any = "unsafe", **options: Any
@@ -248,7 +305,7 @@ class Tracer(Traced):
         return self.run(np.ndarray.view, self, dtype)
 
     __copy__ = __deepcopy__
-    __hash__ = None  # type: ignore[assignment]
+    __hash__ = _on_value(lambda x: hash(x[()]), hints.conversion)
     __bool__ = _on_value(bool, hints.branch)
     __int__, __float__ = _on_value(int, hints.conversion), _on_value(float, hints.conversion)
     __complex__ = _on_value(complex, hints.conversion)

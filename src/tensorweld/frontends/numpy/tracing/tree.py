@@ -31,6 +31,13 @@ def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
     return kind, keys, tuple([flatten(item, leaves, records) for item in items])
 
 
+def items_of(value: Any) -> Iterable[Any]:
+    """Of a container or a dataclass."""
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return value.values() if isinstance(value, dict) else list(value)
+
+
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)

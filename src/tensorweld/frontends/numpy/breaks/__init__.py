@@ -1,0 +1,1 @@
+"""Running a function that cannot be one graph: Python does part, and kernels the rest."""
