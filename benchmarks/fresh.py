@@ -80,6 +80,12 @@ def many_rows(rows):
     return [tw.jit(softmax)(x)[-1]]
 
 
+def loop_kernel(name, engine):
+    from benchmarks.loops.cases import CASES
+
+    return CASES[name].call(engine)()
+
+
 def generation(engine, model, length):
     from benchmarks.language.engines import ENGINES, counting_prompt
 
