@@ -30,10 +30,11 @@ class WithoutExits:
             return
         if not flow.always_leaves(body):
             body = body + parsed("return None", last)
+        result = _defer_names(body, flow.parameters_of(function))
         self.body = [
             *parsed(f"{_RESULT} = {PREFIX}.NOTHING; {_DONE} = False", function),
             *self._block(body, ()),
-            *parsed(f"return {_RESULT}", last),
+            *parsed(f"return {result}", last),
         ]
 
     def _block(self, block: Sequence[ast.stmt], loops: tuple[_Flags, ...]) -> list[ast.stmt]:
@@ -95,3 +96,37 @@ class WithoutExits:
 
 def _skip_flag(loops: Sequence[_Flags]) -> str:
     return loops[-1].skip if loops else _DONE
+
+
+def _defer_names(body: Sequence[ast.stmt], parameters: Sequence[str]) -> str:
+    """Take out of the `return`s each variable that they all give in one place, to read it last.
+
+    Then an array that the body goes on writing to gets no second name. Gives the final expression.
+    """
+    nodes = list(flow.within(body))
+    if any(isinstance(x, ast.Delete | ast.Try) for x in nodes):
+        return _RESULT
+    start = itertools.takewhile(lambda x: not flow.exits_of(x), body)
+    bound = {*parameters, *flow.assigned_by(*(x for x in start if isinstance(x, ast.Assign)))}
+    returns = [x for x in nodes if isinstance(x, ast.Return)]
+
+    def common_name(values: Sequence[ast.expr | None]) -> str | None:
+        names = {x.id if isinstance(x, ast.Name) else None for x in values}
+        return names.pop() if len(names) == 1 and names <= bound else None
+
+    if name := common_name([x.value for x in returns]):
+        for x in returns:
+            x.value = None
+        return name
+    rows = [x.value.elts for x in returns if isinstance(x.value, ast.Tuple)]
+    if len(rows) < len(returns) or len(set(map(len, rows))) != 1:
+        return _RESULT
+    # A later item could bind the name anew, and a starred one moves those after it.
+    bound -= flow.assigned_by(*returns) | flow.closed_over(*body)
+    bound -= flow.declared(ast.Global, nodes) | flow.declared(ast.Nonlocal, nodes)
+    names = [common_name(column) for column in zip(*rows, strict=True)]
+    if not any(names) or any(isinstance(x, ast.Starred) for row in rows for x in row):
+        return _RESULT
+    for row in rows:
+        row[:] = [expression("None", x) if name else x for name, x in zip(names, row, strict=True)]
+    return "".join(f"{name or f'{_RESULT}[{n}]'}, " for n, name in enumerate(names))
