@@ -1,7 +1,7 @@
 """The errors that users see. Anything else that escapes is a bug in tensorweld."""
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from tensorweld.printable import printable_lines
 
@@ -43,7 +43,7 @@ class BadValue(InputError, RuntimeError, AssertionError):
 
 def input_error(kind: type[Exception], message: str) -> InputError:
     """An `InputError` that is also of the class that the source language raises."""
-    return _also(kind)(message)
+    return _also(cast("Any", kind))(message)
 
 
 @cache

@@ -168,5 +168,6 @@ def test_no_differentiable_primitive_is_missed():
     }
     not_floats = "equal not_equal less less_equal and or xor not shift_left shift_right quotient"
     not_floats += " argsort iota size restride dequantize packed_matmul"
+    not_floats += " compact ordered leading"  # Passes make these, after any differentiation.
     assert {name for name, op in compiled.items() if not op.vjp} == set(not_floats.split())
     assert {name for name, op in compiled.items() if op.vjp} - checked == set()

@@ -247,6 +247,6 @@ def test_a_large_stencil_reads_only_old_values(stencil, order):
 
 
 def test_a_large_stencil_has_no_copy_of_its_array():
-    executable, _ = tw.jit(jacobi)._prepared((u := numbers(1201, 601),), {})
+    executable, _ = tw.jit(jacobi).prepared((u := numbers(1201, 601),), {})
     [part] = executable.first.plan.layout.parts
     assert sum(map(max, part.work.code.bays)) < u.nbytes / 8

@@ -34,9 +34,9 @@ def work(monkeypatch):
     done = []
     for module, name in ((loader, "load_model"), (llvm, "object_code")):
 
-        def noted(*arguments, name=name, real=getattr(module, name)):  # noqa: B008
+        def noted(*arguments, name=name, real=getattr(module, name), **options):  # noqa: B008
             done.append(name)
-            return real(*arguments)
+            return real(*arguments, **options)
 
         monkeypatch.setattr(module, name, noted)
     return done

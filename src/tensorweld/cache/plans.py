@@ -64,6 +64,15 @@ class _Catalogue(Writer):
         return self.arrays[id(array)][0]
 
 
+def catalogued(graph: Graph) -> tuple[bytes, list[Array]]:
+    """A digest of the graph, and its arrays. Raises for a graph that cannot be written down."""
+    catalogue = _Catalogue()
+    # The format spells out users' own ops, which fusion treats differently.
+    text = Encoder(catalogue).graph(graph), [node.op.name for node in graph.nodes]
+    catalogue.digest.update(repr(text).encode())
+    return catalogue.digest.digest(), [array for _, array in catalogue.arrays.values()]
+
+
 class PlanEntry:
     """Holds a plan, or a record with one in it. `known` arrays are only referred to."""
 
@@ -73,13 +82,9 @@ class PlanEntry:
     @staticmethod
     def of(graph: Graph, backend: Backend, *options: object) -> PlanEntry | None:
         if backend.identity and store.capacity():
-            with contextlib.suppress(TensorweldError):  # Not every graph can be written down.
-                catalogue = _Catalogue()
-                # The format spells out users' own ops, which fusion treats differently.
-                text = Encoder(catalogue).graph(graph), [node.op.name for node in graph.nodes]
-                catalogue.digest.update(repr(text).encode())
-                key = catalogue.digest.digest(), options, circumstances(backend)
-                return PlanEntry(key, [array for _, array in catalogue.arrays.values()])
+            with contextlib.suppress(TensorweldError):
+                digest, arrays = catalogued(graph)
+                return PlanEntry((digest, options, circumstances(backend)), arrays)
         return None
 
     def read(self) -> Any:

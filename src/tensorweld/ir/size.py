@@ -20,7 +20,7 @@ _HUGE = (1 << 40) - 1
 _key = attrgetter("key")
 
 Samples: TypeAlias = tuple[int, int] | None
-"""Values in two cases that can happen: sizes are huge, and all loops at their start or their end."""
+"""Values in two cases that can happen: huge sizes, with all loops at their start or their end."""
 
 
 class Atom:
@@ -316,7 +316,7 @@ def provably_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     """True only if `size >= 0` always holds. False means that no proof was found."""
     if isinstance(size, int):
         return size >= 0
-    if min(size.terms.values()) > 0 and all([atom.nonnegative for m in size.terms for atom in m]):
+    if min(size.terms.values()) > 0 and all(atom.nonnegative for m in size.terms for atom in m):
         return True
     if (samples := samples_of(size)) and min(samples) < 0:
         return False  # Most questions end here, and spare the search.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 
 from tensorweld.fusion.estimates import bytes_moved, bytes_saved, flops
 from tensorweld.fusion.partition import Partition
@@ -71,8 +72,7 @@ def compose_report(
         )
         return with_nest(kernel, step.nest, value_of) if isinstance(step, NestStep) else kernel
 
-    timed = zip(fused.steps, seconds or [None] * len(fused.steps), strict=True)
-    kernels = tuple(describe(fused, *x) for x in timed)
+    kernels = tuple(describe(fused, *x) for x in zip_longest(fused.steps, seconds or ()))
     boundaries = tuple(
         Boundary(refer(x), reason, _origins([x.node] if x.node else []), producer, consumers)
         for x, reason, producer, consumers in fused.crossings

@@ -92,5 +92,5 @@ def test_widths_by_axis_and_the_size_of_several_axes():
 
 def test_astype_keeps_track_of_the_order_that_it_is_given():
     with pytest.raises(tw.UnsupportedError, match="memory layout"):
-        tw.jit(lambda x: x.astype(float, order="F").ravel("K"))(X)
+        tw.jit(lambda x: x.astype(float, order="F").ravel("K"), whole=True)(X)
     assert_matches_numpy(lambda x: x.T.astype(float, order="C").ravel("K"), X)

@@ -39,7 +39,7 @@ def test_the_error_is_of_numpys_class(statement):
     with pytest.raises(Exception) as expected:
         function(*arguments())
     with pytest.raises(expected.type) as caught:
-        tw.jit(function)(*arguments())
+        tw.jit(function, whole=True)(*arguments())
     copy = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(copy, expected.type) and str(copy) == str(caught.value)
     assert isinstance(copy, tw.InputError) or expected.type is OverflowError

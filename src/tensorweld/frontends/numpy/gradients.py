@@ -10,8 +10,10 @@ import numpy as np
 from tensorweld.autodiff import gradients, watch
 from tensorweld.autodiff.forward import tangents
 from tensorweld.errors import InputError
+from tensorweld.frontends.numpy.breaks.differentiated import Derivative
 from tensorweld.frontends.numpy.calls.compiler import Compiler
 from tensorweld.frontends.numpy.calls.function import JitFunction
+from tensorweld.frontends.numpy.calls.rerun import Rerun
 from tensorweld.frontends.numpy.captures.copies import Copies
 from tensorweld.frontends.numpy.captures.survey import Identity, Root, Survey
 from tensorweld.frontends.numpy.tracing import hints, tree
@@ -58,7 +60,16 @@ def vjp(function: Function, *args: Any) -> tuple[Any, Callable[[Any], tuple[Any,
     """
     if ACTIVE.get():
         return _traced_vjp(function, args)
-    result = transformed(_forward, function)(*args)
+    forward, reruns = transformed(_forward, function), []
+
+    def once(rerun: Rerun) -> Any:
+        result, pull_back = rerun(partial(_traced_vjp, function), args)
+        reruns.append(partial(rerun, pull_back))
+        return result
+
+    result = forward.either(args, {}, once) if isinstance(forward, Derivative) else forward(*args)
+    if reruns:
+        return result, reruns[0]
     home = (getattr(function, "__module__", None) or "").partition(".")[0]
     survey = Survey([Root("", (function, args))], home, set(), set())
     [root, *_] = survey.holders.values()
@@ -94,7 +105,9 @@ def _shared_compiler(options: Identity, *key: object) -> Compiler:
     return Compiler(options.value)
 
 
-def transformed(transform: Function, function: Function, *settings: object) -> JitFunction:
+def transformed(
+    transform: Function, function: Function, *settings: object, may_rerun: bool = True
+) -> JitFunction:
     """`transform(function, *settings, *args)`, jitted with the function's own options."""
     if not callable(function):
         raise InputError(
@@ -104,7 +117,9 @@ def transformed(transform: Function, function: Function, *settings: object) -> J
     code: Any = getattr(inspect.unwrap(function), "__code__", type(function))
     compiler = _shared_compiler(Identity(options), code, transform, repr(settings))
     wrapper = update_wrapper(partial(transform, function, *settings), function, updated=())
-    return JitFunction(wrapper, options, static, compiler)
+    is_whole = getattr(function, "_whole", type(function) is JitFunction)
+    kind = Derivative if may_rerun and not is_whole else JitFunction
+    return kind(wrapper, options, static, compiler)
 
 
 def _forward(function: Function, /, *args: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from tensorweld.errors import InputError, TensorweldError, UnsupportedError
-from tensorweld.frontends.numpy.breaks.account import Account, Warner
+from tensorweld.frontends.numpy.breaks.account import Account, Cost, Warner
 from tensorweld.frontends.numpy.breaks.driver import Splitter, form_of
 from tensorweld.frontends.numpy.calls.compiled import Redo
 from tensorweld.frontends.numpy.calls.compiler import Compiler, Untraceable
@@ -68,12 +68,12 @@ class FaithfulFunction(JitFunction):
         reason = located(hints.error_state(), self._callee.origin)
         if self._whole:
             raise UnsupportedError(reason)
-        self._warner.warn(reason, is_plain=True)
+        self._warner.warn(reason, Cost.PLAIN)
         return self.__wrapped__
 
     def _warn_of_redo(self, error: BaseException) -> None:
         if isinstance(error, UnsupportedError):
-            self._warner.warn(str(error), is_plain=True)
+            self._warner.warn(str(error), Cost.PLAIN)
 
     def _plainly_despite(
         self, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]

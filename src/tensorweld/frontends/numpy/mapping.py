@@ -30,7 +30,9 @@ def vmap(function: Function, in_axes: Any = 0, out_axes: Any = 0) -> JitFunction
     for name, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
         if not all(plain(x) is None or type(plain(x)) is int for x in tree.leaves_of(axes)):
             raise InputError(f"{name} takes axes and None, alone or in containers, not {axes!r}.")
-    return transformed(_mapped, function, *tree.map_leaves(plain, (in_axes, out_axes)))
+    return transformed(
+        _mapped, function, *tree.map_leaves(plain, (in_axes, out_axes)), may_rerun=False
+    )
 
 
 def _mapped(function: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, extents, spread_over
 from tensorweld.ir.size import product, provably_at_most
 
-_BLOCK = 256
+_BLOCK = 128
 """Terms that a sum adds in sequence before it starts a fresh accumulator, to bound its error."""
 _SQUARE_BLOCK = 128
 """Squares are taken in blocks this wide, since each column may be on a page of its own."""

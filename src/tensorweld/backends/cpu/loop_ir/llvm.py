@@ -36,7 +36,7 @@ def host_target() -> Target:
 def _ask_for_amx() -> bool:
     """Linux kills a process that has not asked. The answer holds for its threads and its forks."""
     request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*request) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
 
 
 @cache

@@ -9,7 +9,13 @@ from tensorweld.backends.cpu.elements.nests import Opaque, bound, probes_of
 from tensorweld.backends.cpu.elements.storage import Storage, row_pitch
 from tensorweld.backends.cpu.products import pieces
 from tensorweld.backends.cpu.products.constants import Panels, panels_of_codes
-from tensorweld.backends.cpu.products.instructions import FMA, TDPBF16PS, for_codes, quickest
+from tensorweld.backends.cpu.products.instructions import (
+    FMA,
+    TDPBF16PS,
+    VPDPBUSD,
+    for_codes,
+    quickest,
+)
 from tensorweld.backends.cpu.products.proof import is_sound
 from tensorweld.backends.cpu.products.tiles import Format, Tile, choose_tile
 from tensorweld.backends.cpu.target import Target
@@ -76,7 +82,9 @@ class Product:
         if (coded := body.coded) and coded.left_too:
             instruction = for_codes(target, coded.bits)
         elif result is DType.INT32 or operands is body.right.dtype is DType.BFLOAT16:
-            instruction = quickest(target, operands) or FMA
+            # A graph with byte products may have been saved on another processor.
+            plain = VPDPBUSD if operands is DType.UINT8 else FMA
+            instruction = quickest(target, operands) or plain
             if instruction.is_amx and not is_sound(target, instruction):
                 instruction = instruction.by_lanes or FMA
         tile = choose_tile(target, result, loops[1].extent, instruction)

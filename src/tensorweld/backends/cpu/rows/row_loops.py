@@ -31,7 +31,6 @@ from tensorweld.backends.cpu.rows.bundles import Bundle
 from tensorweld.backends.cpu.rows.compaction import compact
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
-from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Accumulate,
     Apply,

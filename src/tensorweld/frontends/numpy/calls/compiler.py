@@ -20,7 +20,7 @@ from tensorweld.plan.executable import Executable
 from tensorweld.plan.variants import Variants
 
 _WARN_AFTER = 32
-_MOST_OF_A_PIECE = 12
+_MOST_OF_A_PIECE, _MOST_GRAPHS = 12, 64
 _CALL_SECONDS, _ELEMENT_SECONDS = 5e-7, 4e-10
 """Of one of NumPy's operations, and of each element on top of that."""
 
@@ -53,6 +53,8 @@ class Compiler:
         """Where a piece breaks, by the form of its call."""
         self.is_retired = False
         self.latest: Executable | None = None
+        self.by_graph: Variants[Executable] = Variants(_MOST_GRAPHS)
+        """For a function that is rerun at every call."""
         self._last: tuple[dict[str, Any], dict[str, object]] = {}, {}
         self._variants: Variants[CompiledRecording] = Variants(MOST_ENTRIES)
 

@@ -163,7 +163,7 @@ class JitFunction(Wrapper):
         return self._remade()
 
     def _remade(self) -> tuple[Any, ...]:
-        return JitFunction, (self.__wrapped__, self._options, self._static)
+        return type(self), (self.__wrapped__, self._options, self._static)
 
 
 class _Method(Wrapper):

@@ -7,6 +7,7 @@ from types import CodeType
 from typing import NamedTuple
 
 _GLOBALS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"})
+_REBINDING = frozenset({"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"})
 
 
 class CodeFacts(NamedTuple):
@@ -21,6 +22,8 @@ class CodeFacts(NamedTuple):
     """Whether it has a `try` or a `with`."""
     escapes: bool
     """Whether it imports or assigns a global, which only a copy of it can do unnoticed."""
+    rebinds: bool
+    """Whether it assigns a global, or a variable of a function around it."""
 
 
 @lru_cache(maxsize=4096)
@@ -39,4 +42,6 @@ def facts_of(code: CodeType) -> CodeFacts:
         or any(x.opname == "LOAD_ATTR" and x.argval in ("type", "__class__") for x in steps),
         "PUSH_EXC_INFO" in ops or any(facts.catches for facts in inner),
         bool(ops & {"IMPORT_NAME", "STORE_GLOBAL"}) or any(facts.escapes for facts in inner),
+        any(x.opname in _REBINDING and x.argval not in code.co_cellvars for x in steps)
+        or any(facts.rebinds for facts in inner),
     )

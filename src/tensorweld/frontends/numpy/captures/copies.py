@@ -4,6 +4,7 @@ The user's own globals and objects are never patched, because other threads may 
 """
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -40,8 +41,8 @@ def _shallow_copy(value: Any) -> Any:
     return object.__new__(type(value))
 
 
-def _put(target: Any, name: Any, item: Any) -> None:
-    if isinstance(target, list | dict) and not str(name).startswith("."):
+def put(target: Any, name: Any, item: Any) -> None:
+    if isinstance(target, list | dict | deque) and not str(name).startswith("."):
         target[name] = item
     elif hasattr(target, "__dict__") and name != "__class__" and not hasattr(type(target), name):
         vars(target)[name] = item
@@ -96,9 +97,9 @@ class Copies:
             )
         for name, part in parts.items():
             if name != "__class__" or part is not type(value):
-                _put(twin, name, self.of(part))
+                put(twin, name, self.of(part))
             elif holder.can_subclass:
-                _put(twin, name, self._subclass(part))
+                put(twin, name, self._subclass(part))
         return twin
 
     def _methods(self, kind: type) -> dict[str, Any]:

@@ -136,10 +136,14 @@ def _in_place_of(function: Callable[..., Any], formula: Callable[..., Any]) -> C
     return _looking_inside(function)
 
 
+def _is_real() -> bool:
+    return bool((trace := ACTIVE.get()) and trace.is_real)
+
+
 def _needing_seed(make: Callable[..., Any]) -> Callable[..., Any]:
     def seeded(*args: Any, **options: Any) -> Any:
         args, options = tree.map_leaves(plain, (args, options))
-        if (args[0] if args else options.get("seed")) is None:
+        if (args[0] if args else options.get("seed")) is None and not _is_real():
             return tripwire(f"{make.__name__} without a seed")()
         return make(*args, **options)
 
@@ -155,6 +159,8 @@ def _error_state(**ways: Any) -> Any:
 def _importing(name: str, scope: Any = None, local: Any = None, *rest: Any) -> Any:
     module = sys.modules.get(name)
     if any(rest[1:]) or not (module and is_pure(module)):
+        if _is_real():
+            return builtins.__import__(name, scope, local, *rest)
         return tripwire(f"importing {name}")()
     return stand_in_for(builtins.__import__(name, None, None, *rest))
 
@@ -181,8 +187,8 @@ class _Module(ModuleType):
         found = getattr(sys.modules[self.__name__], name)
         if (stand_in := stand_in_for(found)) is not None:
             return stand_in
-        is_data = isinstance(found, np.ndarray)
-        return found if is_pure(found) or is_data else tripwire(f"{self.__name__}.{name}")
+        is_allowed = is_pure(found) or isinstance(found, np.ndarray) or _is_real()
+        return found if is_allowed else tripwire(f"{self.__name__}.{name}")
 
 
 _MAKERS = (
@@ -244,5 +250,7 @@ def builtins_for(names: Collection[str]) -> dict[str, Any]:
     found: dict[str, Any] = {"__import__": _importing, "__build_class__": builtins.__build_class__}
     for name in {*names, "AssertionError", "super"} & vars(builtins).keys() - found.keys():
         value = getattr(builtins, name)
-        found[name] = (stand_in_for(value) or value) if is_pure(value) else tripwire(name)
+        found[name] = (
+            (stand_in_for(value) or value) if is_pure(value) or _is_real() else tripwire(name)
+        )
     return found

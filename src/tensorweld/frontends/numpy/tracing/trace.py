@@ -122,6 +122,8 @@ class Trace:
         """Whether any of the traced code might catch an exception."""
         self.classes: dict[int, Any] = {}
         """What the function sees in place of some classes, by their ids."""
+        self.is_real = False
+        """Whether this run is the call itself, so that it may have effects, and is not reused."""
         self.has_returned = False
         self.keeps_numbers = False
         """Whether loops that step Python numbers are unrolled, so that Python can use those."""
@@ -295,7 +297,7 @@ class Trace:
             self._tape_guards[check] = None
             self.record(partial(_enforce, check), self.sizes_slot)
 
-    def known_value(self, x: Tensor, pins: bool = True) -> Array | None:
+    def known_value(self, x: Tensor, pins: bool = True, as_text: bool = False) -> Array | None:
         """The value of `x`, behind guards, unless it depends on an array argument.
 
         Unless it `pins`, it must need no guard.
@@ -305,20 +307,21 @@ class Trace:
         inputs = [y for y in read if y.node is None and y.value is None]
         if any(y in self.data or y not in self.feeds for y in inputs):
             return None
-        if x.dtype.is_inexact and not self.watched.isdisjoint(read):
+        if x.dtype.is_inexact and not as_text and not self.watched.isdisjoint(read):
             return None
-        if any(node.op.name == "loop" for node in nodes):
+        if not self.is_real and any(node.op.name == "loop" for node in nodes):
             return None  # The interpreter would take long over a loop.
         used = [size for y in read for size in y.shape]
         used += [size for node in nodes for size in tree.leaves_of([*node.attrs.values()])]
         names = symbols_of(*(size for size in used if isinstance(size, Poly)))
         if (inputs or names) and not pins:
             return None
-        if any(name not in self.sizes for name in names):
+        if any(name not in self.sizes for name in names) and not self.is_real:
             return None
         for name in self.sizes.keys() & names:
             self.pin_size(symbol(name))
         arrays = [np.asarray(self.pin(self.feeds[y], y.name), y.dtype.numpy) for y in inputs]
-        value = np.array(interpret(Graph(inputs, [x]), arrays, self.sizes)[0])
+        graph = Graph(inputs, [x], size_sources=self.size_sources if self.is_real else ())
+        value = np.array(interpret(graph, arrays, self.sizes)[0])
         value.flags.writeable = False  # A write to this copy would be lost.
         return value

@@ -173,7 +173,7 @@ class Tracer(Traced):
     def known(self, refusal: Callable[[], str]) -> Array:
         """Its value in this call, which Python can have unless it comes from an argument."""
         trace = self.require_active()
-        value = trace.known_value(self.tensor)
+        value = trace.known_value(self.tensor, as_text=refusal is hints.text)
         if value is None:
             raise trace.refuse(refusal())
         return value
@@ -292,6 +292,11 @@ class Tracer(Traced):
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
         return np.clip(self, min, max, **options)
 
+    def item(self, *index: Any) -> Any:
+        if index or self.tensor.size != 1 or self.dtype.kind not in "bif":
+            return self.known(hints.conversion).item(*index)
+        return self.run(Number, _PYTHON_TYPES[self.dtype.kind], [self.reshape(())])
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
@@ -310,7 +315,6 @@ class Tracer(Traced):
     __int__, __float__ = _on_value(int, hints.conversion), _on_value(float, hints.conversion)
     __complex__ = _on_value(complex, hints.conversion)
     __index__ = _on_value(operator.index, hints.conversion)
-    item = _on_value(np.ndarray.item, hints.conversion)
     tolist = _on_value(np.ndarray.tolist, hints.conversion)
 
     __add__, __radd__, __iadd__ = _operators(np.add)

@@ -18,7 +18,7 @@ from tensorweld.ops.control import Draft
 
 
 def _require_plain(call: Call) -> None:
-    """Each result may have to leave as a tensor, with the strides and the device that torch gave."""
+    """Each result may have to leave as a tensor, with the strides and device that torch gave."""
     refuse_unless(not any(call.node.kwargs.values()), "a subgraph that changes its operands")
     results = [x for x in call.node.meta["val"] if x is not None]
     refuse_unless(all(isinstance(x, torch.Tensor) for x in results), "a result that is a number")
@@ -80,7 +80,9 @@ def _while_loop(
 
     body, going = bodies.drafted([number, *state], trip), goes_on(first, call.scope)
     shapes = (x.shape for x in state)
-    return _results(call, bodies.loop_of(DType.INT64.highest, going, first, body, shapes), body)
+    return _results(
+        call, bodies.loop_of(int(DType.INT64.highest), going, first, body, shapes), body
+    )
 
 
 @lowers("higher_order.scan")

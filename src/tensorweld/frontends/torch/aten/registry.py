@@ -94,7 +94,7 @@ def lowers(names: str, table: dict[str, Rule] = RULES) -> Callable[[R], R]:
 
 def rule_for(target: Any, table: dict[str, Rule] = RULES) -> Rule | None:
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return table.get(f"higher_order.{target.name()}")
+        return table.get(f"higher_order.{target.__name__}")
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
     packet = target._schema.name.removeprefix("aten::")
