@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.loops import algebra, grids, sequences
+from benchmarks.loops import algebra, grids, masks, sequences
 from benchmarks.workload import OURS, Call
 
 _MARKED = re.compile(r"in range(.*):  # prange")
@@ -128,5 +128,21 @@ CASES = {
     "pendulum, 50,000 steps": Case(sequences.pendulum, lambda: (1.0, 0.0, 0.001, 50_000)),
     "attractions, 503 bodies": Case(
         sequences.attractions, lambda: (*_uniform(503, 3), *_uniform(503))
+    ),
+}
+
+
+def _plane(rows: int, columns: int) -> np.ndarray:
+    """As a vector, since Numba takes no other masks."""
+    return (np.linspace(-2, 0.6, columns) + 1j * np.linspace(-1.2, 1.2, rows)[:, None]).ravel()
+
+
+WITH_MASKS = {
+    "Mandelbrot, 301x403, 50 steps": Case(masks.mandelbrot, lambda: (_plane(301, 403), 50)),
+    "k-means, 20,011x6, 11 centres, 10 rounds": Case(
+        masks.k_means, lambda: (*_uniform(11, 6), *_uniform(20_011, 6), 10), 1
+    ),
+    "binned means, 300,007 in 50 bins": Case(
+        masks.binned_means, lambda: (*_uniform(300_007, count=2), np.linspace(0, 1, 51))
     ),
 }
