@@ -12,6 +12,10 @@ MOST_THREADS = 256
 MOST_NODES = 1_000_000
 MOST_UNROLLED = 5_000
 """Of the array operations that one line of a jitted function records."""
+MOST_SCALARS = 400
+"""Of those that give a scalar, if Python can run the line instead."""
+MOST_VALUES = 2_048
+"""Of the items other than arrays in a collection that such a function traces."""
 MOST_NESTING = 32
 MOST_RANK = 48
 MOST_CONSTANT_BYTES = 32 << 30

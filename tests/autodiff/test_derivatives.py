@@ -76,6 +76,7 @@ CASES = {
     },
     "cumsum": (partial(reductions.cumsum, axis=1), CUBE),
     "cumprod": (partial(reductions.cumprod, axis=1), CUBE),
+    "cummax": (partial(reductions.cummax, axis=1), CUBE),
     "recurrence": (partial(reductions.recurrence, axis=1), X, ONE_ZERO),
     "sort": (partial(indexing.sort, axis=1), CUBE),
     "take": (lambda x: indexing.take(x, REPEATED, 1), X),

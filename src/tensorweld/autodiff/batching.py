@@ -388,7 +388,9 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("slice", "place"), _strided),
     **dict.fromkeys(("window", "overlap_add"), _as_it_is),
     **dict.fromkeys(("sum", "prod", "max", "min"), _reduction),
-    **dict.fromkeys(("concat", "cumsum", "cumprod", "recurrence", "argsort", "mix"), _along_axis),
+    **dict.fromkeys(
+        ("concat", "cumsum", "cumprod", "cummax", "recurrence", "argsort", "mix"), _along_axis
+    ),
 }
 _PARTIAL: dict[str, Rule] = {
     "conv": _convolution,

@@ -110,7 +110,8 @@ def operand_masks(node: Node, masks: Sequence[Mask]) -> Sequence[Mask]:
 
 def selects(node: Node) -> bool:
     """Can it drop elements of its operands, even if all of its own are reached?"""
-    dropping = ("where", "maximum", "minimum", "max", "min", "slice", "place", "gather", "window")
+    choosing = ("where", "maximum", "minimum", "max", "min", "cummax")
+    dropping = (*choosing, "slice", "place", "gather", "window")
     return node.op.name in dropping or node.attrs.get("combine") in ("replace", *dropping)
 
 
@@ -167,6 +168,15 @@ def _scanned(mask: Tensor, out: Tensor, *operands: Tensor, axis: int) -> list[Ma
         places = views.iota(out.shape[axis], out.rank - 1 - axis)
         mask = places <= reductions.max(maps.where(mask, places, -1), axis, keepdims=True)
     return [mask] * len(operands)
+
+
+def _running_maxima(mask: Mask, out: Tensor, x: Tensor, axis: int) -> list[Mask]:
+    if mask is None:
+        return [maps.attains(x, out)]
+    assert out.op and out.op.vjp
+    [counts] = out.op.vjp(maps.cast(spread(mask, out.shape), x.dtype), out, x, axis=axis)
+    assert counts is not None
+    return [counts > 0]
 
 
 def _reshaped(mask: Tensor, out: Tensor, x: Tensor, shape: Shape) -> list[Mask]:
@@ -289,6 +299,7 @@ _RULES: dict[str, Callable[..., Sequence[Mask]]] = {
     "mix": lambda mask, out, x, matrix, axis: [_any(mask, [axis])],
     "cumsum": _scanned,
     "cumprod": _scanned,
+    "cummax": _running_maxima,
     "recurrence": _scanned,
     "broadcast": _same,
     "check": _same,

@@ -183,6 +183,13 @@ class Scan:
     factor: Expr | None = None
     """Multiplies the total so far before each element joins it. A factor of 0 drops that total."""
 
+    @property
+    def identity(self) -> int | float:
+        dtype = self.value.dtype
+        if self.combine.name == "maximum":
+            return dtype.lowest
+        return 1 if self.combine.name == "mul" else -0.0 if dtype.is_float else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Sort:
@@ -194,6 +201,8 @@ class Sort:
     """A longer axis that `value` runs along instead. The result is then the first positions."""
     falling: bool = False
     gives_values: bool = False
+    skipped: int = 0
+    """With `over`, so many of the first values are left out."""
 
 
 @dataclass(frozen=True, eq=False)

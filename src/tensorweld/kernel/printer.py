@@ -72,7 +72,13 @@ class StagePrinter:
                 scaling = "" if body.factor is None else f", total * {self.expr(body.factor)}"
                 right = f"scan({body.combine.name}{scaling}, {self.expr(body.value)} along {along})"
             case Sort():
-                name = "sort" if body.gives_values else "argsort" + "_falling" * body.falling
+                name = (
+                    f"sort_from_{body.skipped}"
+                    if body.skipped
+                    else "sort"
+                    if body.gives_values
+                    else "argsort" + "_falling" * body.falling
+                )
                 run = f"for {over}" if over else f"along {stage.axes[body.axis]}"
                 right = f"{name}({self.expr(body.value)} {run})"
             case Scatter():

@@ -294,7 +294,7 @@ def sinc(angle: Tensor) -> Tensor:
 # Chebyshev fits of (1 + 2x) exp(x²) erfc(x) in t = (x - 4) / (x + 4), from x = 1/2 to the given
 # end, by which erfc has underflowed.
 # fmt: off
-_ERFC_TAILS = {
+ERFC_TAILS = {
     DType.FLOAT32: (11, (
         0.005330936108, -0.01649287715, 0.03699458704, -0.06629707068, 0.0937609379,
         -0.1010393875, 0.06809551292, 0.01537956742, -0.1396210972, 1.23299512,
@@ -312,14 +312,18 @@ _ERFC_TAILS = {
 # fmt: on
 
 
+def scaled_erfc_tail(x: Tensor) -> Tensor:
+    return polynomial((x - 4) / (x + 4), ERFC_TAILS[x.dtype][1]) / (x + x + 1)
+
+
 @widened
 def erfc(x: Tensor) -> Tensor:
     """1 - erf(x), keeping its relative accuracy where it is tiny."""
-    end, coefficients = _ERFC_TAILS[x.dtype]
+    end, _ = ERFC_TAILS[x.dtype]
     near = x < 0.5
     far = where(near | (x > end), end, x)
     square = far * far
-    scaled = polynomial((far - 4) / (far + 4), coefficients) / (far + far + 1)
+    scaled = scaled_erfc_tail(far)
     scaled = scaled - scaled * maps.fma(far, far, -square)  # What rounding the square lost.
     return where(near, 1 - maps.erf(x), scaled * maps.exp(-square))
 

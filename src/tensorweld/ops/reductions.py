@@ -168,6 +168,18 @@ def _cumprod_vjp(grad: Tensor, out: Tensor, x: Tensor, axis: int) -> tuple[Tenso
     return (_carried_back(grad, x, axis) * shifted(out, axis, 1),)
 
 
+def places_of_extremes(x: Tensor, running: Tensor, axis: int) -> Tensor:
+    """Where each of the `running` maxima or minima of `x` was last attained."""
+    places = views.iota(x.shape[axis], x.rank - 1 - axis)
+    return cummax(where(maps.attains(x, running), places, 0), axis)
+
+
+def _cummax_vjp(grad: Tensor, out: Tensor, x: Tensor, axis: int) -> tuple[Tensor]:
+    """Each run of one maximum adds up its gradients, for the element that starts it."""
+    starts_run = maps.attains(x, out)
+    return (where(starts_run, _carried_back(grad, cast(~starts_run, grad.dtype), axis), 0),)
+
+
 def _recurrence_type(terms: Tensor, factors: Tensor, *, axis: int) -> TensorType:
     if terms.shape != factors.shape or axis not in range(terms.rank):
         raise ModelError("it takes a factor for each term, and one of their axes")
@@ -203,6 +215,7 @@ recurrence: Op = primitive(
 )
 _cumsum = _scan("cumsum", maps.add, np.add, lambda g, out, x, axis: (_sum_from_end(g, axis),))
 _cumprod = _scan("cumprod", maps.mul, np.multiply, _cumprod_vjp)
+_cummax = _scan("cummax", maps.maximum, np.maximum, _cummax_vjp)
 _argsort = primitive(
     Op(
         "argsort",
@@ -221,6 +234,15 @@ def cumsum(x: Tensor, axis: int) -> Tensor:
 
 def cumprod(x: Tensor, axis: int) -> Tensor:
     return _cumprod(x, axis=normalize_axis(axis, x.rank))
+
+
+def cummax(x: Tensor, axis: int) -> Tensor:
+    numbers = cast(x, DType.UINT8) if x.dtype is DType.BOOL else x
+    return cast(_cummax(numbers, axis=normalize_axis(axis, x.rank)), x.dtype)
+
+
+def cummin(x: Tensor, axis: int) -> Tensor:
+    return -cummax(-x, axis) if x.dtype.is_float else ~cummax(~x, axis)
 
 
 def argsort(x: Tensor, axis: int, descending: bool = False) -> Tensor:

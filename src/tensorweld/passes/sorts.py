@@ -8,7 +8,7 @@ from tensorweld.ir.checks import require_at_most
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.element import Axis, Index, Load, Sort
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import Kind, Node, Op, Tensor, TensorType, primitive
+from tensorweld.ir.node import Kind, Node, Op, Tensor, TensorType, constant, primitive
 from tensorweld.ir.size import Size, evaluate, maximum, minimum, symbols_of
 from tensorweld.ops import indexing, views
 from tensorweld.ops.maps import widen_array
@@ -17,6 +17,8 @@ from tensorweld.passes.runner import graph_pass
 
 _LONG, _WORTH_SELECTING = 1 << 20, 3
 """Selecting pays if the axis is so many times longer than the part that is read."""
+_MOST_SORTED = 256
+"""So few values are sorted whole, whichever are read."""
 _MOST_RANKED = 12
 """The positions of so few are found sooner than a network is through with their values."""
 
@@ -42,16 +44,30 @@ leading = primitive(
 )
 """The first `kept` positions of a stable sort, in rising or in `falling` order."""
 
+
+def _ordered_array(x: Array, axis: int, ranks: tuple[int, int] | None = None) -> Array:
+    whole = np.sort(widen_array(x), axis, kind="stable")
+    return whole.take(np.arange(*ranks), axis) if ranks else whole
+
+
+def _ordered_type(x: Tensor, axis: int, ranks: tuple[int, int] | None = None) -> TensorType:
+    return TensorType(x.dtype, replace_at(x.shape, axis, ranks[1] - ranks[0])) if ranks else x.type
+
+
+def _ordered_element(
+    index: Index, x: Tensor, axis: int, ranks: tuple[int, int] | None = None
+) -> Sort:
+    if not ranks:
+        return Sort(axis, Load(x, index), gives_values=True)
+    along = Axis("r0", x.shape[axis])
+    value = Load(x, replace_at(index, axis, along.position))
+    return Sort(axis, value, (along,), gives_values=True, skipped=ranks[0])
+
+
 ordered = primitive(
-    Op(
-        "ordered",
-        Kind.ORDERED,
-        lambda x, axis: x.type,
-        lambda x, axis: np.sort(widen_array(x), axis, kind="stable"),
-        lambda index, x, axis: Sort(axis, Load(x, index), gives_values=True),
-        cost=100,
-    )
+    Op("ordered", Kind.ORDERED, _ordered_type, _ordered_array, _ordered_element, cost=100)
 )
+"""The values in order, or only those from one of the `ranks` up to the other."""
 
 
 @graph_pass
@@ -78,6 +94,36 @@ def narrow_sorts(graph: Graph) -> Graph:
             return ordered(node.inputs[0], **node.inputs[1].node.attrs)
         elif _is(node, "slice") and node.inputs[0] in ends:
             return _slice_of_end(node, *ends[node.inputs[0]])
+        return None
+
+    return _only_ranks_read(graph.rewrite(rule))
+
+
+def _only_ranks_read(graph: Graph) -> Graph:
+    """As for a median."""
+
+    def span(sort: Node) -> tuple[int, int] | None:
+        length, places = sort.output.shape[axis := sort.attrs["axis"]], []
+        if not isinstance(length, int) or sort.output in (*graph.outputs, *graph.size_sources):
+            return None
+        for reader in graph.readers[sort.output]:
+            index = reader.inputs[-1].value
+            is_pick = _is(reader, "gather") and len(reader.inputs) == 2 and index is not None
+            if not is_pick or reader.attrs["sources"][axis] is not None:
+                return None
+            places += np.ravel(index).tolist()
+        is_inside = places and min(places) >= 0 and max(places) < length
+        return (min(places), max(places) + 1) if is_inside and length > _MOST_SORTED else None
+
+    spans = iter([span(node) for node in graph.nodes if _is(node, "ordered")])
+    parts: dict[Tensor, Tensor] = {}
+
+    def rule(node: Node) -> Tensor | None:
+        if _is(node, "ordered") and (ranks := next(spans)):
+            parts[node.output] = ordered(*node.inputs, **node.attrs, ranks=ranks)
+        elif node.inputs and (part := parts.get(node.inputs[0])) is not None and part.node:
+            places = np.subtract(node.inputs[1].value, part.node.attrs["ranks"][0])
+            return node.op(part, constant(places), **node.attrs)
         return None
 
     return graph.rewrite(rule)

@@ -67,6 +67,7 @@ def test_a_maximum_keeps_nan(place):
 def test_scans_and_sorts_longer_than_a_block(place):
     x = np.random.default_rng(0).integers(-9, 9, (2, 1100)).astype(np.int32)
     checked(lambda x: (np.cumsum(x, 1), np.sort(x[:, :150]), np.cumprod(x[:, :9], 0)), x)
+    checked(lambda x: (np.maximum.accumulate(x, 1), np.minimum.accumulate(x[:, :9] > 0)), x)
 
 
 def test_the_gradient_of_a_running_product_longer_than_a_block(place):

@@ -60,7 +60,7 @@ def assert_matches_numpy(function, *args, exact=False, jitted=None, **kwargs):
 
 def evaluating(expressions, names="x"):
     """A function that gives each expression's value by its text, so that one graph tests many."""
-    items = ", ".join(f"{text!r}: {text}" for text in expressions)
+    items = ", ".join(f"{text!r}: ({text})" for text in expressions)
     return eval(f"lambda {names}: {{{items}}}", {"np": np})
 
 

@@ -51,7 +51,6 @@ UNSUPPORTED = [
     (lambda x: x.dtype.type(x), r"x\.astype"),
     (lambda x: ndimage.label(x), "needs the data of an array"),
     (lambda x: np.apply_along_axis(np.sum, 1, np.tile(x, (99, 1))), "297 times.*axis="),
-    (lambda x: x.sum().item(), "Keep it as an array"),
     (lambda x: x + np.random.rand(5), "numpy.random.rand may have an effect"),
     (lambda x: x + np.random.default_rng().random(5), "default_rng without a seed"),
     (lambda x: print(x), "print may have an effect"),

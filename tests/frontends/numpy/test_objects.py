@@ -155,7 +155,7 @@ def test_a_refusal_that_the_function_catches_is_still_raised():
         except Exception:
             return x
 
-    with pytest.raises(tw.UnsupportedError, match="tobytes is not supported"):
+    with pytest.raises(tw.UnsupportedError, match="tobytes cannot be compiled"):
         tw.jit(forgiving, whole=True)(X)
 
 

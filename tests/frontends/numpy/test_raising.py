@@ -39,10 +39,11 @@ def test_the_error_is_of_numpys_class(statement):
     with pytest.raises(Exception) as expected:
         function(*arguments())
     with pytest.raises(expected.type) as caught:
-        tw.jit(function, whole=True)(*arguments())
+        tw.jit(function)(*arguments())
     copy = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(copy, expected.type) and str(copy) == str(caught.value)
-    assert isinstance(copy, tw.InputError) or expected.type is OverflowError
+    # Sizes from data might have broadcast, so NumPy has the last word on those.
+    assert isinstance(copy, tw.InputError | OverflowError) or "could not be broadcast" in str(copy)
 
 
 def test_a_store_that_fails_leaves_the_array_and_the_function_usable():

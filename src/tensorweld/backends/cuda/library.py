@@ -19,6 +19,7 @@ __all__ = [
     "quick_exp2",
     "quick_reciprocal",
     "scan_add",
+    "scan_maximum",
     "scan_mul",
     "scan_recurrence",
     "tl",
@@ -80,6 +81,11 @@ def largest(x):
 @JITFunction
 def scan_add(x):
     return tl.associative_scan(x, 1, _add)
+
+
+@JITFunction
+def scan_maximum(x):
+    return tl.associative_scan(x, 1, _maximum)
 
 
 @JITFunction

@@ -122,9 +122,7 @@ class PartWriter:
             if span.start == 0:
                 self._store(stage, place, running(None), rows.real | real)
             else:
-                code.carry(
-                    [literal(code, int(body.combine is maps.mul), dtype, (shape[0], 1))], step
-                )
+                code.carry([literal(code, body.identity, dtype, (shape[0], 1))], step)
 
     def _sort(self, stage: Stage, body: Sort) -> None:
         """An element's place is the count of those that come before it."""

@@ -92,7 +92,7 @@ class FaithfulFunction(JitFunction):
         options, account = self._options, Account(self._warner)
         splitter = Splitter(
             account,
-            lambda in_loop: Compiler(options, least_seconds=_PIECE_SECONDS * in_loop),
+            lambda in_loop: Compiler(options, False, _PIECE_SECONDS * in_loop),
             lambda function, compiler: JitFunction(function, options, (), compiler),
         )
         driver = splitter.driver(self.__wrapped__, error) or self.__wrapped__

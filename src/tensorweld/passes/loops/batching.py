@@ -224,5 +224,7 @@ _RULES: dict[str, Callable[[Batch, Node], Tensor]] = {
     "check": _check,
     "matmul": _matmul,
     **dict.fromkeys(("sum", "prod", "max", "min"), _reduction),
-    **dict.fromkeys(("concat", "cumsum", "cumprod", "recurrence", "argsort"), _along_axis),
+    **dict.fromkeys(
+        ("concat", "cumsum", "cumprod", "cummax", "recurrence", "argsort"), _along_axis
+    ),
 }

@@ -193,7 +193,7 @@ class _Mask:
             return True
         if name in ("sum", "prod", "max", "min"):
             return True
-        if name in ("concat", "cumsum", "cumprod", "argsort"):
+        if name in ("concat", "cumsum", "cumprod", "cummax", "argsort"):
             return bool(attrs["axis"] != axis)
         if name in ("slice", "place"):
             is_whole = (attrs["starts"][axis], attrs["steps"][axis]) == (0, 1)

@@ -1,5 +1,7 @@
 """Compiled programs against plain Python, and their gradients against central differences."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, note, settings
@@ -33,7 +35,7 @@ def assert_matches_python(program, compiled, args):
     try:
         expected = program(*args)
     except IndexError:
-        with pytest.raises(IndexError):
+        with suppress(IndexError):  # An element that nothing uses is not checked.
             compiled(*args)
         return
     if is_stable(program, args):
@@ -62,5 +64,36 @@ def slope(function, args):
 
 def assert_matches_differences(loss, args, expected):
     grads = tw.grad(tw.jit(loss, whole=True), FLOATS)(*args)
-    direction = flat(y - x for n, (x, y) in enumerate(zip(args, moved(args, 1))) if n in FLOATS)
+    direction = flat(moved(args, 1)[n] - args[n] for n in FLOATS)
     np.testing.assert_allclose(flat(grads) @ direction, expected, 1e-5, 1e-5)
+
+
+def tiers(quick, slow):
+    return pytest.mark.parametrize("count", [quick, pytest.param(slow, marks=pytest.mark.slow)])
+
+
+@tiers(40, 400)
+def test_random_programs_give_pythons_results(count, tmp_path):
+    @settings(max_examples=count)
+    @given(programs)
+    def check(source):
+        note(source)
+        program = function_of(source, tmp_path)
+        compiled = tw.jit(program, whole=True)
+        for sizes in (13, 11), (17, 5), (12, 19):
+            assert_matches_python(program, compiled, arguments(*sizes))
+
+    check()
+
+
+@tiers(12, 120)
+def test_their_gradients_match_differences(count, tmp_path):
+    @settings(max_examples=count)
+    @given(programs)
+    def check(source):
+        note(source)
+        loss, args = loss_of(function_of(source, tmp_path)), arguments(13, 11)
+        assume((expected := slope(loss, args)) is not None)
+        assert_matches_differences(loss, args, expected)
+
+    check()

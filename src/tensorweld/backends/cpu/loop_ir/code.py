@@ -335,6 +335,11 @@ class Code:
             return mask
         return self.intrinsic(f"llvm.vector.reduce.or.{_suffix(mask.type)}", BOOL, mask)
 
+    def lane_bits(self, mask: Value) -> Value:
+        """An int64 with a bit for each lane, the first lowest."""
+        packed = self._pure(mask.type, f"bitcast {_typed(mask)} to i{mask.lanes}", mask)
+        return self._pure(INT64, f"zext i{mask.lanes} {packed.text} to i64", packed)
+
     def compress(self, vector: Value, mask: Value) -> Value:
         """The masked lanes at the front. Where the processor lacks this, LLVM may abort."""
         name = f"llvm.experimental.vector.compress.{_suffix(vector.type)}"

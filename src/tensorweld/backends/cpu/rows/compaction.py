@@ -37,7 +37,7 @@ def compact(
         values = code.splat(arithmetic.to_storage(here.value(scatter.value), x.dtype), at.lanes)
         flags = flags if at.mask is None else flags & at.mask
         address = code.offset(work, filled.get(), dtype)
-        filled.set(filled.get() + _store_chosen(address, values, flags, dtype))
+        filled.set(filled.get() + store_chosen(address, values, flags, dtype))
         return []
 
     Loops(along).run(point, [along.axis], pack)
@@ -51,31 +51,29 @@ def compact(
             code.store(code.offset(target, at, dtype), values)
 
 
-def _store_chosen(address: Value, values: Value, flags: Value, dtype: DType) -> Value:
+def store_chosen(address: Value, values: Value, flags: Value, dtype: DType) -> Value:
     """Gives their count. What follows them, up to a whole vector, is overwritten."""
     code, target = values.code, values.code.target
     is_one_register = values.lanes * dtype.itemsize == target.vector_bytes and dtype.itemsize >= 4
+    bits = code.lane_bits(flags)
     if is_one_register and target.has("avx512bw"):
         code.store(address, code.compress(values, flags))
     elif is_one_register and target.has("avx2") and target.has("bmi2"):
-        code.store(address, _permuted(values, flags))
+        code.store(address, _permuted(values, bits))
     else:
         steps = flags.to(DType.INT32)
         for lane in range(values.lanes):
             code.store(address, code.shuffle(values, None, [lane]))
             address = code.offset(address, code.shuffle(steps, None, [lane]).to(DType.INT64), dtype)
-    padded = [min(lane, flags.lanes) for lane in range(16)]
-    bits = code.bitcast(code.shuffle(flags, code.constant(0, flags.type), padded), DType.UINT16)
-    return code.math("ctpop", bits.to(DType.INT64))
+    return code.math("ctpop", bits)
 
 
-def _permuted(values: Value, flags: Value) -> Value:
+def _permuted(values: Value, bits: Value) -> Value:
     """AVX2's eight words, the chosen ones first. Their numbers are picked out of a row of bytes."""
     code, words = values.code, values.code.bitcast(values, DType.INT32)
-    by_word = code.shuffle(flags, None, [word * flags.lanes // 8 for word in range(8)])
-    bits = code.bitcast(by_word, DType.UINT8).to(DType.INT64)
-    ones = code.intrinsic("llvm.x86.bmi.pdep.64", INT64, bits, code.constant(0x0101010101010101))
+    field = (1 << 64 // values.lanes) - 1
+    ones = code.intrinsic("llvm.x86.bmi.pdep.64", INT64, bits, code.constant((2**64 - 1) // field))
     numbers = code.constant(0x0706050403020100)
-    picks = code.intrinsic("llvm.x86.bmi.pext.64", INT64, numbers, ones * 0xFF)
+    picks = code.intrinsic("llvm.x86.bmi.pext.64", INT64, numbers, ones * field)
     order = code.bitcast(picks, DType.UINT8).to(DType.INT32)
     return code.intrinsic("llvm.x86.avx2.permd", words.type, words, order)

@@ -307,7 +307,7 @@ class ShapedLoop:
     def _scan(self, point: Point, scan: Scan) -> None:
         stage, [axis] = self.loop.first, self.inner.axes
         dtype = stage.tensor.dtype.widened
-        fold = Fold(scan.combine.name, -0.0 if scan.combine.name == "add" else 1, dtype)
+        fold = Fold(scan.combine.name, scan.identity, dtype)
         total = point.code.variable(fold.identity, INT64._replace(dtype=dtype, lanes=point.lanes))
         with point.code.loop(0, point.index(axis.extent)) as position:
             here = point.at(axis, position).bind(self.loop.bindings[stage])
@@ -326,7 +326,7 @@ class ShapedLoop:
             code.offset(point.sweep.private, point.index(scratch)),
         )
         dtype = sort.value.dtype.widened
-        sorter = sorters.sorter(self.target, sort, work, count)
+        sorter = sorters.sorter(self.target, sort, work, count, point.index(written.extent))
 
         def write(at: Point) -> list[Value]:
             element = sorter.element_of(at.bind(binding).value(sort.value))
@@ -339,7 +339,7 @@ class ShapedLoop:
             return []
 
         Loops(vectors_for(read, self.target.lanes(dtype), 1)).run(point, [read], write)
-        code.call(sorter.function, work, count, *[point.index(written.extent)] * len(sort.over))
+        code.call(sorter.function, work, count, *sorter.arguments)
         Loops(vectors_for(written, self.lanes, 1)).run(point, [written], finish)
 
 

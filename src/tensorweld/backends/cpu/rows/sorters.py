@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu.elements.loops import Fold
 from tensorweld.backends.cpu.loop_ir.code import Code, Function, Variable
-from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Type, Value
+from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Number, Type, Value
 from tensorweld.backends.cpu.rows import sorting
 from tensorweld.backends.cpu.rows.networks import first_lanes, run_network
+from tensorweld.backends.cpu.rows.quicksort import quicksort
 from tensorweld.backends.cpu.rows.word_sorts import WORD, in_vectors, word_at
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Sort
 from tensorweld.ir.size import Size
 
-_MOST_NETWORK_BYTES = 1 << 22
-"""Beyond the caches, the network's many passes cost more than a radix sort and a gather."""
 _REGISTERS = 4
 _FEW = 24
 
@@ -34,17 +33,23 @@ class Sorter(NamedTuple):
     """A native function, what it reads and where, and where its results are."""
 
     function: Function
+    arguments: tuple[Number, ...]
+    """Those after the scratch and the count."""
     element_of: Callable[[Value], Value]
     elements: Value
     results: Value
     result_dtype: DType = DType.INT64
 
 
-def sorter(target: Target, sort: Sort, scratch: Value, count: Value) -> Sorter:
+def sorter(target: Target, sort: Sort, scratch: Value, count: Value, kept: Value) -> Sorter:
     dtype, elements = sort.value.dtype.widened, elements_in(scratch, count)
     if sort.gives_values:
         wide = dtype if dtype.bits >= 32 else DType.INT32
-        return Sorter(sort_values(target, wide), lambda x: x.to(wide), elements, scratch, wide)
+        results = scratch.code.offset(scratch, sort.skipped, wide)
+        wanted = sort.skipped, sort.skipped + kept
+        return Sorter(
+            sort_values(target, wide), wanted, lambda x: x.to(wide), elements, results, wide
+        )
     key = DType.UINT32 if sort.over and dtype.bits <= 32 else WORD
 
     def key_of(x: Value) -> Value:
@@ -52,16 +57,19 @@ def sorter(target: Target, sort: Sort, scratch: Value, count: Value) -> Sorter:
         return ~rising if sort.falling else rising
 
     if sort.over:
-        return Sorter(select_positions(target, key), key_of, elements, scratch)
+        return Sorter(select_positions(target, key), (kept,), key_of, elements, scratch)
     keys = sorting.keys_in(scratch, count)
-    return Sorter(sorting.sort_positions(target), key_of, keys, keys)
+    return Sorter(sorting.sort_positions(target), (), key_of, keys, keys)
 
 
 @cache
 def sort_values(target: Target, dtype: DType) -> Function:
-    """`(scratch, count)`. The network would lose NaNs, and mix up the two zeros."""
-    code = Code(target, [POINTER, INT64])
-    scratch, count = code.parameters
+    """`(scratch, count, first, end)` gets the ranks from `first` to `end` right.
+
+    The network would lose NaNs, and mix up the two zeros.
+    """
+    code = Code(target, [POINTER, INT64, INT64, INT64])
+    scratch, count, *wanted = code.parameters
     values, keys = elements_in(scratch, count), sorting.keys_in(scratch, count)
     is_odd = code.variable(0, BOOL._replace(lanes=target.lanes(dtype)))
     if dtype.is_float:
@@ -69,8 +77,10 @@ def sort_values(target: Target, dtype: DType) -> Function:
             x = code.load(code.offset(values, start, dtype), Type(dtype, mask.lanes), mask)
             bits = x.bits_as(DType(f"int{dtype.bits}"))
             is_odd.set(is_odd.get() | x.differs(x) | bits.equals(bits.dtype.lowest))
-    with code.when(~code.any(is_odd.get()) & (count * dtype.itemsize <= _MOST_NETWORK_BYTES)):
-        code.call(run_network(target, dtype), values, count, scratch)
+    with code.when(~code.any(is_odd.get())):
+        code.call(
+            quicksort(target, dtype), values, count, scratch, word_at(scratch, count), *wanted
+        )
         code.leave()
     _convert(values, dtype, keys, count, lambda x: sorting.sort_key(x).to(WORD))
     code.call(sorting.sort_positions(target), scratch, count)

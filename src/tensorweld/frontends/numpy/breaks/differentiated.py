@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.numpy.breaks.account import Cost, Warner
 from tensorweld.frontends.numpy.breaks.driver import form_of
 from tensorweld.frontends.numpy.calls.compiled import Redo
 from tensorweld.frontends.numpy.calls.compiler import Untraceable
 from tensorweld.frontends.numpy.calls.function import JitFunction
 from tensorweld.frontends.numpy.calls.rerun import Rerun
-from tensorweld.frontends.numpy.tracing.trace import ACTIVE
+from tensorweld.frontends.numpy.tracing.trace import ACTIVE, NeedsPython
 from tensorweld.report import FusionReport
 from tensorweld.report.joining import joined
 
@@ -35,7 +34,7 @@ class Derivative(JitFunction):
             error = failure.error
         except Redo as redo:
             raise redo.args[0] from None
-        if not isinstance(error, UnsupportedError):
+        if not isinstance(error, NeedsPython):
             raise error
         result = otherwise(Rerun(self._compiler, self._callee.home))
         warner = Warner(self._callee.name, has_warned=bool(reasons))

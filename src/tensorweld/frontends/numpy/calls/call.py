@@ -32,7 +32,7 @@ class Callee:
         restless: set[str],
         takes_foreign: bool = False,
     ) -> None:
-        self.takes_foreign = takes_foreign
+        self.takes_foreign, self.can_break = takes_foreign, False
         self.function = function
         self.static = frozenset(static)
         self.name = getattr(function, "__name__", type(function).__name__)
@@ -98,7 +98,9 @@ class Call:
         self.roots = [Root(callee.name, callee.function)]
         for name, value in zip(self.names, (*args, *kwargs.values()), strict=True):
             self._add(name, value)
-        self.survey = Survey(self.roots, callee.home, callee.attributes, callee.restless)
+        self.survey = Survey(
+            self.roots, callee.home, callee.attributes, callee.restless, callee.can_break
+        )
         own = [item for item, variable in zip(self.items, self.variable, strict=True) if variable]
         self.argument_count = len(own)
         self.given = self.leaves = own + self.survey.leaves
@@ -111,11 +113,17 @@ class Call:
         self.shapes = tuple([getattr(leaf, "shape", ()) for leaf in self.leaves])
 
     def _add(self, name: str, value: Any) -> None:
-        if name in self.callee.static:
+        if name in self.callee.static or (self.callee.can_break and tree.is_huge(value)):
             self.structures.append(None)
             self.items.append(value)
             self.variable.append(False)
-            self.roots.append(Root(f"the static argument {name}", value, is_static=True))
+            self.roots.append(
+                Root(
+                    f"the static argument {name}" if name in self.callee.static else name,
+                    value,
+                    True,
+                )
+            )
             return
         items: list[Any] = []
         self.structures.append(tree.flatten(value, items))

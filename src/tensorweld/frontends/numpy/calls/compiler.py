@@ -39,13 +39,15 @@ class NotWorthIt(Exception):
 class Compiler:
     """Only one thread at a time traces and compiles.
 
+    With `whole` left open, the function cannot be split, but may have host steps.
     For a piece of a function, `least_seconds` is what NumPy must need for it to be compiled.
     """
 
     def __init__(
-        self, options: Options, whole: bool = False, least_seconds: float | None = None
+        self, options: Options, whole: bool | None = None, least_seconds: float | None = None
     ) -> None:
         self.options, self._whole, self._least_seconds = options, whole, least_seconds
+        self.can_break = whole is False
         self.reasons: list[str] = []
         self.attributes: set[str] = set()
         self.restless: set[str] = set()

@@ -22,6 +22,7 @@ from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.scalars import plain
 from tensorweld.frontends.numpy.tracing.trace import ACTIVE, Stale
 from tensorweld.ir.graph import Graph
+from tensorweld.limits import MOST_VALUES
 from tensorweld.options import Options
 from tensorweld.plan.backend import declining
 
@@ -49,6 +50,7 @@ class JitFunction(Wrapper):
         self._callee = Callee(
             function, static, compiler.attributes, compiler.restless, options.device == "cuda"
         )
+        self._callee.can_break = compiler.can_break
         self._ready: dict[object, Callable[[Sequence[Any]], Any]] = {}
         """Shortcuts for calls that need no survey of their arguments."""
         self._latest: Callable[..., Any] = declining
@@ -188,6 +190,8 @@ def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[objec
     """A key and the leaves for a call of arrays, numbers, plain values and objects, or no key."""
     items, structure = args, None
     if kwargs or any(map(tree.is_container, args)):
+        if any(len(x) > MOST_VALUES for x in args if type(x) is list):
+            return None, []
         items = []
         structure = tree.flatten((args, kwargs), items)
     key: list[object] = [structure]

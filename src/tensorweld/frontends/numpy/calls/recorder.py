@@ -103,6 +103,7 @@ class Recorder:
         call = self.call
         trace = self.trace = Trace(call.leaves, dict(self.sizes), self._reach)
         trace.catches, trace.keeps_numbers = call.survey.catches, self._keeps_numbers
+        trace.can_break = call.callee.can_break
         trace.barred = ~Reach.BUFFERS if call.survey.compares_classes else Reach.NONE
         self.memory = Memory(trace, call, self.shapes, self.guard, self.closed)
         token = ACTIVE.set(trace)

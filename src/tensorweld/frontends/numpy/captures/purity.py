@@ -153,4 +153,6 @@ def tripwire(label: str) -> Tripwire:
 
 
 def _reason(label: str) -> str:
-    return f"{label} may have an effect, or give something else at the next call."
+    """A label that is a sentence gives its own reason."""
+    usual = f"{label} may have an effect, or give something else at the next call."
+    return label if label.endswith(".") else usual

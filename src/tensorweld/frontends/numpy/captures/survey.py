@@ -33,8 +33,10 @@ from tensorweld.frontends.numpy.captures.purity import (
     is_pure,
     is_pure_name,
 )
+from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.dispatch import Traced
 from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS, TRACEABLE
+from tensorweld.limits import MOST_VALUES
 
 _ATOMS = frozenset({type(None), bool, str, bytes, range, np.bool_})
 _UNCHANGING = (BuiltinMethodType, np.ufunc, type(np.sum), np.dtype, frozenset)
@@ -169,12 +171,19 @@ class _Unchanged:
 
 class Survey:
     def __init__(
-        self, roots: Sequence[Root], home: str, names: set[str], restless: set[str]
+        self,
+        roots: Sequence[Root],
+        home: str,
+        names: set[str],
+        restless: set[str],
+        is_bounded: bool = False,
     ) -> None:
         """`names` gathers the attributes that the code mentions. Only those are followed.
 
         A number whose label is in `restless` has changed before, and is read at each call.
+        If it `is_bounded`, a huge collection counts as impure.
         """
+        self._is_bounded = is_bounded
         self._home, self._names, self._restless = home, names, restless
         known = -1
         while known != len(names):
@@ -239,8 +248,15 @@ class Survey:
             return self._seen[id(value)]
         self._seen[id(value)] = len(self._seen)
         if issubclass(kind, np.ndarray) and not is_traceable(value):
-            self.impure[id(value)] = f"{label}, a {kind.__name__} of dtype {value.dtype},"
+            what = (
+                f"has the dtype {value.dtype}" if kind in PLAIN_ARRAYS else f"is a {kind.__name__}"
+            )
+            self.impure[id(value)] = f"{label} {what}, which kernels cannot take."
             return self._setting(label, (kind, value.dtype))
+        if self._is_bounded and tree.is_huge(value):
+            self.impure[id(value)] = f"{label} holds over {MOST_VALUES:,} values. Use an array."
+            self.guarded = False
+            return self._setting(label, kind)
         if kind is Restless or issubclass(kind, np.ndarray):
             self.found.append(value)
             self.leaves.append(value.number if kind is Restless else value)

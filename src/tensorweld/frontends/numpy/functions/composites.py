@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.frontends.numpy.functions.raising import converted, require
 from tensorweld.frontends.numpy.tracing import hints
 from tensorweld.frontends.numpy.tracing.dispatch import implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
 from tensorweld.frontends.numpy.tracing.operands import (
+    call_on_known,
     fresh,
     inexact,
     promoted,
@@ -47,8 +49,40 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Any:
 def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     x, axis = (np.ravel(arr), 0) if axis is None else (arr, axis)
     if type(obj) is Tracer:
-        obj = obj.known(hints.mask)
+        if obj.dtype == np.bool_ and obj.ndim == 1:
+            return x[(slice(None),) * (axis % x.ndim) + (~obj,)]
+        obj = obj.known(lambda: hints.missing("np.delete at places that are data"))
     return np.take(x, np.delete(np.arange(operator.index(x.shape[axis])), obj), axis)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    x, axis = (np.ravel(tracer_of(arr)), 0) if axis is None else (tracer_of(arr), axis)
+    x, new = np.moveaxis(x, axis, 0), Tracer(converted(values, tensor_of(x).dtype))
+    new = new.reshape((1,) * (x.ndim - new.ndim) + new.shape)
+    is_one_place = not (isinstance(obj, slice) or np.ndim(obj))
+    new = np.moveaxis(np.moveaxis(new, 0, axis) if is_one_place else new, axis, 0)
+    if is_one_place:
+        require((-x.shape[0] <= obj) & (obj <= x.shape[0]), "the index is out of range", IndexError)
+        parts = x[:obj], np.broadcast_to(new, (new.shape[0], *x.shape[1:])), x[obj:]
+        return np.moveaxis(np.concatenate(parts), 0, axis)
+    length, count = operator.index(x.shape[0]), operator.index(new.shape[0])
+    arguments = np.arange(length), obj, length + np.arange(count)
+    sources = call_on_known("np.insert at places that are data", np.insert, arguments, {})
+    joined = np.concatenate([x, np.broadcast_to(new, (count, *x.shape[1:]))])
+    return np.moveaxis(joined[sources], 0, axis)
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = math.tau) -> Any:
+    if not (isinstance(period, float) and tracer_of(p).dtype.kind == "f"):
+        return call_on_known("this np.unwrap", np.unwrap, (p, discont, axis), {"period": period})
+    x, half = np.moveaxis(tracer_of(p), axis, -1), period / 2
+    steps = np.diff(x)
+    wrapped = np.mod(steps + half, period) - half
+    wrapped = np.where((wrapped == -half) & (steps > 0), half, wrapped)
+    turns = np.where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
+    return np.moveaxis(np.concatenate([x[..., :1], x[..., 1:] + turns.cumsum(-1)], -1), -1, axis)
 
 
 @implements(np.block)

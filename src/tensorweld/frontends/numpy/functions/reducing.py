@@ -209,6 +209,23 @@ _nan_extreme(np.nanmax, np.max, -math.inf)
 _nan_extreme(np.nanmin, np.min, math.inf)
 
 
+def _without_nan(a: Any, neutral: float) -> Any:
+    return np.where(np.isnan(a), neutral, a) if dtype_of(a).kind in "fc" else a
+
+
+def _nan_position(function: Any, find: Any, neutral: float) -> None:
+    @implements(function)
+    def skipping(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        require(~np.all(np.isnan(a), axis), f"{function.__name__} needs a number in each slice")
+        return find(_without_nan(a, neutral), axis, keepdims=keepdims)
+
+
+_nan_position(np.nanargmax, np.argmax, -math.inf)
+_nan_position(np.nanargmin, np.argmin, math.inf)
+implements(np.nancumsum)(lambda a, *args, **kw: np.cumsum(_without_nan(a, 0), *args, **kw))
+implements(np.nancumprod)(lambda a, *args, **kw: np.cumprod(_without_nan(a, 1), *args, **kw))
+
+
 @implements(np.ptp)
 def ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)

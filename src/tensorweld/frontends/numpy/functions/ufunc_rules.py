@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
-from tensorweld.ops import maps, matmul, views
+from tensorweld.ops import maps, matmul, special, views
 from tensorweld.ops import math as derived
 from tensorweld.ops.maps import cast, where
 from tensorweld.ops.math import widened
@@ -247,6 +247,12 @@ _SCIPY_RULES: dict[str, Rule] = {
     "logit": lambda x: where(x < 0.25, maps.log(x / (1 - x)), derived.atanh(x * 2 - 1) * 2),
     "xlogy": _times_log(maps.log),
     "xlog1py": _times_log(maps.log1p),
+    "gammaln": lambda x: where(derived.isinf(x), x, special.log_gamma(x)),
+    "psi": special.digamma,
+    **{
+        name: getattr(special, name)
+        for name in ("erfcx", "log_ndtr", "erfinv", "erfcinv", "ndtri", "entr")
+    },
 }
 
 

@@ -11,7 +11,7 @@ from tensorweld.frontends.numpy.functions.indexing import as_key, select
 from tensorweld.frontends.numpy.functions.raising import required
 from tensorweld.frontends.numpy.functions.ufunc_rules import Rule, power, rule_for
 from tensorweld.frontends.numpy.tracing import hints
-from tensorweld.frontends.numpy.tracing.dispatch import implements
+from tensorweld.frontends.numpy.tracing.dispatch import implementation_of, implements
 from tensorweld.frontends.numpy.tracing.location import invalid, unsupported
 from tensorweld.frontends.numpy.tracing.operands import (
     call_on_known,
@@ -23,11 +23,11 @@ from tensorweld.frontends.numpy.tracing.operands import (
     store,
     tensor_of,
 )
-from tensorweld.frontends.numpy.tracing.scalars import Number, compute
+from tensorweld.frontends.numpy.tracing.scalars import Number, compute, plain
 from tensorweld.frontends.numpy.tracing.tracer import Tracer, is_dynamic, is_weak
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
-from tensorweld.ops import complex_math
+from tensorweld.ops import complex_math, reductions
 from tensorweld.ops.maps import cast, where
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
@@ -132,12 +132,8 @@ def _at(ufunc: np.ufunc, target: Any, key: Any, values: Any) -> None:
 
 
 def _running_extreme(ufunc: np.ufunc, x: Any, axis: Any = 0) -> Any:
-    """Each round doubles how far back an element has looked."""
-    x, reach = np.moveaxis(x, axis, 0).copy(), 1
-    while reach < x.shape[0]:
-        x = np.concatenate([x[:reach], ufunc(x[reach:], x[:-reach])])
-        reach *= 2
-    return np.moveaxis(x, 0, axis)
+    running = reductions.cummax if ufunc is np.maximum else reductions.cummin
+    return fresh(running(tensor_of(x), plain(axis)), x)
 
 
 @implements(np.ufunc)
@@ -150,8 +146,12 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, An
         return _call(ufunc, rule, inputs, **options)
     if method == "at" and ufunc is np.subtract:
         ufunc, inputs = np.add, (*inputs[:2], np.negative(inputs[2]))
-    if method == "accumulate" and ufunc in (np.maximum, np.minimum) and set(options) <= {"axis"}:
+    is_real = method.endswith(("accumulate", "reduceat")) and dtype_of(inputs[0]).kind != "c"
+    is_extreme = ufunc in (np.maximum, np.minimum)
+    if method == "accumulate" and is_real and is_extreme and set(options) <= {"axis"}:
         return _running_extreme(ufunc, *inputs, **options)
+    if method == "reduceat" and is_real and ufunc in _METHODS["reduce"] and "out" not in options:
+        return implementation_of(np.ufunc.reduceat)(ufunc, *inputs, **options)
     if ufunc not in _METHODS.get(method, {}):
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return call_on_known(f"the ufunc {name}", getattr(ufunc, method), inputs, options)

@@ -15,7 +15,7 @@ from tensorweld.frontends.numpy.tracing.trace import Trace, escaped
 from tensorweld.ir.graph import Graph, nodes_behind
 from tensorweld.ir.node import Kind, next_serial
 from tensorweld.ir.provenance import stamping
-from tensorweld.limits import MOST_UNROLLED
+from tensorweld.limits import MOST_SCALARS, MOST_UNROLLED
 from tensorweld.ops.checking import check
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _FAMILIES = (
     *("ufuncs", "reducing", "shaping", "selecting", "making", "gathering"),
     *("products", "padding", "sorting", "masks", "inlining", "numbers"),
-    *("library", "complex_functions"),
+    *("counting", "library", "complex_functions", ".control.segments"),
 )
 """The modules that fill the table, the most used first. Each loads, with its imports, on demand."""
 _table: dict[Any, Callable[..., Any]] = {}
@@ -44,7 +44,7 @@ def implementation_of(function: Any) -> Any:
         for family in _FAMILIES:
             if function in _table:
                 break
-            import_module(f"tensorweld.frontends.numpy.functions.{family}")
+            import_module(f".{family}", "tensorweld.frontends.numpy.functions")
     return _table.get(function)
 
 
@@ -85,15 +85,18 @@ class Traced:
         trace = self.require_active()
         with at_user_line() as origin:
             trace.lines[origin] += 1
-            if trace.lines[origin] > MOST_UNROLLED:
-                raise trace.refuse(hints.unrolled(MOST_UNROLLED))
+            if trace.lines[origin] > MOST_UNROLLED or trace.scalars[origin] > MOST_SCALARS:
+                raise trace.refuse(hints.unrolled())
             if trace.catches and is_tried():
                 return _unless_it_can_fail(trace, implementation_of(key), args)
             try:
-                return implementation_of(key)(*args)
+                result = implementation_of(key)(*args)
             except UnsupportedError as refusal:
                 trace.refusal = refusal
                 raise
+            if trace.can_break and getattr(result, "is_scalar", False):
+                trace.scalars[origin] += 1
+            return result
 
 
 def _unless_it_can_fail(trace: Trace, function: Callable[..., Any], args: Sequence[Any]) -> Any:

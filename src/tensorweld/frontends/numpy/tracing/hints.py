@@ -1,38 +1,25 @@
-"""What to write instead of each thing that cannot be traced."""
+"""Why each thing cannot be traced, and what to write instead."""
 
 import re
 from collections.abc import Sequence
 
 from tensorweld.frontends.numpy.tracing.location import source_at, user_line
 
-_OUTSIDE = "Call it outside the jitted function and pass the result in."
-_MASKED = "Keep the shape: np.where(mask, x, 0), or np.sum(x, where=mask)."
-_DATA_SHAPED = {"nonzero", "flatnonzero", "argwhere", "extract", "compress", "where"}
-
 # NumPy does not say why it wants an array's data, so the user's line has to.
 _SPELLINGS = (
     (r"\b(asarray|asanyarray|ascontiguousarray)\(", "It is an array already: use x itself."),
     (r"\barray\(", "Write np.stack([a, b]), or x.copy()."),
-    (r"\b(u?int\d+|float\d+|bool_?|double|single)\(", "Write x.astype(np.float32) or the like."),
-    (r"\b(float|int)\(|\.item\(|\.tolist\(", "Keep it as an array; x.astype(float) converts it."),
-    (r"\bmath\.", "Use NumPy's function, such as np.sqrt, in place of the math module's."),
-    (r"softmax\(|logsumexp\(", "Write tw.nn.softmax, tw.nn.log_softmax or tw.nn.logsumexp."),
+    (r"\b(u?int\d+|float\d+|bool_|double|single|type)\(", "Write x.astype(t)."),
     (r"\.dot\(", "Write W @ x or np.dot(W, x)."),
     (r"\]\s*[-+*/]?=[^=]", "Make the target with np.zeros_like(x, shape=...), which is traced."),
-    (r"\brange\(", "Pass the count as a Python int."),
-    (r"\w\[", "For W[ids], pass W as an argument; for a mask, write np.where(mask, a, b)."),
+    (r"\w\[", "For W[ids], pass W as an argument."),
 )
 
 
 def conversion() -> str:
     line = source_at(user_line())
     advice = [advice for pattern, advice in _SPELLINGS if re.search(pattern, line)]
-    general = (
-        "Use NumPy's functions on it: np.stack([a, b]) for np.array([a, b]), x.astype(t) for "
-        "t(x), W @ x for W.dot(x), np.zeros_like(x) for a buffer."
-    )
-    problem = "this needs the data of an array, which has none while it is traced."
-    return " ".join([problem, *(advice[:2] or [general])])
+    return " ".join(["Python or a library needs the data of an array here.", *advice[:2]])
 
 
 def branch() -> str:
@@ -47,10 +34,10 @@ def text() -> str:
     return "this makes text of an array's data."
 
 
-def unrolled(most: int) -> str:
+def unrolled() -> str:
     return (
-        f"a loop that cannot be compiled repeats this line, past the limit of {most:,} unrolled "
-        "operations. Write a `for` over a range that stores into an array, not into a list."
+        "a loop that cannot be compiled repeats this line past the limit of unrolled operations. "
+        "Write a `for` over a range that stores into an array, not into a list."
     )
 
 
@@ -61,14 +48,8 @@ def ambiguous() -> str:
     )
 
 
-def mask() -> str:
-    return f"a boolean mask gives a result whose size depends on data. {_MASKED}"
-
-
 def missing(name: str) -> str:
-    if name.rpartition(".")[2] in _DATA_SHAPED:
-        return f"{name} gives a result whose size depends on data. {_MASKED}"
-    return f"{name} is not supported under tw.jit. {_OUTSIDE}"
+    return f"{name} cannot be compiled."
 
 
 def write_to(owner: str) -> str:
@@ -103,13 +84,6 @@ def untraced_target() -> str:
 
 def dtype(name: object) -> str:
     return f"the dtype {name} is not supported. Convert it with astype to a bool, int or float."
-
-
-def slice_bound() -> str:
-    return (
-        "a slice's bounds cannot come from an array's data. For a window of fixed length, write "
-        "x[start + np.arange(length)]; otherwise pass the bound as a Python int."
-    )
 
 
 def error_state() -> str:

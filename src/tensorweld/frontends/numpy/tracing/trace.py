@@ -60,7 +60,11 @@ class Reach(Flag):
     """So do `np.float32` and its kin."""
 
 
-class Impure(UnsupportedError):
+class NeedsPython(UnsupportedError):
+    """The function can go on only if Python runs it, on this call's values."""
+
+
+class Impure(NeedsPython):
     """The function would have an effect, or read something that no guard can watch."""
 
 
@@ -116,6 +120,9 @@ class Trace:
         """What to raise for each message of a check."""
         self.lines: Counter[str] = Counter()
         """How many operations each of the user's lines has recorded."""
+        self.scalars: Counter[str] = Counter()
+        """How many of those gave a scalar, if the function `can_break`. Python is quick at them."""
+        self.can_break = False
         self.watches: list[Callable[[], None]] = []
         """Each raises `Impure` if the function has changed something that it must not."""
         self.catches = False
@@ -154,7 +161,7 @@ class Trace:
     def size_sources(self, tensors: list[Tensor]) -> None:
         self.scope.size_sources = tensors
 
-    def refuse(self, message: str, kind: type[UnsupportedError] = UnsupportedError) -> Exception:
+    def refuse(self, message: str, kind: type[NeedsPython] = NeedsPython) -> Exception:
         self.refusal = kind(located(message))
         return self.refusal
 

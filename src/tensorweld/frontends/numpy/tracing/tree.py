@@ -1,9 +1,14 @@
 """Nested tuples, lists and dicts, taken apart into leaves and put together again."""
 
 import dataclasses
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import islice
 from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorweld.limits import MOST_VALUES
 
 Structure: TypeAlias = tuple[type, tuple[Hashable, ...] | None, tuple["Structure", ...]] | None
 """A container's type, its keys if it has any, and its items' structures. None is a leaf."""
@@ -29,6 +34,21 @@ def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
         leaves.append(value)
         return None
     return kind, keys, tuple([flatten(item, leaves, records) for item in items])
+
+
+def is_huge(value: Any) -> bool:
+    """Whether it holds too many Python values to go through at every call."""
+    pending, count, seen = [value], 0, set()
+    while pending and count <= MOST_VALUES:
+        if issubclass(type(x := pending.pop()), list | tuple | dict | set | deque):
+            if id(x) in seen:
+                continue
+            seen.add(id(x))
+            items = x.values() if isinstance(x, dict) else x
+            pending += islice(items, 4 * MOST_VALUES)
+        else:
+            count += not issubclass(type(x), np.ndarray)
+    return count > MOST_VALUES
 
 
 def items_of(value: Any) -> Iterable[Any]:

@@ -12,7 +12,7 @@ from tensorweld.frontends.torch.aten.registry import RULES, Call, R, Rule, lower
 from tensorweld.frontends.torch.devices import DTYPES
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Operand, Tensor
-from tensorweld.ops import maps, nn, views
+from tensorweld.ops import maps, nn, special, views
 from tensorweld.ops import math as functions
 from tensorweld.ops.maps import where
 
@@ -22,6 +22,7 @@ _NAMESAKES = {
     "sqrt tanh",
     functions: "acos acosh asin asinh atan atanh cosh erfc exp2 fmax fmin hypot log10 "
     "log2 logaddexp reciprocal rsqrt sinh tan",
+    special: "digamma erfinv",
     nn: "gelu leaky_relu relu silu",
 }
 _FOR_EACH = """abs add clamp_max clamp_min copy div exp lerp maximum minimum mul neg pow reciprocal
@@ -91,6 +92,9 @@ def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 for _module, _names in _NAMESAKES.items():
     for _name in _names.split():
         pointwise(_name)(getattr(_module, _name))
+pointwise("lgamma")(special.log_gamma)
+for _name in ("entr", "erfcx", "log_ndtr", "ndtri"):
+    pointwise(f"special_{_name}")(getattr(special, _name))
 for _name in ("floor", "ceil", "trunc"):
     pointwise(_name)(_on_floats(getattr(maps, _name)))
 for _name in ("isnan", "isinf", "signbit"):

@@ -92,6 +92,18 @@ def _cumsum(call: Call, x: Tensor, axis: int, **_: Any) -> Tensor:
     return reductions.cumsum(with_an_axis(_accumulated(call, x)), axis)
 
 
+def _running_extreme(name: str, scan: Callable[[Tensor, int], Tensor]) -> None:
+    @lowers(name)
+    def rule(call: Call, x: Tensor, axis: int) -> list[Tensor]:
+        x = with_an_axis(x)
+        found = scan(x, axis := axis % x.rank)
+        return [found, reductions.places_of_extremes(x, found, axis)]
+
+
+_running_extreme("cummax", reductions.cummax)
+_running_extreme("cummin", reductions.cummin)
+
+
 @lowers("cumprod")
 def _cumprod(call: Call, x: Tensor, axis: int, **_: Any) -> Tensor:
     return reductions.cumprod(with_an_axis(_accumulated(call, x)), axis)
