@@ -72,8 +72,6 @@ class Loop:
     """Why its trips must run in order, if they must."""
     is_shared: bool = False
     """The threads share out its trips."""
-    lag: int | None = None
-    """Several trips run their inner loops together, each so many steps behind the one before."""
 
     @property
     def count(self) -> Size | None:
@@ -184,6 +182,15 @@ def homes_written(block: Block, homes: Mapping[Tensor, Tensor]) -> set[Tensor]:
         elif (write := write_of(statement)) and write.tensor in homes:
             written.add(homes[write.tensor])
     return written
+
+
+def may_be_endless(block: Block) -> bool:
+    return any(isinstance(x, Loop) and x.count is None for x in statements_in(block))
+
+
+def looks_up(stage: Stage) -> bool:
+    """Has it an index from data, or a check, and so may fail?"""
+    return any(node.op.name in ("gather", "scatter", "check") for node in stage.nodes)
 
 
 def is_scalar(statement: Statement) -> bool:

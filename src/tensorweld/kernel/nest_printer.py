@@ -74,7 +74,7 @@ class _NestPrinter:
         yield from self.assigned((x.current, x.first) for x in loop.registers)
         head = f"{'parallel ' * loop.is_shared}for {loop.number} < {self.text(loop.trips)}"
         head += "" if isinstance(loop.going, Literal) else f" if {self.text(loop.going)}"
-        yield f"{head}:" + ("" if loop.lag is None else "  # several trips at once")
+        yield f"{head}:"
         lines = list(self.block(loop.body))
         lines += self.assigned((x.current, x.following) for x in loop.registers)
         for home, swap in loop.swaps.items():

@@ -108,8 +108,8 @@ def _only_ranks_read(graph: Graph) -> Graph:
             return None
         for reader in graph.readers[sort.output]:
             index = reader.inputs[-1].value
-            is_pick = _is(reader, "gather") and len(reader.inputs) == 2 and index is not None
-            if not is_pick or reader.attrs["sources"][axis] is not None:
+            is_pick = _is(reader, "gather") and len(reader.inputs) == 2
+            if not is_pick or index is None or reader.attrs["sources"][axis] is not None:
                 return None
             places += np.ravel(index).tolist()
         is_inside = places and min(places) >= 0 and max(places) < length
@@ -122,7 +122,7 @@ def _only_ranks_read(graph: Graph) -> Graph:
         if _is(node, "ordered") and (ranks := next(spans)):
             parts[node.output] = ordered(*node.inputs, **node.attrs, ranks=ranks)
         elif node.inputs and (part := parts.get(node.inputs[0])) is not None and part.node:
-            places = np.subtract(node.inputs[1].value, part.node.attrs["ranks"][0])
+            places = np.asarray(node.inputs[1].value) - part.node.attrs["ranks"][0]
             return node.op(part, constant(places), **node.attrs)
         return None
 

@@ -78,33 +78,26 @@ class Trips:
         self._known = outside.within(loop.number, loop.count).as_axes()
         self.number = self._known.get(self._number, self._number.size)
 
-    def clash(
-        self,
-        earlier: Iterable[Access],
-        later: Iterable[Access],
-        steps: tuple[Mapping[Atom, Size], Mapping[Atom, Size]] = ({}, {}),
-    ) -> Tensor | None:
-        """A home in which they may meet. `steps` fixes the numbers of their inner loops."""
+    def clash(self, accesses: Iterable[Access]) -> Tensor | None:
+        """A home in which they may meet."""
         pairs = [
             (a, b)
-            for a, b in itertools.product(dict.fromkeys(earlier), dict.fromkeys(later))
+            for a, b in itertools.product(dict.fromkeys(accesses), repeat=2)
             if a.home is b.home and (a.writes or b.writes) and a.home not in self._loop.temporaries
         ]
         if len(pairs) > _MOST_PAIRS:
             return pairs[0][0].home
-        return next((a.home for a, b in pairs if not self._are_apart(a, b, steps)), None)
+        return next((a.home for a, b in pairs if not self._are_apart(a, b)), None)
 
-    def _are_apart(
-        self, a: Access, b: Access, steps: tuple[Mapping[Atom, Size], Mapping[Atom, Size]]
-    ) -> bool:
+    def _are_apart(self, a: Access, b: Access) -> bool:
         if not a.shape or not b.shape:
             return False
         # A proof can use the range of only one of the two numbers, so each gets a turn.
         number, flat = self.number, a.shape != b.shape
         for numbers in ((number, number + 1 + GAP), (number - 1 - GAP, number)):
             first, second = (
-                x.seen_from(side, {**self._known, self._number: trip, **fixed}, flat)
-                for x, side, trip, fixed in zip((a, b), "<>", numbers, steps, strict=True)
+                x.seen_from(side, {**self._known, self._number: trip}, flat)
+                for x, side, trip in zip((a, b), "<>", numbers, strict=True)
             )
             gaps = (y - x for x, y in zip(first, second, strict=True))
             if any(provably_nonnegative(sign * gap - 1) for gap in gaps for sign in (1, -1)):

@@ -1,4 +1,4 @@
-"""How each loop of a nest makes its trips: in order, on several threads, or several at once."""
+"""How each loop of a nest makes its trips: in order, or on several threads."""
 
 from __future__ import annotations
 
@@ -11,14 +11,11 @@ from tensorweld.fusion.nests.ranges import Ranges
 from tensorweld.ir.element import Expr, Literal
 from tensorweld.ir.node import Tensor
 from tensorweld.kernel.nest import (
-    ENDLESS,
     Block,
     Branch,
     Define,
     Loop,
     Statement,
-    size_of,
-    statements_in,
     work_of,
 )
 
@@ -29,11 +26,6 @@ def arranged(block: Block, homes: Mapping[Tensor, Tensor], model: CostModel) -> 
 
 def _is_true(expr: Expr) -> bool:
     return isinstance(expr, Literal) and bool(expr.value)
-
-
-def _may_be_endless(statement: Statement) -> bool:
-    trips = size_of(statement.trips) if isinstance(statement, Loop) else 0
-    return isinstance(trips, int) and trips >= ENDLESS
 
 
 class _Arranger:
@@ -55,9 +47,7 @@ class _Arranger:
 
     def loop(self, loop: Loop, outside: Ranges, may_share: bool) -> Loop:
         hindrance = self.hindrance(loop, outside)
-        # The caller would not notice Ctrl-C while it waited for a thread that never ends.
         is_shared = may_share and not hindrance
-        is_shared &= not any(map(_may_be_endless, statements_in((loop,))))
         is_shared &= not outside.trips or self.typical(work_of((loop,))) >= WORK_PER_THREAD
         inside = outside.within(loop.number, loop.count)
         body = self.block(loop.body, inside, may_share and not is_shared)
@@ -71,6 +61,6 @@ class _Arranger:
         if loop.swaps:
             return "each trip needs an array from the one before"
         accesses = list(accesses_in(loop.body, self.homes))
-        if (home := Trips(loop, outside).clash(accesses, accesses)) is not None:
+        if (home := Trips(loop, outside).clash(accesses)) is not None:
             return f"a trip may touch what another writes in {home.type}"
         return ""

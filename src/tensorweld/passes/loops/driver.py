@@ -1,5 +1,7 @@
 """The pass that takes each loop and branch, innermost first, through the other modules here."""
 
+from itertools import pairwise
+
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Node, Tensor
 from tensorweld.ops import control
@@ -10,6 +12,7 @@ from tensorweld.passes.loops.facts import Facts
 from tensorweld.passes.loops.forwarding import rewritten, tidied
 from tensorweld.passes.loops.hoisting import hoisted
 from tensorweld.passes.loops.pruning import pruned
+from tensorweld.passes.loops.splitting import pivotal_trip, trips_from
 from tensorweld.passes.loops.vectorising import Footprint, vectorised
 from tensorweld.passes.runner import FunctionPass
 
@@ -63,11 +66,32 @@ class _Driver:
         if never_runs and loop.keeps_shapes and not loop.rows and not symbols_defined(node):
             return list(loop.initial)
         try:
-            if not self.footprint:
-                raise Sequential("fusion is off")
-            inside = facts.inside(loop).given(loop.body.checks)
-            body = without_branches(loop.body, inside, VECTOR_BUDGET)
-            straight = node if body is loop.body else _with(node, body=tidied(body, inside))
-            return vectorised(straight, facts, self.footprint, scope)
+            return self.at_once(node, facts, scope)
         except Sequential as reason:
-            return list(_with(hoisted(node, facts), f"{SEQUENTIAL}{reason}").outputs)
+            found = self.around_pivot(loop, facts, scope)
+            return found or list(_with(hoisted(node, facts), f"{SEQUENTIAL}{reason}").outputs)
+
+    def at_once(self, node: Node, facts: Facts, scope: Scope) -> list[Tensor]:
+        if not self.footprint:
+            raise Sequential("fusion is off")
+        loop = Loop.of(node)
+        inside = facts.inside(loop).given(loop.body.checks)
+        body = without_branches(loop.body, inside, VECTOR_BUDGET)
+        straight = node if body is loop.body else _with(node, body=tidied(body, inside))
+        return vectorised(straight, facts, self.footprint, scope)
+
+    def around_pivot(self, loop: Loop, facts: Facts, scope: Scope) -> list[Tensor] | None:
+        pivot, trips = pivotal_trip(loop, facts), size_of(loop.trips)
+        if pivot is None or trips is None:
+            return None
+        state, own = list(loop.initial), Scope()
+        try:
+            for first, end in pairwise((0, pivot, pivot + 1, trips)):
+                node = trips_from(loop, state, first, end - first)[0].node
+                assert node
+                state = self.at_once(node, facts, own)
+        except Sequential:
+            return None
+        scope.sources += own.sources
+        scope.checks += own.checks
+        return state

@@ -133,7 +133,11 @@ class _Rules:
             if not (write := made_by(x, "place")):
                 break
             if (inside := self.facts.within(part, Part.of(write))) is not None:
-                return inside.read(write.inputs[1])
+                # An array that is read in part would have to be kept, and then copied into place.
+                value = write.inputs[1]
+                is_whole = inside.counts == value.shape
+                is_free = value.value is not None or made_by(bare(value), "broadcast")
+                return inside.read(value) if is_whole or is_free else None
             if not self.facts.apart(part, Part.of(write)):
                 break
             x = write.inputs[0]

@@ -16,6 +16,7 @@ from tensorweld.ir.size import product, provably_at_most
 
 _BLOCK = 128
 """Terms that a sum adds in sequence before it starts a fresh accumulator, to bound its error."""
+_MOST_SCALAR_TAIL = 4
 _SQUARE_BLOCK = 128
 """Squares are taken in blocks this wide, since each column may be on a page of its own."""
 
@@ -201,6 +202,13 @@ class Loops(NamedTuple):
             totals.add(self._counted(point, axis, start, middle, wide, wide, whole))
         if aligned and axis.extent % wide == 0:
             return totals.get()
+        if point.sweep.prefers_scalar_tails and not self.folds and lanes <= _MOST_SCALAR_TAIL:
+            end = stop - (count & lanes - 1)
+            with code.loop(middle, end, lanes) as position:
+                body(replace(point.at(axis, position), vector=axis, lanes=lanes))
+            with code.loop(end, stop) as position:
+                body(point.at(axis, position))
+            return []
         with code.loop(middle, stop, lanes) as position:
             tail = replace(point.at(axis, position), vector=axis, lanes=lanes)
             if not aligned or axis.extent % lanes != 0:

@@ -131,6 +131,7 @@ class SweepCode:
         self.frame, self._slots, self.private, self._tile, *numbers = self.code.parameters
         self.origin, self._capacity, self.row, self.row_end, self.column, self.column_end = numbers
         self.operands: dict[Operand, Value] = {}
+        self.prefers_scalar_tails = False
         self._substituted: dict[tuple[Size | None, ...], Size] = {}
         self._written = {stage.tensor for stage in storage.kernel.stages}
 

@@ -9,8 +9,9 @@ from tensorweld.backends.cpu.elements.storage import Sweep
 from tensorweld.backends.cpu.grid import Grid, SweepShape
 from tensorweld.backends.cpu.loop_ir.values import Type, Value
 from tensorweld.backends.cpu.nests.functions import NestCode, Shared
+from tensorweld.backends.cpu.nests.recent import Recent
 from tensorweld.backends.cpu.nests.scope import Scope
-from tensorweld.backends.cpu.nests.stages import emit_stage
+from tensorweld.backends.cpu.nests.stages import emit_stage, loop_mates
 from tensorweld.backends.cpu.nests.swaps import swapping
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.checks import Check
@@ -25,6 +26,7 @@ from tensorweld.kernel.nest import (
     Loop,
     Nest,
     is_scalar,
+    may_be_endless,
     reads_of,
     statements_in,
     work_of,
@@ -48,10 +50,13 @@ def schedule_nest(nest: Nest, target: Target) -> tuple[Sweep, Grid, tuple[tuple[
 
 def emit_block(scope: Scope, block: Block) -> None:
     code, function = scope.code, scope.function
-    for statement in block:
-        match statement:
+    pending = list(block)
+    while pending:
+        match statement := pending.pop(0):
             case Stage():
-                emit_stage(scope, statement)
+                mates = loop_mates(scope, statement, pending)
+                emit_stage(scope, statement, mates)
+                del pending[: len(mates)]
             case Copy(stage):
                 with code.when(function.base(stage.tensor).differs(function.base(stage.reads[0]))):
                     emit_stage(scope, stage)
@@ -126,7 +131,7 @@ def _loop(scope: Scope, loop: Loop) -> None:
         if loop.is_shared:
             piece, inside = scope.piece(body, loop.temporaries)
             _trips(inside, loop, body, _Registers(inside, loop), piece.row, piece.row_end)
-            piece.run(trips, scope.size(work_of((loop,))))
+            piece.run(trips, scope.size(work_of((loop,))), may_be_endless(body))
         else:
             _trips(scope, loop, body, registers, code.constant(0), trips)
     registers.finish()
@@ -137,11 +142,12 @@ def _trips(
 ) -> None:
     """There is at least one."""
     code, function, is_brief = scope.code, scope.function, _is_brief(loop)
-    counter = code.variable(first)
+    counter, recent = code.variable(first), Recent(scope, loop, body, first)
     with swapping(scope, loop) as swapped, code.forever() as leave_if:
         number = counter.get()
         with registers.trip(number) as inner, swapped():
-            emit_block(inner, body)
+            emit_block(inner, recent.without_reads(inner, body))
+            recent.advance(inner)
         if not is_brief:
             function.spend(1)
             function.look_around()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from tensorweld.backends.cpu.convention import FAULT, FAULT_EXTENT, FAULT_INDEX, FAULT_SITE
 from tensorweld.backends.cpu.elements.storage import Operand, Storage, SweepCode, round_up
@@ -19,7 +21,7 @@ from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.size import Size
 from tensorweld.kernel.faults import describe_lookups
 from tensorweld.kernel.layout import Layouts
-from tensorweld.kernel.nest import Block, Nest, homes_written
+from tensorweld.kernel.nest import Block, Loop, Nest, homes_written, reads_of, statements_in
 from tensorweld.kernel.stage import Kernel
 
 _FUEL = 1 << 20
@@ -42,6 +44,18 @@ class Shared:
             round_up(scratch_bytes(x.size), CACHE_LINE) for x in self.nest.sorted_lengths
         )
         """Sorts work at the start of a thread's scratch, and its own temporaries follow."""
+        statements = list(statements_in(self.nest.block))
+        self._reads = Counter(x.tensor for each in statements for x in reads_of(each))
+        swaps = (x.swaps.items() for x in statements if isinstance(x, Loop))
+        swapped = (x for pairs in swaps for home, swap in pairs for x in (home, swap.source))
+        tenants = (home for x, home in self.nest.homes.items() if x is not home)
+        self._uses = Counter(chain(tenants, self.nest.results, swapped))
+
+    def needs_memory(self, x: Tensor, reads_in_its_loop: int) -> bool:
+        if (home := self.nest.homes.get(x)) is None:
+            return False
+        is_private = self._uses[home] == (home is not x) and reads_in_its_loop == self._reads[x]
+        return not (is_private and reads_in_its_loop)
 
 
 class NestCode(SweepCode):
@@ -55,6 +69,8 @@ class NestCode(SweepCode):
         self.moved: dict[Tensor, Value] = {}
         """The homes that are not where they started."""
         self._written = homes_written(block, self.homes)
+        # Its rows are often short, and read again at once, which a masked store holds up.
+        self.prefers_scalar_tails = not shared.target.has("avx512bw")
         self._fuel = self.code.variable(_FUEL)
 
     def address(self, home: Tensor) -> Value:
@@ -128,7 +144,7 @@ class Piece(NestCode):
             return self.code.load_once(address, Type(DType.UINT8)).differs(0)
         return self.code.load_once(address, type)
 
-    def run(self, rows: Value, work: Value) -> None:
+    def run(self, rows: Value, work: Value, may_be_endless: bool = False) -> None:
         """Finish it, and have the caller run it for `rows`, of which there must be one."""
         function, caller, code = self.code.finish("piece"), self._caller, self._caller.code
         self.shared.uses_threads = True
@@ -137,7 +153,14 @@ class Piece(NestCode):
             context.set(position, value())
         is_large = work >= 2 * WORK_PER_THREAD
         with code.when(is_large):
-            job = caller.frame, code.address_of(function), context.start, rows, work
+            job = (
+                caller.frame,
+                code.address_of(function),
+                context.start,
+                rows,
+                work,
+                int(may_be_endless),
+            )
             code.call(services.share_rows(code.target), *job)
         with code.when(~is_large):
             buffers = caller.private, code.constant(0, POINTER), 0, 0

@@ -1,6 +1,7 @@
 """A nest's stages, as the loops that a row sweep would make within one row."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
 
 from tensorweld.backends.cpu.elements import access
 from tensorweld.backends.cpu.elements.nests import bound
@@ -8,23 +9,45 @@ from tensorweld.backends.cpu.elements.storage import Storage
 from tensorweld.backends.cpu.nests.functions import Piece
 from tensorweld.backends.cpu.nests.scope import Scope
 from tensorweld.backends.cpu.rows.row_loops import (
+    RowLoop,
     ShapedLoop,
     form_loops,
     scatter_element,
     stage_probes,
 )
 from tensorweld.fusion.cost import WORK_PER_THREAD
-from tensorweld.ir.element import Axis, Expr, Scatter, positions
+from tensorweld.ir.element import Axis, Expr, Reduce, Scatter, positions
 from tensorweld.ir.size import Symbol, provably_at_most
-from tensorweld.kernel.nest import is_scalar, work_of
+from tensorweld.kernel.nest import Statement, is_scalar, looks_up, work_of
 from tensorweld.kernel.stage import Kernel, Stage
 
 _FIRST, _COUNT = Symbol("'first row"), Symbol("'rows")
+_MOST_MATES = 5
 _STRIP = 64
 """Along the last axis, threads take so many elements at a time, and so share no cache line."""
 
 
-def emit_stage(scope: Scope, stage: Stage) -> None:
+def loop_mates(scope: Scope, first: Stage, following: Sequence[Statement]) -> list[Stage]:
+    """The stages after `first` that can run in its loop, and so read memory only once."""
+    homes, run = scope.function.homes, list[Stage]()
+    for stage in (first, *following[:_MOST_MATES]):
+        if not isinstance(stage, Stage) or not isinstance(stage.body, Expr | Reduce):
+            break
+        if is_scalar(stage) or _shared_axis(scope, stage) or looks_up(stage):
+            break
+        written = {homes[x.tensor]: x.tensor for x in run if x.tensor in homes}
+        touched = {homes.get(x) for mate in run for x in (*mate.reads, mate.tensor)} - {None}
+        if homes.get(stage.tensor) in touched:
+            break
+        if any(written.get(homes[x], x) is not x for x in stage.reads if x in homes):
+            break
+        if run and len(_formed(scope, [*run, stage], None)[1]) > 1:
+            break
+        run.append(stage)
+    return run[1:]
+
+
+def emit_stage(scope: Scope, stage: Stage, mates: Sequence[Stage] = ()) -> None:
     scope.function.nodes, body = stage.nodes, stage.body
     if is_scalar(stage):
         point = scope.point()
@@ -37,7 +60,7 @@ def emit_stage(scope: Scope, stage: Stage) -> None:
     elif (axis := _shared_axis(scope, stage)) is not None:
         _share_out(scope, stage, axis)
     else:
-        _loops(scope, stage, None)
+        _loops(scope, [stage, *mates], None)
         if not provably_at_most(stage.points, 256):
             scope.function.spend(scope.size(stage.points))
     return None
@@ -60,25 +83,39 @@ def _share_out(scope: Scope, stage: Stage, axis: Axis) -> None:
     end = piece.code.minimum(piece.row_end * step, inside.size(axis.extent))
     inside.symbols.update({_FIRST: first, _COUNT: end - first})
     typical.symbols[_COUNT.name] = typical(axis.extent)
-    _loops(inside, stage, axis)
+    _loops(inside, [stage], axis)
     rows = (scope.size(axis.extent) + step - 1) // step
     with scope.code.when(rows > 0):
         piece.run(rows, scope.size(work_of((stage,))))
 
 
-def _loops(scope: Scope, stage: Stage, cut: Axis | None) -> None:
+def _formed(scope: Scope, stages: list[Stage], cut: Axis | None) -> tuple[Storage, list[RowLoop]]:
     """With `cut`, only over the part of that axis that the scope's symbols give."""
-    function, part = scope.function, Axis("part", _COUNT.size)
-    stored = (stage.tensor,) if stage.tensor in function.homes else ()
-    kernel = replace(Kernel.of(stage, (cut,) if cut else ()), stored=stored)
-    function.storage = storage = Storage(kernel, function.shared.layouts)
-    [loop] = form_loops([stage], storage, [_FIRST.size + part.size] if cut else [])
-    if cut and isinstance(stage.body, Expr | Scatter):
-        loop.inner = (part, *loop.inner)
+    shared, part = scope.function.shared, Axis("part", _COUNT.size)
+    inside = Counter(x.tensor for stage in stages for x in stage.loads)
+    stored = tuple(
+        x for x in (stage.tensor for stage in stages) if shared.needs_memory(x, inside[x])
+    )
+    rows = dict.fromkeys(stages, ((cut,),) if cut else ())
+    kernel = Kernel(tuple(stages), (cut.extent,) if cut else (), 0, rows, stored)
+    storage = Storage(kernel, shared.layouts)
+    loops = form_loops(stages, storage, [_FIRST.size + part.size] if cut else [])
+    if cut and isinstance(stages[0].body, Expr | Scatter):
+        loops[0].inner = (part, *loops[0].inner)
     elif cut:
-        loop.outer = (part, *loop.outer)
-    probes = bound(stage_probes(stage, storage), loop.bindings[stage])
-    point = scope.inner().point()
-    ShapedLoop(loop, probes, storage, function.shared.target).emit(point, 0)
-    if not stored:
-        scope.registers[stage.tensor] = point.held[stage.tensor]
+        loops[0].outer = (part, *loops[0].outer)
+    return storage, loops
+
+
+def _loops(scope: Scope, stages: list[Stage], cut: Axis | None) -> None:
+    function, point = scope.function, scope.inner().point()
+    function.storage, [loop] = _formed(scope, stages, cut)
+    probes = [
+        probe
+        for stage in stages
+        for probe in bound(stage_probes(stage, function.storage), loop.bindings[stage])
+    ]
+    ShapedLoop(loop, probes, function.storage, function.shared.target).emit(point, 0)
+    scope.registers.update(
+        {x.tensor: point.held[x.tensor] for x in stages if x.tensor not in function.homes}
+    )

@@ -79,6 +79,7 @@ def _walk(target: Target, run_tasks: Function) -> Function:
     watch = Words(code.allocate(INT64, tasks.WATCH_WORDS))
     watch.set(tasks.INTERRUPTED, 0)
     watch.set(tasks.DESK, 0)
+    watch.set(tasks.STAYS_AWAKE, 0)
     watch.set(tasks.POOL, pool.start)
     frame.set(WATCH, watch.start)
     is_main = code.call_for(INT64, "PyThread_get_thread_ident").equals(

@@ -14,7 +14,14 @@ from typing import NamedTuple
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Number, Value
 from tensorweld.backends.cpu.runtime import system
-from tensorweld.backends.cpu.runtime.tasks import DESK, POOL, TASKS, THREADS
+from tensorweld.backends.cpu.runtime.tasks import (
+    DESK,
+    POOL,
+    STAYS_AWAKE,
+    TASKS,
+    THREADS,
+    look_for_signals,
+)
 from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target
 from tensorweld.limits import MOST_THREADS
@@ -233,7 +240,15 @@ def share_out(target: Target, take_parts: Function) -> Function:
     code.fence()
     _wake_helpers(code, pool, ticket, code.constant(0))
     code.call(take_parts, desk.start, watch, ticket, 0)
-    _wait(code, pool, desk.skip(_CALLER), lambda: desk.observe(_PARTS_LEFT).equals(0))
+
+    def is_done() -> Value:
+        return desk.observe(_PARTS_LEFT).equals(0)
+
+    with code.when(Words(watch).number(STAYS_AWAKE).differs(0)), code.forever() as leave_if:
+        leave_if(is_done())
+        system.yield_core(code)
+        look_for_signals(code, Words(watch), Words(frame))
+    _wait(code, pool, desk.skip(_CALLER), is_done)
     return code.finish("share_out", is_hot=False)
 
 

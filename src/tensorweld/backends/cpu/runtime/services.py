@@ -26,12 +26,15 @@ def look_around(target: Target) -> Function:
 
 @cache
 def share_rows(target: Target) -> Function:
-    """`(frame, sweep, context, rows, work)` runs a sweep, with `context` in place of its slots.
+    """`(frame, sweep, context, rows, work, may_be_endless)` runs a sweep, with `context` for slots.
 
     It has the scratch of the kernel that calls it, and as many of that one's threads as pay.
     """
-    code = Code(target, (POINTER, POINTER, POINTER, INT64, INT64))
-    frame, (sweep, context, rows, work) = Words(code.parameters[0]), code.parameters[1:]
+    code = Code(target, (POINTER, POINTER, POINTER, INT64, INT64, INT64))
+    frame, (sweep, context, rows, work, may_be_endless) = (
+        Words(code.parameters[0]),
+        code.parameters[1:],
+    )
     watch = frame.follow(WATCH)
     sweeps, kernel, launch = (
         Words(code.allocate(INT64, words)) for words in (2, tasks.KERNEL_WORDS, tasks.LAUNCH_WORDS)
@@ -55,5 +58,7 @@ def share_rows(target: Target) -> Function:
     launch.set(tasks.ROW_TILES, count)
     launch.set(tasks.TASKS, count)
     job = kernel.start, launch.start, frame.start, watch.start
+    watch.set(tasks.STAYS_AWAKE, may_be_endless)
     pool.run_launch(code, tasks.run_tasks(target), watch, job)
+    watch.set(tasks.STAYS_AWAKE, 0)
     return code.finish("share_rows", is_hot=False)

@@ -23,7 +23,10 @@ THREADS = Launch._fields.index("threads")
 
 # The watch, which the calling thread keeps while it computes: what it needs to notice Ctrl-C, and
 # for a nest that makes launches of its own, the pool, its desk's bit or 0, and what is running.
-THREAD_STATE, NEXT_LOOK, INTERRUPTED, POOL, DESK, KERNEL, LAUNCH, WATCH_WORDS = range(8)
+# It stays awake while it waits for a worker whose loop may never end.
+THREAD_STATE, NEXT_LOOK, INTERRUPTED, POOL, DESK, KERNEL, LAUNCH, STAYS_AWAKE, WATCH_WORDS = range(
+    9
+)
 LOOK_INTERVAL_NS = 100_000_000
 
 

@@ -66,6 +66,13 @@ class Splitter:
         self.account.note_break(site.reason, is_plain=found is None and not depth)
         return found and rebind(found)
 
+    @staticmethod
+    def gains(driver: Any) -> bool:
+        """Whether any part of it may still be compiled."""
+        function = driver.args[1] if type(driver) is partial else driver
+        cell = function and source.cells_of(function).get(source.PREFIX)
+        return bool(cell and cell.cell_contents.is_active)
+
     def driver_at(self, function: FunctionType, site: Site, depth: int, in_loop: bool) -> Any:
         code = function.__code__
         key = code, site[:3], depth
@@ -135,7 +142,10 @@ class _Part:
         if sites and (form := form_of(args, kwargs)) in sites:
             if form not in self._drivers:
                 self._drivers[form] = self._driver(sites[form])
-            return (driver := self._drivers[form]) and (driver(*args, **kwargs),)
+            driver = self._drivers[form]
+            if self._in_loop and not self._splitter.gains(driver):
+                self.is_active = False
+            return driver and (driver(*args, **kwargs),)
         try:
             if observer := OBSERVER.get():
                 observer(self._compiled, args, kwargs)
@@ -177,6 +187,10 @@ class _Runtime:
         self.pieces: list[_Piece] = []
         self._settings = splitter, depth, in_loop
         self._callee: _Part | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return any(part and part.is_active for part in (*self.pieces, self._callee))
 
     def callee(self, function: Any, in_loop: bool) -> Any:
         """A function with a break in it is split in its turn."""

@@ -36,6 +36,18 @@ def _sine(a: Value, half_turns: Value, rounded: Value) -> Value:
 
 
 def sin(x: Value) -> Value:
+    """A lone small angle gets the same bits sooner, which counts in a recurrence."""
+    if x.lanes > 1:
+        return _any_sine(x)
+    code, result = x.code, x.code.variable(x)
+    with code.either((magnitude(x) < 1.5) & x.differs(0)) as otherwise:
+        result.set(_odd_series(x, SINE[x.dtype]))
+        otherwise()
+        result.set(_any_sine(x))
+    return result.get()
+
+
+def _any_sine(x: Value) -> Value:
     a, rounder = magnitude(x), FORMATS[x.dtype].rounder
     rounded = fused(a, 1 / math.pi, rounder)
     return _unless_huge("sin", x, flip_sign(_sine(a, rounded - rounder, rounded), sign_bit(x)))
