@@ -128,11 +128,18 @@ def _rounded_up(remainder: Tensor, divisor: Tensor) -> Tensor:
     return not_equal(remainder, 0) & not_equal(remainder < 0, divisor < 0)
 
 
+def _power_of_two(y: Tensor) -> int | None:
+    number = int(y.scalar or 0) if y.dtype.is_integer and not y.rank else 0
+    return number.bit_length() - 1 if number > 0 and number.bit_count() == 1 else None
+
+
 @widened
 def floor_divide(x: Operand, y: Operand) -> Tensor:
     """`x // y`. For integers, a zero divisor gives 0."""
     x, y = _tensors(x, y)
     if not x.dtype.is_float:
+        if (power := _power_of_two(y)) is not None:
+            return maps.shift_right(x, as_tensor(power, x.dtype))
         quotient = maps.quotient(x, y)
         if not x.dtype.is_signed:
             return quotient
@@ -148,6 +155,8 @@ def floor_divide(x: Operand, y: Operand) -> Tensor:
 def mod(x: Operand, y: Operand) -> Tensor:
     """`x % y`, which has the sign of `y`. For integers, a zero divisor gives 0."""
     x, y = _tensors(x, y)
+    if (power := _power_of_two(y)) is not None:
+        return x & as_tensor((1 << power) - 1, x.dtype)
     remainder = maps.fmod(x, y)
     if not (x.dtype.is_float or x.dtype.is_signed):
         return remainder

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorweld.errors import InputError, TensorweldError, UnsupportedError
 from tensorweld.frontends.numpy.breaks.account import Account, Cost, Warner
-from tensorweld.frontends.numpy.breaks.driver import Splitter, form_of
+from tensorweld.frontends.numpy.breaks.driver import Splitter, form_of, gains
 from tensorweld.frontends.numpy.calls.compiled import Redo
 from tensorweld.frontends.numpy.calls.compiler import Compiler, Untraceable
 from tensorweld.frontends.numpy.calls.function import JitFunction
@@ -39,12 +39,12 @@ class FaithfulFunction(JitFunction):
             return self._heeding_errors()(*args, **kwargs)
         if not kwargs and (outputs := self._latest(*args)) is not None:
             return outputs[0]
-        if (
-            self._drivers
-            and not ACTIVE.get()
-            and (found := self._drivers.get(form_of(args, kwargs)))
-        ):
-            return found[0](*args, **kwargs)
+        form = form_of(args, kwargs) if self._drivers and not ACTIVE.get() else None
+        if found := self._drivers.get(form):
+            result = found[0](*args, **kwargs)
+            if found[0] is not self.__wrapped__ and not found[1].compiles and not gains(found[0]):
+                self._drivers[form] = self.__wrapped__, found[1]
+            return result
         try:
             return self.attempt(args, kwargs)
         except Untraceable as failure:

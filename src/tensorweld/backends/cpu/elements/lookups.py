@@ -18,7 +18,18 @@ def look_up(point: Site, atom: Lookup, given: Value) -> Value:
         return given
     if atom.clamp:
         return code.maximum(code.minimum(given, extent - 1), 0)
-    index, unsigned = code.select(given < 0, given + extent, given), DType(f"u{dtype.value}")
+    if given.lanes > 1:
+        return _wrapped(point, atom, given, extent)
+    # A lone index may be on a loop's critical path, and a predicted branch is not.
+    index, unsigned = code.variable(given), DType(f"u{dtype.value}")
+    with code.when(given.to(unsigned) >= extent.to(unsigned), rarely=True):
+        index.set(_wrapped(point, atom, index.get(), extent))  # Read here, so that it stays here.
+    return index.get()
+
+
+def _wrapped(point: Site, atom: Lookup, given: Value, extent: Value) -> Value:
+    code = point.code
+    index, unsigned = code.select(given < 0, given + extent, given), DType(f"u{given.dtype.value}")
     bad = index.to(unsigned) >= extent.to(unsigned)
     counted = bad if point.mask is None or bad.lanes == 1 else bad & point.mask
     with code.when(code.any(counted), rarely=True):

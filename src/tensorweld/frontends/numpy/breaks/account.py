@@ -46,6 +46,10 @@ class Account:
     notes: dict[str, None] = field(default_factory=dict)
     compilers: list[Compiler] = field(default_factory=list)
 
+    @property
+    def compiles(self) -> bool:
+        return any(compiler.latest for compiler in self.compilers)
+
     def note_break(self, reason: str, is_plain: bool) -> None:
         rest = " NumPy runs all of that function." if is_plain else ""
         self.notes[f"Break at {reason.partition(chr(10))[0]}{rest}"] = None

@@ -16,14 +16,14 @@ from tensorweld.report.joining import joined
 
 class Derivative(JitFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (outputs := self._latest(*args)) is not None:
+            return outputs[0]
         return self.either(args, kwargs, lambda rerun: rerun(self.__wrapped__, *args, **kwargs))
 
     def either(
         self, args: Sequence[Any], kwargs: dict[str, Any], otherwise: Callable[[Rerun], Any]
     ) -> Any:
         """The compiled call if there can be one."""
-        if not kwargs and (outputs := self._latest(*args)) is not None:
-            return outputs[0]
         reasons = self._compiler.breaks
         reason = reasons and not ACTIVE.get() and reasons.get(form_of(args, kwargs))
         if reason:

@@ -66,13 +66,6 @@ class Splitter:
         self.account.note_break(site.reason, is_plain=found is None and not depth)
         return found and rebind(found)
 
-    @staticmethod
-    def gains(driver: Any) -> bool:
-        """Whether any part of it may still be compiled."""
-        function = driver.args[1] if type(driver) is partial else driver
-        cell = function and source.cells_of(function).get(source.PREFIX)
-        return bool(cell and cell.cell_contents.is_active)
-
     def driver_at(self, function: FunctionType, site: Site, depth: int, in_loop: bool) -> Any:
         code = function.__code__
         key = code, site[:3], depth
@@ -87,6 +80,14 @@ class Splitter:
             runtime.pieces.append(_Piece(own, piece, self, depth + 1, in_loop or piece.in_loop))
         driver = source.function_of(parts[0], function.__globals__, cells)
         return partial(_with_defaults_of, function, driver) if _has_defaults(function) else driver
+
+
+def gains(driver: Any) -> bool:
+    """Whether any part of a driver that has run may still be compiled."""
+    while type(driver) is partial:
+        driver = driver.args[1] if driver.func is _with_defaults_of else driver.func
+    cell = type(driver) is FunctionType and source.cells_of(driver).get(source.PREFIX)
+    return bool(cell and cell.cell_contents.is_active)
 
 
 def _has_defaults(function: FunctionType) -> bool:
@@ -143,9 +144,9 @@ class _Part:
             if form not in self._drivers:
                 self._drivers[form] = self._driver(sites[form])
             driver = self._drivers[form]
-            if self._in_loop and not self._splitter.gains(driver):
-                self.is_active = False
-            return driver and (driver(*args, **kwargs),)
+            made = driver and (driver(*args, **kwargs),)
+            self.is_active &= gains(driver)
+            return made
         try:
             if observer := OBSERVER.get():
                 observer(self._compiled, args, kwargs)

@@ -79,7 +79,7 @@ class Bound:
         return [values[slot] for slot in self.recording.feeds]
 
     def run(self, values: list[Any]) -> Any:
-        inputs, executable = self.inputs(values), self.executable
+        inputs, executable = [values[slot] for slot in self.recording.feeds], self.executable
         try:
             self._entry = self._entry or executable.entry(inputs)
             arrays = self._entry(*inputs)
@@ -97,7 +97,8 @@ class Bound:
                 leaves.append(arrays[where].item())
             else:
                 leaves.append(values[where] if source == "slot" else where)
-        return tree.unflatten(self.recording.structure, iter(leaves))
+        structure = self.recording.structure
+        return leaves[0] if structure is None else tree.unflatten(structure, iter(leaves))
 
     def _meaning_of(self, error: InputError) -> BaseException:
         """A size from data may have turned out to be 1, which NumPy broadcasts."""

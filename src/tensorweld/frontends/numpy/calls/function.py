@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tensorweld.report import FusionReport, Verification
 
 
+_LEAVES = frozenset({ndarray, float, int})
 _PLAIN = frozenset({type(None), bool, str, Absent})
 
 
@@ -189,9 +190,10 @@ class _Method(Wrapper):
 def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[object, list[Any]]:
     """A key and the leaves for a call of arrays, numbers, plain values and objects, or no key."""
     items, structure = args, None
-    if kwargs or any(map(tree.is_container, args)):
-        if any(len(x) > MOST_VALUES for x in args if type(x) is list):
-            return None, []
+    if kwargs or (not _LEAVES.issuperset(map(type, args)) and any(map(tree.is_container, args))):
+        for x in args:
+            if type(x) is list and len(x) > MOST_VALUES:
+                return None, []
         items = []
         structure = tree.flatten((args, kwargs), items)
     key: list[object] = [structure]
@@ -203,7 +205,7 @@ def _quick_key(args: Any, kwargs: dict[str, Any], by_value: bool) -> tuple[objec
         elif kind in _PLAIN or (by_value and kind in (int, float)):
             key.append((kind, repr(x)))
             continue
-        elif not by_value and is_variable(x) and not isinstance(x, ndarray):
+        elif not by_value and (kind in _LEAVES or (is_variable(x) and not isinstance(x, ndarray))):
             key.append(kind)
         elif is_foreign(x):
             key.append((kind, getattr(x, "dtype", None), getattr(x, "shape", None)))

@@ -24,6 +24,9 @@ def is_container(value: Any) -> bool:
 def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
     """Append the leaves of `value`. With `records`, a dataclass is a container too."""
     kind = type(value)
+    if kind is np.ndarray:
+        leaves.append(value)
+        return None
     if is_container(value):
         keys, items = (tuple(value), value.values()) if isinstance(value, dict) else (None, value)
     elif records and dataclasses.is_dataclass(kind):
