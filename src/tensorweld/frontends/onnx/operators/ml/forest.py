@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensorweld.ops import control, indexing, maps, math, reductions, views
 
 INT32, INT64 = DType.INT32, DType.INT64
 _MOST_UNROLLED, _LEVELS_A_TRIP = 64, 16
+_BAND, _MOST_BANDS = 16, 4
 _IS_EQUALITY, _NAN_PASSES, _FLAG_BITS = 1, 2, 2
 
 
@@ -115,16 +117,32 @@ def aggregate(forest: Forest, votes: Votes, x: Tensor, count: int, how: str) -> 
         roots = np.full((count, max(has_say.sum(0).max(), 1)), ~blank)
         for target, own in enumerate(has_say.T):
             roots[target, : own.sum()] = forest.roots[own]
-        weights = combine.reduce(weights, 1)
+        weights, bands = combine.reduce(weights, 1), [(np.s_[:], len(levels) - 1)]
     else:
-        roots = forest.roots
+        order, bands = _by_depth(levels)
+        roots = forest.roots[order]
 
     places = np.concatenate([forest.children.ravel(), roots.ravel()])
-    reached = _Walk(forest, places, x).leaves(roots.shape, len(levels) - 1)
+    walk, starts = _Walk(forest, places, x), forest.children.size + np.arange(roots.size)
+    parts = [walk.leaves(starts.reshape(roots.shape)[band], depth) for band, depth in bands]
+    reached = views.concat(parts, 1)
     found = _at(weights[np.where(places < 0, ~places, blank)], reached)
     found = maps.cast(found, DType.FLOAT64) if how == "sum" else found
     scores: Tensor = getattr(reductions, how)(found, roots.ndim)
     return scores
+
+
+def _by_depth(levels: list[Array]) -> tuple[Array, list[tuple[slice, int]]]:
+    """The trees, deepest first, and runs of them that walk together, each with its depth."""
+    depths = np.zeros(levels[0].shape[1], int)
+    for depth, (trees, _) in enumerate(levels):
+        depths[trees] = depth
+    order = np.argsort(-depths, kind="stable")
+    cuts = [0]
+    for cut in range(_BAND, len(order) - _BAND + 1, _BAND):
+        if len(cuts) < _MOST_BANDS and depths[order[cut]] < 0.9 * depths[order[cuts[-1]]]:
+            cuts.append(cut)
+    return order, [(slice(a, b), int(depths[order[a]])) for a, b in pairwise([*cuts, len(order)])]
 
 
 def _at(table: Array, places: Tensor) -> Tensor:
@@ -153,10 +171,9 @@ class _Walk:
         self.is_narrow = self.words.max() < 2**31
         self.tables = self._typed(self.words, self.thresholds)
 
-    def leaves(self, shape: tuple[int, ...], depth: int) -> Tensor:
+    def leaves(self, roots: Array, depth: int) -> Tensor:
         """The place that each row reaches from each root."""
-        roots = np.arange(self.count - np.prod(shape), self.count).reshape(shape)
-        place = views.broadcast_to(constant(roots, INT32), (self.x.shape[0], *shape))
+        place = views.broadcast_to(constant(roots, INT32), (self.x.shape[0], *roots.shape))
         if not depth:
             return place
         place = self._step(*self._typed(self.words[roots], self.thresholds[roots]), place.shape)
