@@ -10,10 +10,10 @@ demo: $(VENV)/demo.installed
 	$(RUN) examples/demo.py
 
 test: $(VENV)/test.installed
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 slow: $(VENV)/ci.installed
-	$(RUN) -m pytest -m "slow and not models and not gpu" $(ARGS)
+	$(RUN) -m pytest --numprocesses 2 -m "slow and not models and not gpu" $(ARGS)
 
 # Downloads and exports real models: a few GB.
 models: $(VENV)/models.installed

@@ -1,6 +1,8 @@
 """Python's loops and branches compile whole, and do what Python does."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -251,3 +253,62 @@ def test_an_integer_that_outgrows_64_bits_is_pythons():
 
     with pytest.warns(tw.BreakWarning, match="64 bits"):
         assert tw.jit(function)(np.full(30, 1000)) == 1000**30
+
+
+def echoes(x, y):
+    for n in range(len(x) - 4, 0, -1):
+        y[n] = x[n] - 0.5 * y[n + 3] + 0.25 * y[n + 1]
+        x[n - 1] += y[n + 2] * x[n] * 0.1
+
+
+def shortest_paths(distance):
+    for k in range(len(distance)):
+        for i in range(len(distance)):
+            for j in range(len(distance)):
+                distance[i, j] = min(distance[i, j], distance[i, k] + distance[k, j])
+
+
+def band_means(x, edges):
+    out = np.zeros((len(edges) - 1, 2))
+    for n in range(len(out)):
+        inside = (x >= edges[n]) & (x < edges[n + 1])
+        out[n] = (x * inside).sum() / inside.sum(), out[n - 1, 0] + inside[0]
+    return out
+
+
+def halvings(x):
+    for n in range(1, len(x)):
+        x[n] += x[n - 1] // 4 + x[n - 1] % 8
+
+
+def test_what_a_trip_reads_back_from_earlier_ones():
+    assert_runs_as_python(echoes, *([doubles(n), doubles(n, seed=1)] for n in (31, 17, 5, 4, 2)))
+    # A negative diagonal makes the pivot's own row and column change.
+    assert_runs_as_python(shortest_paths, [abs(doubles(13, 13))], [doubles(11, 11) * 1e-9])
+    assert_runs_as_python(band_means, [doubles(301), np.linspace(-1, 1, 13)])
+    assert_runs_as_python(halvings, [sample(41, dtype=np.int32) * 9])
+
+
+def test_an_interrupt_stops_an_endless_trip_on_a_worker(tmp_path):
+    (script := tmp_path / "endless.py").write_text("""
+import signal, numpy as np, tensorweld as tw
+
+@tw.jit(whole=True, threads=2)
+def steps_down(x):
+    counts = np.zeros(len(x))
+    for i in range(len(x)):
+        left = x[i]
+        while left > 0:
+            left, counts[i] = left - 1, counts[i] + 1
+    return counts
+
+x = np.full(100_000, 50.0)
+steps_down(x)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+try:
+    steps_down(np.where(np.arange(len(x)) == len(x) // 2 + 9, np.inf, x))
+except KeyboardInterrupt:
+    print(steps_down(x).mean())
+""")
+    assert subprocess.check_output([sys.executable, script], text=True, timeout=60) == "50.0\n"
