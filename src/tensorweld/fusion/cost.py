@@ -125,6 +125,8 @@ SHALLOW_WORK = 96
 """With so little work for each byte of a tile, passing it between cores costs more than packing."""
 STREAMING_ROWS = 8
 """Fetching a variable right side takes as long as multiplying so many rows by it."""
+FETCHING_ROWS = 4
+"""The same for packed weights, from the second-level cache."""
 OWN_ROWS = 24, 40
 """The fewest that repay a thread's streaming all weights itself: from the cache, from memory."""
 STREAMS_FOLLOWED, BYTES_AHEAD = 16, 256

@@ -216,15 +216,15 @@ def test_freeze_does_not_apply_to_training():
 
 def test_a_missing_operator_runs_in_torch_between_kernels():
     def mixed(x):
-        return torch.lgamma(x.exp()).t() * 2 + torch.lgamma(x).sum()
+        return torch.i0(x.exp()).t() * 2 + torch.i0(x).sum()
 
     x, ours = torch.rand(3, 5), compiled(mixed)
-    with pytest.warns(FallbackWarning, match="aten.lgamma") as caught:
+    with pytest.warns(FallbackWarning, match="aten.i0") as caught:
         assert_same(ours(x), mixed(x))
-    assert sum("lgamma" in str(warning.message) for warning in caught) == 1
+    assert sum("i0" in str(warning.message) for warning in caught) == 1
     found = report(ours, x)
     assert [kernel.on_host for kernel in found.kernels] == [False, True, True, False]
-    assert "Left to torch: aten.lgamma" in str(found)
+    assert "Left to torch: aten.i0" in str(found)
     assert "test_backend.py" in found.kernels[1].origins[0]
 
 

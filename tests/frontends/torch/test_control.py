@@ -120,7 +120,7 @@ def test_only_the_branch_that_is_taken_can_fail():
 @pytest.mark.parametrize(
     ("step", "first", "reason"),
     [
-        (lambda i, x: (i + 1, x.lgamma()), torch.tensor(0), "aten.lgamma"),
+        (lambda i, x: (i + 1, x.i0()), torch.tensor(0), "aten.i0"),
         (lambda i, x: (i + 1, x + 0 * torch.rand_like(x)), torch.tensor(0), "random"),
         (lambda i, x: (i + 1, x * 2), 0, "number"),
     ],

@@ -49,8 +49,8 @@ def test_a_saved_program_runs_without_torch(tmp_path):
 
 
 def test_every_missing_operator_is_listed():
-    program = export(Applying(lambda y: (y.lgamma() + 1).erfinv()), (torch.randn(3, 7),))
-    with pytest.raises(tw.UnsupportedError, match=r"aten.lgamma, aten.erfinv"):
+    program = export(Applying(lambda y: (y.i0() + 1).polygamma(2)), (torch.randn(3, 7),))
+    with pytest.raises(tw.UnsupportedError, match=r"aten.i0, aten.polygamma"):
         tw.compile(program)
 
 

@@ -67,7 +67,14 @@ def reductions(x):
 
 def ordering(x):
     ties = (x * 2).round()
-    return *ties.sort(stable=True, dim=1, descending=True), *x.topk(3), x.argsort(0), x.cumprod(0)
+    return (
+        *ties.sort(stable=True, dim=1, descending=True),
+        *x.topk(3),
+        x.argsort(0),
+        x.cumprod(0),
+        *ties.cummax(1),
+        *x.cummin(0),
+    )
 
 
 def rearranging(x):

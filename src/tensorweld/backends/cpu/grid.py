@@ -146,9 +146,12 @@ class _Cutter(NamedTuple):
         return min(self.threads, self.shares(sweeps))
 
     def shares(self, sweeps: range) -> int:
-        rows = self.period, max(self.period, cost.STREAMING_ROWS)
+        def rows(x: _Sweep) -> int:
+            fetching = cost.STREAMING_ROWS if x.packs_right else cost.FETCHING_ROWS
+            return max(self.period, fetching if x.packs_right or x.column_step else 1)
+
         chosen = (self.sweeps[n] for n in sweeps)
-        work = self.groups * sum(x.work_per_row * rows[x.packs_right] for x in chosen) // 8
+        work = self.groups * sum(x.work_per_row * rows(x) for x in chosen) // 8
         return max(work // cost.WORK_PER_THREAD, 1)
 
     def tasks(self, sweeps: range, most_per_thread: int) -> int:

@@ -244,7 +244,11 @@ def share_out(target: Target, take_parts: Function) -> Function:
     def is_done() -> Value:
         return desk.observe(_PARTS_LEFT).equals(0)
 
-    with code.when(Words(watch).number(STAYS_AWAKE).differs(0)), code.forever() as leave_if:
+    with (
+        code.when(watch.differs(0)),
+        code.when(Words(watch).number(STAYS_AWAKE).differs(0)),
+        code.forever() as leave_if,
+    ):
         leave_if(is_done())
         system.yield_core(code)
         look_for_signals(code, Words(watch), Words(frame))
