@@ -51,3 +51,14 @@ def test_concats_of_concats():
     stages = [stage for step in partition(graph, CPU).steps for stage in step.stages]
     assert max(len(stage.expressions) for stage in stages) < 64
     assert_equals_numpy(grow, x)
+
+
+def test_a_chain_of_overlapping_writes_makes_code_of_a_size_to_match():
+    def differences(x):
+        x = x * 2
+        for _ in [0] * 20:
+            x[1:] -= x[:-1] * 0.25
+        return x
+
+    x = np.arange(7.0)
+    np.testing.assert_array_equal(tw.jit(differences)(x), differences(x))

@@ -41,6 +41,8 @@ from tensorweld.ops.mixing import mix
 
 # A stage stays small enough for recursion, and for LLVM, whose time is not linear.
 _DEEPEST, _MOST_NODES, _MOST_BRANCHES = 48, 400, 48
+_MOST_GUARDS = 3
+"""Around a value that is wanted in several places. Their arms share no code, so it multiplies."""
 _MOST_NESTING = 2
 """Of quotients in an index. Each reshape of a transpose adds one, and triples its length."""
 _MOST_RECOMPUTED_NODES = 8
@@ -65,6 +67,8 @@ class _Demand:
     use: _Use
     evaluations: float
     depth: int
+    guards: int = 0
+    """How many views on the way here choose among their operands."""
 
 
 class _Chain(NamedTuple):
@@ -212,6 +216,8 @@ class _Inliner:
             if node.op.kind is not Kind.VIEW and self.sizes[root] > _MOST_NODES:
                 return True
             added = copies[root] * _branches(node)
+            if added and copies[root] > 1 and demand.guards >= _MOST_GUARDS:
+                return True
             if added and self.branches[root] + added > _MOST_BRANCHES:
                 return True
         return False
@@ -268,9 +274,12 @@ class _Inliner:
             if isinstance(expr, Guard) and node.op.kind is Kind.VIEW:  # One part of the result.
                 part, whole = self.typical(load.tensor.size), self.typical(node.output.size)
                 evaluations *= min(part / max(whole, 1), 1)
-            wanted = _Demand(demand.use, evaluations, demand.depth + 1)
+            wanted = _Demand(
+                demand.use, evaluations, demand.depth + 1, demand.guards + bool(_branches(node))
+            )
             known = self.demands[load.tensor].setdefault((root, load.index), wanted)
             known.depth = max(known.depth, wanted.depth)
+            known.guards = max(known.guards, wanted.guards)
 
     def lower(self, node: Node, index: Index) -> Body:
         assert node.op.lower, f"{node.op.name} has no lowering"

@@ -27,4 +27,4 @@ def test_a_jitted_function_writes_to_tensors_and_arrays(place):
     np.testing.assert_array_equal(tensor.cpu(), wanted)
     np.testing.assert_array_equal(swapped, wanted)
     with pytest.raises(tw.UnsupportedError, match="in part, on a device"):
-        jitted(tensor[0, 1:], tensor[0, :-1])
+        tw.jit(exchange, device="cuda", whole=True)(tensor[0, 1:], tensor[0, :-1])

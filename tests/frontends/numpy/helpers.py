@@ -4,6 +4,7 @@ import dataclasses
 import zlib
 
 import numpy as np
+import pytest
 
 import tensorweld as tw
 
@@ -38,7 +39,8 @@ def assert_same(actual, expected, exact=False, where="result"):
         for position, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, exact, f"{where}[{position}]")
     elif not isinstance(expected, np.ndarray | np.generic):
-        assert actual == expected, where
+        is_rounded = isinstance(expected, float) and not exact
+        assert actual == (pytest.approx(expected, 1e-12, 1e-12) if is_rounded else expected), where
     else:
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
         if exact or expected.dtype.kind not in "fc":

@@ -117,6 +117,37 @@ def failing_halfway(jit):
     return x, log, caught.value.args
 
 
+def choosing_a_view(jit):
+    @jit
+    def bump(x):
+        a, b = x * 2, np.ones(7)
+        v = a[::2] if x.sum() > 0 else b[:4]
+        v += 1
+        return a, b
+
+    @jit
+    def halve(x):
+        ones = np.ones(7)
+        chosen = x * 2 if x[0] > 0 else ones
+        chosen *= 0.5
+        return ones, chosen
+
+    return [function(x) for function in (bump, halve) for x in (abs(X), -abs(X))]
+
+
+def failing_after_a_write(jit):
+    @jit
+    def grow(x):
+        x *= 3
+        assert x[0] < 5
+
+    x = np.ones(3)
+    grow(x)
+    with pytest.raises(AssertionError):
+        grow(x)
+    return x
+
+
 def taking_long_lists(jit):
     @jit
     def smooth(x, weights):
@@ -133,7 +164,7 @@ def taking_long_lists(jit):
     "story",
     [
         *(flipping, collecting, reading_the_outside, drawing, counting_in_a_closure, catching),
-        *(failing_halfway, taking_long_lists),
+        *(failing_halfway, choosing_a_view, failing_after_a_write, taking_long_lists),
     ],
 )
 def test_effects_happen_once_for_each_call(story):
@@ -221,6 +252,10 @@ s = float(a.mean())
 s = s / 2 + state.count
 v = a[::2]
 v += 1
+v = b[3:]
+b = a if a[0] > 0 else b
+b = x
+a = state.w
 a, b = b, a
 b = a
 state.w -= 0.1 * a
@@ -265,7 +300,7 @@ def program(x, s, state, log):
     a, b = x * 0.5, np.ones(7)
     v = b[:4]
     {}
-    return a, b, v, s
+    return a + 0, b + 0, v + 0, s
 """
 
 

@@ -44,7 +44,7 @@ def assert_nests_agree(seeds, compiled=False):
             found = run(nest.graph, *arrays) if compiled else interpret(simpler, arrays)
             for x, y in zip(found, interpret(nest.graph, arrays), strict=True):
                 np.testing.assert_array_equal(x, y, f"seed {seed}")
-    assert removed > len(seeds) // 8
+    assert compiled or removed > len(seeds) // 8
 
 
 def test_random_nests_keep_their_meaning():

@@ -53,6 +53,8 @@ class _Driver:
     def bodies(self, node: Node, facts: Facts) -> list[Tensor] | None:
         if not is_control(node):
             return None
+        if node.op is control.loop and facts.never_runs(Loop.of(node)):
+            return None  # Anything could be proved inside it.
         inside = facts.inside(Loop.of(node)) if node.op is control.loop else facts
         graphs = {name: x for name, x in node.attrs.items() if isinstance(x, Graph)}
         return list(_with(node, **{k: self.graph(x, inside) for k, x in graphs.items()}).outputs)
@@ -61,10 +63,9 @@ class _Driver:
         if node.op is not control.loop:
             return None
         loop = Loop.of(node)
-        trips = size_of(loop.trips)
-        never_runs = loop.going.scalar == 0 or (trips is not None and facts.holds(-trips))
-        if never_runs and loop.keeps_shapes and not loop.rows and not symbols_defined(node):
-            return list(loop.initial)
+        if facts.never_runs(loop):
+            is_plain = loop.keeps_shapes and not loop.rows and not symbols_defined(node)
+            return list(loop.initial) if is_plain else None
         try:
             return self.at_once(node, facts, scope)
         except Sequential as reason:

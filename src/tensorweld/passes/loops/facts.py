@@ -140,6 +140,10 @@ class Facts:
             return self
         return self.counting(counter, trips) if counter else self.assuming(trips - 1)
 
+    def never_runs(self, loop: Loop) -> bool:
+        trips = size_of(loop.trips)
+        return loop.going.scalar == 0 or (trips is not None and self.holds(-trips))
+
     def surely_runs(self, loop: Loop) -> bool:
         trips = size_of(loop.trips)
         return bool(loop.going.scalar) and trips is not None and self.holds(trips - 1)

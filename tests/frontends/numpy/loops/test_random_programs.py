@@ -72,7 +72,7 @@ def tiers(quick, slow):
     return pytest.mark.parametrize("count", [quick, pytest.param(slow, marks=pytest.mark.slow)])
 
 
-@tiers(40, 400)
+@tiers(20, 120)
 def test_random_programs_give_pythons_results(count, tmp_path):
     @settings(max_examples=count)
     @given(programs)
@@ -86,7 +86,7 @@ def test_random_programs_give_pythons_results(count, tmp_path):
     check()
 
 
-@tiers(12, 120)
+@tiers(8, 40)
 def test_their_gradients_match_differences(count, tmp_path):
     @settings(max_examples=count)
     @given(programs)

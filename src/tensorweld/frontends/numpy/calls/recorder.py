@@ -139,7 +139,7 @@ class Recorder:
     def _results(self, returned: Any) -> Results:
         stand_ins = self.memory.stand_ins
         slots = stand_ins if self._is_piece else () if self.closed else self.trace.targets
-        given = {id(stand_ins[slot]): slot for slot in slots}
+        given = {slot: stand_ins[slot] for slot in slots}
         try:
             return Results(returned, given, self.sandbox.snapshot.ids if self._is_piece else None)
         except BadResult as bad:

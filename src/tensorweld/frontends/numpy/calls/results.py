@@ -11,6 +11,7 @@ from tensorweld.frontends.numpy.captures.purity import Tripwire
 from tensorweld.frontends.numpy.tracing import tree
 from tensorweld.frontends.numpy.tracing.operands import PLAIN_ARRAYS, tensor_of
 from tensorweld.frontends.numpy.tracing.scalars import Number
+from tensorweld.frontends.numpy.tracing.trace import active_trace
 from tensorweld.frontends.numpy.tracing.tracer import Tracer
 from tensorweld.ir.node import Tensor
 
@@ -29,14 +30,18 @@ class BadResult(Exception):
 
 
 class Results:
-    """`given` has the slot of each stand-in that comes back as the caller's own array.
+    """`given` has, by its slot, each stand-in that comes back as the caller's own array.
 
     With `existing`, the ids of the caller's containers, every object has to keep its identity and
     its views, as a piece's variables must.
     """
 
-    def __init__(self, returned: Any, given: Mapping[int, int], existing: Collection[int] | None):
-        self._given, self._existing = given, existing
+    def __init__(
+        self, returned: Any, given: Mapping[int, Tracer], existing: Collection[int] | None
+    ) -> None:
+        self._given, self._existing = {id(x): slot for slot, x in given.items()}, existing
+        self._callers = {id(x.root) for x in given.values()}
+        self._callers |= {id(deputy) for deputy, _ in active_trace().deputies.values()}
         self.arrays: list[Tensor] = []
         self._places: dict[int, int] = {}
         leaves: list[Any] = []
@@ -63,6 +68,8 @@ class Results:
         elif type(value) is Tracer:
             is_view = not value.is_scalar and id(value) not in self._given
             is_shared = is_view and (not value.is_temporary() or self._memories[id(value.root)] > 1)
+            twins = value.root.twins if is_view else ()
+            is_shared |= any(id(x) in self._memories or id(x) in self._callers for x in twins)
             if self._existing is not None and is_shared:
                 yield "this makes a view that outlives a break."
         elif type(value) in PLAIN_ARRAYS:

@@ -74,6 +74,8 @@ class Sandbox:
         def watch() -> None:
             if trace.refusal:  # The function has caught it.
                 raise trace.refusal.with_traceback(None)
+            for _, check in trace.deputies.values():
+                check()
             if change := snapshot.change():
                 raise trace.refuse(hints.effect(change), Impure)
 

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from tensorweld.frontends.numpy.captures.snapshot import Snapshot
 from tensorweld.frontends.numpy.syntax.source import cells_of
-from tensorweld.frontends.numpy.tracing import tree
+from tensorweld.frontends.numpy.tracing import hints, tree
 from tensorweld.frontends.numpy.tracing.kinds import Kind, kind_of
 from tensorweld.frontends.numpy.tracing.scope import Scope
 from tensorweld.frontends.numpy.tracing.trace import Impure, active_trace
 from tensorweld.frontends.numpy.tracing.tracer import Tracer
 from tensorweld.ir.checks import collecting_checks
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.node import Tensor, next_serial
+from tensorweld.ir.node import Tensor, constant, next_serial
 from tensorweld.ir.size import symbols_of
 from tensorweld.ops import control
 
@@ -73,12 +75,30 @@ class Leaf(NamedTuple):
     def of(value: Any) -> Leaf:
         kind = kind_of(value)
         if type(value) is not Tracer:
-            return Leaf(value, kind, value, ())
+            is_array = kind and isinstance(value, np.ndarray)
+            return Leaf(value, kind, value, (_deputy_of(value),) if is_array else ())
         memories = () if value.is_scalar else (value.root, *value.root.twins)
         return Leaf(value, kind, value.tensor, memories)
 
     def as_tensor(self, kind: Kind) -> Tensor:
         return kind.zeros() if self.contents is None else kind.tensor(self.contents)
+
+
+def _deputy_of(array: Any) -> Tracer:
+    """Stands for an ordinary array as a twin. A write to it or to its twin stops the trace."""
+    trace = active_trace()
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    if id(owner) not in trace.deputies:
+        deputy, contents = Tracer(constant(False)), owner.tobytes()
+        while deputy.scope.parent:
+            deputy.scope = deputy.scope.parent
+
+        def watch() -> None:
+            if deputy.is_spoilt or (deputy.twins and owner.tobytes() != contents):
+                raise trace.refuse(hints.ambiguous())
+
+        trace.deputies[id(owner)] = deputy, watch
+    return cast("Tracer", trace.deputies[id(owner)][0])
 
 
 class Frozen(NamedTuple):

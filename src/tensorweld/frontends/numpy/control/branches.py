@@ -61,10 +61,10 @@ def branch(
     """Gives the value of the arm that is taken."""
     trace, variables = active_trace(), Variables([then, otherwise], assigned)
     if (first := _Arm(then, variables)).error:
-        trace.fail_unless(~condition, first.error)
+        _fail_unless(~condition, first.error)
         return _run_unless_both_fail(otherwise, variables)
     if (second := _Arm(otherwise, variables)).error:
-        trace.fail_unless(condition, second.error)
+        _fail_unless(condition, second.error)
         return then()
     with stamping(user_line()):
         merged = _Merger(first, second).merge(condition)
@@ -73,6 +73,16 @@ def branch(
     trace.lost |= {name: user_line() for name in variables.live if name not in merged}
     variables.write(merged)
     return merged[_VALUE]
+
+
+def _fail_unless(holds: Tensor, error: Exception) -> None:
+    """A call that fails may not have made its writes. Outside a loop, it is cheap to see to that."""
+    trace = active_trace()
+    if trace.targets and trace.can_break and not trace.scope.counters:
+        raise trace.refuse(
+            "this may raise after the function has written to an array."
+        )
+    trace.fail_unless(holds, error)
 
 
 def _run_unless_both_fail(arm: Callable[[], Any], variables: Variables) -> Any:

@@ -125,6 +125,8 @@ class Trace:
         self.can_break = False
         self.watches: list[Callable[[], None]] = []
         """Each raises `Impure` if the function has changed something that it must not."""
+        self.deputies: dict[int, tuple[Any, Callable[[], None]]] = {}
+        """A twin and a watch for each ordinary array that a loop or a branch has chosen among."""
         self.catches = False
         """Whether any of the traced code might catch an exception."""
         self.classes: dict[int, Any] = {}
