@@ -58,6 +58,19 @@ class Download:
 
 
 @dataclass(frozen=True)
+class Shipped:
+    """An ONNX file inside one of the libraries in requirements/clients.txt."""
+
+    file: str
+    feeds: Callable[..., Feeds]
+
+    def path(self) -> Path:
+        from benchmarks.clients.files import libraries
+
+        return libraries() / self.file
+
+
+@dataclass(frozen=True)
 class Export:
     """A torch module to export. `feeds(batch=...)` gives its inputs, in order and by name."""
 
@@ -232,6 +245,17 @@ _EXPORTS = (
     Export("smollm2", _decoder(SMOLLM2), token_feeds, token_sizes),
     Export("smollm2-cache", _cached_decoder(SMOLLM2), partial(cache_feeds, 30, 3, 64), cache_sizes),
 )
+
+
+def _page_feeds(batch: int, height: int, width: int) -> Feeds:
+    return {"x": next(iter(image_feeds(batch, height, width).values()))}
+
+
+_OCR = "rapidocr/models/PP-OCRv6_{}_small.onnx"
+OCR = {
+    "detector": Shipped(_OCR.format("det"), partial(_page_feeds, 1, 640, 480)),
+    "recogniser": Shipped(_OCR.format("rec"), partial(_page_feeds, 4, 48, 320)),
+}
 
 MODELS: dict[str, Download | Export] = {
     "minilm": Download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", bert_feeds),

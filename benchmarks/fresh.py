@@ -23,16 +23,6 @@ def peer_model(engine, model, feeds):
     return list(outputs.values()) if engine == "openvino" else outputs
 
 
-def inductor_model(repository, feeds):
-    import torch
-    import transformers
-
-    model = torch.compile(transformers.AutoModel.from_pretrained(repository))
-    with torch.no_grad():
-        inputs = {name: torch.from_numpy(array) for name, array in _feeds(feeds).items()}
-        return [model(**inputs).last_hidden_state]
-
-
 def compiled_model(model, feeds):
     import tensorweld as tw
 

@@ -61,8 +61,8 @@ def a_bay_each(uses, value_of):
 class GuardedBackend(CpuBackend):
     routine = GuardedRoutine
 
-    def __init__(self, target, threads):
-        super().__init__(target, threads)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.identity = None
 
     def compile(self, *arguments):

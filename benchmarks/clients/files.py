@@ -26,17 +26,20 @@ SENTENCES = [
 ]
 
 
-@cache
-def use_libraries() -> Path:
-    """Put them first on this process's path, with their telemetry off."""
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+def libraries() -> Path:
     pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "-r", _REQUIREMENTS
-    folder = made_once(
+    return made_once(
         f"clients-{hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:8]}",
         "site",
         lambda site: subprocess.run([*pip, "--target", site], check=True),
     )
-    sys.path.insert(0, str(folder))
+
+
+@cache
+def use_libraries() -> Path:
+    """Put them first on this process's path, with their telemetry off."""
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+    sys.path.insert(0, str(folder := libraries()))
     return folder
 
 

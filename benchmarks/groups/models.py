@@ -1,11 +1,12 @@
 """Real ONNX models, beside ONNX Runtime and OpenVINO."""
 
-from benchmarks.exports import MODELS
+from benchmarks.exports import MODELS, OCR
 from benchmarks.onnx_engines import model_row
 from benchmarks.workload import Group, Work
 
 # A step for one token reads each weight once: six layers of 12 x 768 x 768, and the vocabulary.
 _DISTILGPT2_WEIGHTS = 6 * 12 * 768 * 768 + 50257 * 768
+_LONG = {"batch": 2, "length": 512}
 
 GROUP = Group(
     "ONNX models",
@@ -36,7 +37,13 @@ GROUP = Group(
             work=None,
         ),
         model_row("ResNet-50 1x3x224x224", MODELS["resnet50"], {}, target=1.3, in_mean=False),
-        model_row("MobileNetV2 1x3x224x224", MODELS["mobilenetv2"], {}, target=1.0, in_mean=False),
+        model_row("MobileNetV2 1x3x224x224", MODELS["mobilenetv2"], {}, target=1.3, in_mean=False),
+        model_row("MiniLM 2x512", MODELS["minilm"], _LONG, target=1.3, in_mean=False),
+        *(
+            # The detector's output is all but 0 on noise, which makes its rounding look large.
+            model_row(f"PP-OCRv6 {name}", x, {}, target=1.6, in_mean=False, tolerance=2e-3)
+            for name, x in OCR.items()
+        ),
     ],
     target=1.25,
 )

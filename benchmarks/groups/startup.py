@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.exports import MODELS
+from benchmarks.exports import MODELS, OCR
 from benchmarks.processes import reading, run_fresh, scratch
 from benchmarks.workload import OURS, Call, Group, Row
 
+_SOURCES = MODELS | OCR
 _TENTH = "a tenth of the size"
 
 
@@ -17,31 +18,20 @@ def _cold(unit: str, *job: object) -> Call:
     return lambda: reading(unit, run_fresh(*job))
 
 
-def _files(model: str) -> tuple[Path, Path]:
+def files_of(model: str) -> tuple[Path, Path]:
     feeds = Path(scratch().name, f"{model}.npz")
-    np.savez(feeds, **MODELS[model].feeds())
-    return MODELS[model].path(), feeds
+    np.savez(feeds, **_SOURCES[model].feeds())
+    return _SOURCES[model].path(), feeds
 
 
-def _on_model(model: str, unit: str, *job: str) -> Callable[[], Call]:
-    return lambda: _cold(unit, *job, *_files(model))
-
-
-def _inductor_minilm() -> Call:
-    repository = "sentence-transformers/all-MiniLM-L6-v2"
-    return _cold("s", "inductor_model", repository, _files("minilm")[1])
-
-
-def _warm_minilm() -> Call:
-    run = partial(run_fresh, "compiled_model", *_files("minilm"), warm=True)
-    run()
-    return lambda: reading("s", run())
+def on_model(model: str, unit: str, *job: str) -> Callable[[], Call]:
+    return lambda: _cold(unit, *job, *files_of(model))
 
 
 def _saved_minilm() -> Call:
     import tensorweld as tw
 
-    model, feeds = _files("minilm")
+    model, feeds = files_of("minilm")
     tw.compile(model).save(saved := Path(scratch().name, "minilm.tw"))
     return _cold("s", "saved_model", saved, feeds)
 
@@ -60,27 +50,11 @@ def _ten_times(name: str, job: str, size: int, unit: str) -> Row:
 
 
 _minilm_row = partial(Row, unit="s", setup=MODELS["minilm"].path, most_rounds=3)
-_ONNX_RUNTIME = _on_model("minilm", "s", "peer_model", "onnx_runtime")
+_ONNX_RUNTIME = on_model("minilm", "s", "peer_model", "onnx_runtime")
 
 GROUP = Group(
     "Start-up and memory",
     [
-        _minilm_row(
-            "import to first MiniLM result: empty cache",
-            {
-                "ONNX Runtime": _ONNX_RUNTIME,
-                "OpenVINO": _on_model("minilm", "s", "peer_model", "openvino"),
-                "Inductor": _inductor_minilm,
-                OURS: _on_model("minilm", "s", "compiled_model"),
-            },
-            context=["ONNX Runtime", "Inductor"],
-            target=4,
-        ),
-        _minilm_row(
-            "import to first MiniLM result: warm cache",
-            {"ONNX Runtime": _ONNX_RUNTIME, OURS: _warm_minilm},
-            target=1.5,
-        ),
         _minilm_row(
             "import to first MiniLM result: saved file",
             {"ONNX Runtime": _ONNX_RUNTIME, OURS: _saved_minilm},
@@ -100,8 +74,8 @@ GROUP = Group(
         Row(
             "peak memory on SmolLM2 with compilation",
             {
-                "ONNX Runtime": _on_model("smollm2", "MB", "peer_model", "onnx_runtime"),
-                OURS: _on_model("smollm2", "MB", "compiled_model"),
+                "ONNX Runtime": on_model("smollm2", "MB", "peer_model", "onnx_runtime"),
+                OURS: on_model("smollm2", "MB", "compiled_model"),
             },
             target=1,
             unit="MB",

@@ -132,7 +132,7 @@ def _fuser(options: Options) -> Callable[[Graph, Sequence[int]], Partition]:
 
 def backend_for(options: Options) -> Backend:
     if options.device == "cpu":
-        return CpuBackend(_target_for(options), options.threads)
+        return CpuBackend(_target_for(options), options.threads, options.exact)
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         raise UnsupportedError(
             f"device='cuda' needs {' and '.join(missing)}. Install tensorweld's `cuda` extra."

@@ -171,7 +171,7 @@ class _Finder(NamedTuple):
                 return first
             case "cast" if expr.dtype.is_float and last.dtype.is_float:
                 return holding(0, [first])
-            case "exp" if first and first.value == -math.inf:
+            case "exp" | "decay" if first and first.value == -math.inf:
                 return first._replace(value=0)
             case "mul" | "div" if isinstance(last, Literal) and 0 < last.value < math.inf:
                 return holding(-math.inf, [first])

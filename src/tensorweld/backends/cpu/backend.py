@@ -33,18 +33,18 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     routine = NativeRoutine
 
-    def __init__(self, target: Target, threads: int | None) -> None:
-        self._target = target
+    def __init__(self, target: Target, threads: int | None, exact: bool = False) -> None:
+        self._target, self._exact = target, exact
         self._threads = min(threads or system.default_threads(), MOST_THREADS)
         self._constants = Constants()
-        self.identity = f"{llvm.VERSION} {llvm.RECIPE} {target}"
+        self.identity = f"{llvm.VERSION} {llvm.RECIPE} {target} {exact}"
 
     @cached_property
     def generator(self) -> Generator:
         """A stored plan has no need of the schedules, which take a while to import."""
         from tensorweld.backends.cpu.generate import Generator
 
-        return Generator(self._target)
+        return Generator(self._target, self._exact)
 
     def compile(
         self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]

@@ -21,6 +21,7 @@ from tensorweld.backends.cpu.products.constants import (
 from tensorweld.backends.cpu.schedule import schedule
 from tensorweld.backends.cpu.target import Target
 from tensorweld.fusion.hidden import with_stops
+from tensorweld.fusion.normalising import with_cheap_softmax
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Coded, Contract, Load
@@ -45,8 +46,8 @@ _NOMINAL_SIZES: dict[str, int] = defaultdict(lambda: 61)
 class Generator:
     """Kernels of one structure are scheduled once."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, exact: bool = False) -> None:
+        self._target, self._exact = target, exact
         self._scheduled: dict[Hashable, tuple[list[Sweep], Grid, list[Tensor]]] = {}
         self._tied: dict[Tensor, Panels] = {}
         self.functions: dict[Function, None] = {}
@@ -54,7 +55,7 @@ class Generator:
 
     def kernel(self, kernel: Kernel, fused: Partition) -> tuple[_Calls, Grid]:
         layouts, owners = fused.layouts, fused.owners
-        kernel = with_stops(kernel)
+        kernel = with_stops(with_cheap_softmax(kernel, layouts.typical, self._exact))
         structure, tensors = signature(kernel, layouts)
         tied = {x: self._tied[x] for x in tensors if x in self._tied}
         traits = _traits_of(kernel)._replace(tied=tied)

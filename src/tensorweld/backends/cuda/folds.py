@@ -9,9 +9,9 @@ from tensorweld.backends.cuda.code import Code, Value, shape_of
 from tensorweld.backends.cuda.indices import Span
 from tensorweld.backends.cuda.launch import Parameters
 from tensorweld.backends.cuda.part import SHORT_FOLD, SMALLEST_DOT, UNROLLED, Part, is_dot
-from tensorweld.backends.cuda.softmax import SoftmaxProduct, match_softmax_product
 from tensorweld.backends.cuda.tile import Place, Tile, Unfit
 from tensorweld.backends.cuda.tiling import Tiling
+from tensorweld.fusion.softmax import SoftmaxProduct, match_softmax_product
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
     Apply,

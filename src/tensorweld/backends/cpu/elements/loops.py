@@ -59,6 +59,8 @@ class Vectors(NamedTuple):
     wide: int
     rim: tuple[int, int] = (0, 0)
     """Places at each end that are left to the masked loop, so that the other needs no guards."""
+    is_busy: bool = False
+    """The body hides a fold's latency and needs the registers, so each total takes only one."""
 
 
 def vectors_for(axis: Axis, lanes: int, unroll: int) -> Vectors:
@@ -187,7 +189,7 @@ class Loops(NamedTuple):
     ) -> list[Value]:
         """`aligned` says that the range is cut only at multiples of the wide vector."""
         assert self.vectors
-        code, (axis, lanes, wide, rim) = point.code, self.vectors
+        code, (axis, lanes, wide, rim, is_busy) = point.code, self.vectors
         if any(rim) and not self.folds:
             self._rimmed_loop(point, start, stop, body)
             return []
@@ -199,7 +201,8 @@ class Loops(NamedTuple):
 
         totals = _Totals(code, self.folds, lanes)
         if not provably_at_most(axis.extent, wide - 1):
-            totals.add(self._counted(point, axis, start, middle, wide, wide, whole))
+            held = lanes if is_busy else wide
+            totals.add(self._counted(point, axis, start, middle, wide, held, whole))
         if aligned and axis.extent % wide == 0:
             return totals.get()
         if point.sweep.prefers_scalar_tails and not self.folds and lanes <= _MOST_SCALAR_TAIL:
@@ -223,7 +226,7 @@ class Loops(NamedTuple):
         The middle is visited first, so the body must not depend on the order.
         """
         assert self.vectors
-        code, (axis, lanes, wide, (head, foot)) = point.code, self.vectors
+        code, (axis, lanes, wide, (head, foot), _) = point.code, self.vectors
         inner = Axis(f"{axis.name}inner", axis.extent - head - foot)
         first = code.minimum(code.maximum(start, head), stop)
         room = code.minimum(stop, point.index(axis.extent - foot)) - first

@@ -50,7 +50,7 @@ from tensorweld.kernel.stage import Stage
 from tensorweld.kernel.traverse import expressions_of
 
 MOST_UNROLLED = 9
-_MOST_UNROLLED_COST = 1200
+_MOST_UNROLLED_COST, _BUSY = 1200, 16
 _REDUCTION_UNROLLS = {1: 4, 2: 2, 3: 2}
 """By the number of reductions that share a loop, so that their totals stay in registers."""
 
@@ -215,7 +215,8 @@ class ShapedLoop:
             if self.reductions:
                 unroll = _REDUCTION_UNROLLS.get(len(self.reductions), 1)
             vectors = vectors_for(vector, self.lanes, unroll)
-            vectors = vectors._replace(rim=rim_of(vector, self.probes))
+            is_busy = self.loop.operations >= _BUSY
+            vectors = vectors._replace(rim=rim_of(vector, self.probes), is_busy=is_busy)
         nests = (*self.outer.bindings, *self.inner.bindings)
         point = replace(point, bindings=(*point.bindings, *nests))
 

@@ -58,6 +58,16 @@ def exp(x: Value) -> Value:
     return _scale(polynomial(r, (1, *EXP[x.dtype])), exponent)
 
 
+def decay(x: Value, scale: Value) -> Value:
+    """`exp(x) * scale` for x <= 0. The second of `_scale`'s factors is in the coefficients."""
+    assert scale.constant
+    format = FORMATS[x.dtype]
+    headroom = format.fraction_bits + 2
+    bias, factor = format.bias + headroom, scale.constant * 2.0**-headroom
+    r, exponent = _reduce(x.code.maximum(-bias * _LN2, x), bias)
+    return polynomial(r, [c * factor for c in (1, *EXP[x.dtype])]) * format.power_of_two(exponent)
+
+
 def precise_exp(high: Value, low: Value) -> Value:
     """exp(high + low), so close before its last rounding that an exact result comes out exact."""
     code, format, x = high.code, FORMATS[high.dtype], _exp_range(high)

@@ -51,7 +51,7 @@ def match_softmax_product(stage: Stage, stages: Mapping[Tensor, Stage]) -> Softm
     assert isinstance(body, Contract)
     if len(body.over) != 1 or sum(len(x.expressions) for x in stages.values()) > _LONGEST:
         return None
-    [key], flow = body.over, _Flow(stages)
+    [key], flow = body.over, Flow(stages)
     weights = _unrounded(flow.inlined(body.left))
     powers, scales = flow.behind_nan_to_zero(weights), []
     zeroes_nan = powers is not weights
@@ -116,7 +116,9 @@ def _unrounded(expr: Expr) -> Expr:
     return expr
 
 
-class _Flow:
+class Flow:
+    """Follows values back through the maps of a kernel."""
+
     def __init__(self, stages: Mapping[Tensor, Stage]) -> None:
         self._stages = stages
         self.inlined = Rebuilder(expand=self._body_at).expr
@@ -137,15 +139,20 @@ class _Flow:
 
     def folds(self, load: Load, combine: Op, terms: Expr, key: Axis) -> bool:
         """Is the load the fold of `terms` over all of `key`?"""
+        found = self.terms_of(load, combine, key)
+        return found is not None and self.same(_unrounded(found), _unrounded(terms))
+
+    def terms_of(self, load: Load, combine: Op, key: Axis) -> Expr | None:
+        """What is folded, if the load is a fold over all of `key`."""
         stage = self._stages.get(load.tensor)
         if not stage or not isinstance(body := stage.body, Reduce) or body.combine is not combine:
-            return False
+            return None
         if [axis.extent for axis in body.over] != [key.extent]:
-            return False
+            return None
         there = Rebuilder(
             {**dict(zip(stage.axes, load.index, strict=True)), body.over[0]: key.size}
         )
-        return self.same(_unrounded(self.inlined(there.expr(body.value))), _unrounded(terms))
+        return self.inlined(there.expr(body.value))
 
     def _same(self, x: Expr, y: Expr) -> bool:
         if type(x) is not type(y) or x.dtype is not y.dtype:
