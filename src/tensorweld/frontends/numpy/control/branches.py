@@ -76,7 +76,7 @@ def branch(
 
 
 def _fail_unless(holds: Tensor, error: Exception) -> None:
-    """A call that fails may not have made its writes. Outside a loop, it is cheap to see to that."""
+    """A call that fails may not have made its writes. Outside a loop, a break sees to that."""
     trace = active_trace()
     if trace.targets and trace.can_break and not trace.scope.counters:
         raise trace.refuse("this may raise after the function has written to an array.")
