@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, overload
 
+from tensorweld.system import host
+
 T = TypeVar("T")
 
 _LOADED_ON_DEMAND = "tensorweld", "llvmlite", "onnx", "platformdirs"
@@ -56,6 +58,6 @@ def _before_fork() -> None:
                 importlib.import_module(name)
 
 
-os.register_at_fork(
+host.on_fork(
     before=_before_fork, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release
 )

@@ -1,19 +1,21 @@
 """Memory by the page. Weights that are mapped from a file count only while they are read."""
 
-import contextlib
 import mmap
-import sys
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from tensorweld.ir.dtype import Array
 from tensorweld.limits import OutOfMemory
+from tensorweld.system import host
 
 HUGE_PAGE = 2 << 20
 _PIECE_BYTES = 4 << 20
 _FAULT_BYTES = 2 << 20
 """Touching one page can map its neighbours too, up to an aligned block of this size."""
+
+usable_memory = cache(host.usable_memory)
 
 
 def address_of(array: Array) -> int:
@@ -24,15 +26,11 @@ def map_pages(nbytes: int, whole_pages: bool = True) -> mmap.mmap:
     """Zeroed memory of this process alone, on huge pages where there are any."""
     huge = nbytes >= HUGE_PAGE
     length = -(-nbytes // HUGE_PAGE) * HUGE_PAGE if huge else max(nbytes, 1)
+    huge_bytes = length if whole_pages else nbytes - nbytes % HUGE_PAGE
     try:
-        pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+        return host.map_pages(length, huge_bytes if huge else 0)
     except OSError as error:
         raise OutOfMemory(f"Unable to allocate {nbytes:,} bytes.") from error
-    if huge and sys.platform == "linux":
-        advised = length if whole_pages else nbytes - nbytes % HUGE_PAGE
-        with contextlib.suppress(OSError):  # The kernel may have been built without them.
-            pages.madvise(mmap.MADV_HUGEPAGE, 0, advised)
-    return pages
 
 
 def aligned_bytes(count: int, alignment: int) -> Array:
@@ -55,7 +53,7 @@ def release_mapped_pages(array: Array) -> None:
         if not whole.flags.writeable:
             start, end = (x - whole.ctypes.data for x in np.lib.array_utils.byte_bounds(array))
             start, end = start - start % _FAULT_BYTES, end + -end % _FAULT_BYTES
-            owner.madvise(mmap.MADV_DONTNEED, start, end - start)
+            host.release_pages(owner, start, end - start)
 
 
 def pieces(array: Array, axis: int = 0) -> Iterator[tuple[slice, Array]]:

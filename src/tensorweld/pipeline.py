@@ -45,6 +45,7 @@ from tensorweld.plan.backend import Backend, Progress
 from tensorweld.plan.compilation import Compilation, Stored
 from tensorweld.plan.executable import Executable
 from tensorweld.plan.layout import Pairing
+from tensorweld.plan.waiting import showing_time
 
 
 def precision_of(options: Options) -> str:
@@ -82,7 +83,8 @@ def built_in_passes(options: Options) -> list[Pass]:
     if not on_gpu:
         rewrites.insert(0, compact_in_kernels)
         rewrites += [halve_gram_products, narrow_sorts]
-        rewrites += [byte_products, *clean_up] if quickest(host_target(), DType.UINT8) else []
+        for dtype in [x for x in (DType.UINT8, DType.INT8) if quickest(host_target(), x)][:1]:
+            rewrites += [byte_products(dtype), *clean_up]
         rewrites += [] if options.exact else [winograd(CPU), fold_constants]
     if precision_of(options) == "bfloat16":
         rewrites += [lower_products(DType.BFLOAT16 in halves), *clean_up]
@@ -148,6 +150,17 @@ def _compile(
     source: Graph,
     progress: Progress | None = None,
     cached: bool = True,
+) -> Compilation:
+    with showing_time(progress is None):
+        return _compilation(options, overwrites, source, progress, cached)
+
+
+def _compilation(
+    options: Options,
+    overwrites: Sequence[int],
+    source: Graph,
+    progress: Progress | None,
+    cached: bool,
 ) -> Compilation:
     graph, backend = optimised(source, options), backend_for(options)
     pairing = Pairing.of(source)

@@ -33,7 +33,7 @@ def draw_bytes(rng, dtype, shape):
     return rng.integers(info.min - 99, info.max + 99, shape).clip(info.min, info.max).astype(dtype)
 
 
-def is_rewritten(layer, x, zero_point, weights):
+def is_rewritten(layer, x, zero_point, weights, left=DType.UINT8):
     """Checks the result too."""
     inputs = [placeholder("x", x.dtype, ("n", *x.shape[1:])), placeholder("z", x.dtype, ())]
     arrays = [x, np.array(77, x.dtype)]
@@ -44,12 +44,12 @@ def is_rewritten(layer, x, zero_point, weights):
         "input": inputs[1],
     }[zero_point]
     graph = Graph(inputs, [layer(centered(inputs[0], zero), constant(weights.astype(np.int16)))])
-    rewritten = run_passes(graph, [byte_products])
+    rewritten = run_passes(graph, [byte_products(left)])
     with guard_pages():
         [got] = compile_graph(rewritten, Options()).run(arrays)
     np.testing.assert_array_equal(got, interpret(graph, arrays)[0], strict=True)
     [product] = [node for node in rewritten.nodes if node.op.kind is Kind.CONTRACT]
-    return product.inputs[0].dtype is DType.UINT8
+    return product.inputs[0].dtype is left
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
@@ -72,7 +72,7 @@ def test_a_matrix_product(dtype, weight_dtype, zero_point, rows, depth, columns,
     def layer(x, weights):
         return widening_matmul(views.matrix_transpose(x) if turned else x, weights)
 
-    assert is_rewritten(layer, x, zero_point, weights)
+    assert is_rewritten(layer, x, zero_point, weights, (DType.UINT8, DType.INT8)[rows % 2])
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
@@ -96,6 +96,7 @@ def test_a_convolution(dtype, zero_point, channels, outputs, taps, stride, pad):
 
     rewritten = is_rewritten(layer, x, zero_point, weights)
     assert rewritten or (pad != 0 and zero_point != "lowest")
+    assert taps == 1 or is_rewritten(layer, x, zero_point, weights, DType.INT8)
 
 
 def test_weights_that_span_more_than_a_byte_stay_wide():

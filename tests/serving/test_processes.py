@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.runtime import system
+from tensorweld.backends.cpu.runtime import native
+from tensorweld.system import host
 from tests.serving.models import LOOP, output_of, proto, rows
 
 LOAD = """
@@ -100,15 +101,15 @@ def test_an_interrupt_stops_a_run_and_leaves_the_model_usable(text, prepare, fir
 def test_the_pool_follows_affinity_and_the_environment(monkeypatch):
     script = """
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        from tensorweld.backends.cpu.runtime.system import default_threads
+        from tensorweld.backends.cpu.runtime.native import default_threads
         print(default_threads())
     """
     assert output_of(script, TENSORWELD_NUM_THREADS="") == "1"
     monkeypatch.setenv("TENSORWELD_NUM_THREADS", "5")
-    assert system.default_threads() == 5
+    assert native.default_threads() == 5
     monkeypatch.setenv("TENSORWELD_NUM_THREADS", "many")
     with pytest.raises(tw.InputError, match="TENSORWELD_NUM_THREADS"):
-        system.default_threads()
+        native.default_threads()
 
 
 @pytest.mark.parametrize(
@@ -131,13 +132,15 @@ def test_the_pool_follows_affinity_and_the_environment(monkeypatch):
     ids=["a container", "nested", "version 1"],
 )
 def test_the_quotas_of_cgroups_bound_threads_and_memory(membership, files, tmp_path, monkeypatch):
+    from tensorweld.system import linux
+
     for name, text in {**files, "own": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(system, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    assert (system._usable_cores.__wrapped__(), system.usable_memory.__wrapped__()) == (3, 777)
+    monkeypatch.setattr(linux, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(linux, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    assert (host.usable_cores(), host.usable_memory()) == (3, 777)
 
 
 @pytest.mark.slow

@@ -29,7 +29,11 @@ from tensorweld.plan.backend import Backend
 def _stamps(folder: str) -> Iterator[tuple[str, int, int]]:
     for entry in os.scandir(folder):
         if entry.name.endswith(".py"):
-            yield entry.path, entry.stat().st_size, entry.stat().st_ctime_ns
+            yield (
+                entry.path,
+                entry.stat().st_size,
+                max(entry.stat().st_ctime_ns, entry.stat().st_mtime_ns),
+            )
         elif entry.name != "__pycache__" and entry.is_dir():
             yield from _stamps(entry.path)
 

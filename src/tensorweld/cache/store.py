@@ -18,6 +18,7 @@ import numpy as np
 from tensorweld.cache import privacy
 from tensorweld.formats.files import PARTIAL, Draft
 from tensorweld.options import setting
+from tensorweld.system import host
 
 KERNELS, PLANS = KINDS = "kernels", "plans"
 _DEFAULT_MEGABYTES = 8192
@@ -53,12 +54,12 @@ class Entry:
     def open(self) -> BinaryIO:
         """Raises OSError if there is no such entry, or if somebody else could have written it."""
         self._refuse(privacy.exposed_part(self.path.parent))
-        file = os.fdopen(os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
-        if privacy.is_exposed(os.fstat(file.fileno())):
+        file = os.fdopen(host.open_entry(self.path), "rb")
+        if host.is_exposed(file.fileno()):
             file.close()
             self._refuse(self.path)
         with contextlib.suppress(OSError):
-            os.utime(file.fileno())  # Marks it as used.
+            host.touch(file.fileno())  # Marks it as used.
         return file
 
     def _refuse(self, exposed: Path | None) -> None:

@@ -7,9 +7,9 @@ from tensorweld.printable import printable_lines
 
 
 def main() -> None:
-    from tensorweld.cli.commands import app
-
     try:
+        from tensorweld.cli.commands import app
+
         app(prog_name="tensorweld")
     except (TensorweldError, OSError, MemoryError) as error:
         sys.exit(printable_lines(f"{type(error).__name__}: {error}"))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from tensorweld.errors import ModelError, TensorweldError
+from tensorweld.system import host
 
 T = TypeVar("T")
 _SMALL_FILE_BYTES = 1 << 20
@@ -37,7 +38,7 @@ class SourceFiles:
             listed.add(path)
         status = path.stat()
         on_disk = stat.S_ISREG(status.st_mode) and status.st_nlink > 0
-        file = path.open("rb")
+        file = open(path, "rb", opener=lambda *_: host.open_shared(path))  # noqa: SIM115
         if on_disk and status.st_size > _SMALL_FILE_BYTES:
             self.fingerprints.setdefault(str(path.absolute()), _settled_status(file))
             return file
@@ -61,16 +62,13 @@ def listing_sources() -> Iterator[set[Path]]:
 
 
 def _settled_status(file: BinaryIO) -> str:
-    status = os.fstat(file.fileno())
+    status, changed = os.fstat(file.fileno()), host.changed_ns(file.fileno())
     # A second change within one tick of the file system's clock would not show, so let it pass.
-    tick = 0.02 if status.st_ctime_ns % 10**9 else 2
-    if 0 <= (age := time.time() - status.st_ctime) < tick:
+    tick = 0.02 if changed % 10**9 else 2
+    if 0 <= (age := time.time() - changed / 1e9) < tick:
         time.sleep(tick - age)
-    # A long write stamps the file as it starts. This seek needs its lock, so waits for its end.
-    with contextlib.suppress(OSError):
-        file.seek(0, os.SEEK_DATA)
-    file.seek(0)
-    return repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    host.await_writers(file.fileno())  # A long write stamps the file as it starts.
+    return repr((status.st_ino, status.st_size, status.st_mtime_ns, changed))
 
 
 def are_current(fingerprints: Mapping[str, str]) -> bool:

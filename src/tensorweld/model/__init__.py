@@ -28,6 +28,7 @@ from tensorweld.passes.runner import Pass
 from tensorweld.pipeline import compile_graph
 from tensorweld.plan.backend import Progress
 from tensorweld.plan.executable import Executable
+from tensorweld.plan.waiting import showing_time
 
 if TYPE_CHECKING:
     from tensorweld.report import FusionReport, Verification
@@ -219,7 +220,8 @@ def compile_onnx(
         return parts, files
 
     slot = PlanSlot(None if overrides.has_weights else source, options, shapes, lenient, overrides)
-    return Model(slot.restore() or slot.keep(*build()))
+    with showing_time(progress is None):
+        return Model(slot.restore() or slot.keep(*build()))
 
 
 @within_memory()

@@ -3,8 +3,12 @@
 import contextlib
 import importlib.util
 import json
+import math
 import os
+import threading
+import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tensorweld.cache import store as cache
@@ -15,6 +19,9 @@ from tensorweld.formats.fingerprints import SourceFiles, are_current
 from tensorweld.model import saved
 from tensorweld.options import Options, report_wanted
 from tensorweld.pipeline import backend_for
+
+_LARGE = 32 << 20
+_writers: weakref.WeakValueDictionary[str, threading.Thread] = weakref.WeakValueDictionary()
 
 
 class PlanSlot:
@@ -38,6 +45,8 @@ class PlanSlot:
 
     def restore(self) -> saved.Parts | None:
         if self._entry:
+            if (writer := _writers.get(repr(self._key))) and writer.is_alive():
+                writer.join()
             with contextlib.suppress(TensorweldError, OSError), self._entry.open() as stored:
                 file = saved.SavedFile(stored, "The cached plan", self._threads)
                 sources = file.reader.document("sources") if file.reader.has("sources") else None
@@ -47,21 +56,31 @@ class PlanSlot:
 
     def keep(self, parts: saved.Parts, files: SourceFiles) -> saved.Parts:
         """`files` are those that the parts were read from."""
-        if self._entry and parts.executable and _may_skip_compiling(parts.options) and _fit(files):
-            with contextlib.suppress(TensorweldError, OSError), self._entry.writing() as file:
-                writer = Writer(file)
-                writer.add_document("sources", files.fingerprints)
-                saved.write(parts, writer)
-                parts = replace(parts, origin=(self._key, json.dumps(files.fingerprints)))
-        return parts
+        nbytes, is_kept = _size_of(files), parts.executable and _may_skip_compiling(parts.options)
+        # An entry holds the weights both as they came and as they are packed.
+        if not (self._entry and is_kept and files.on_disk and 2 * nbytes < cache.capacity()):
+            return parts
+        write = partial(_write, self._entry, parts, files)
+        if nbytes < _LARGE:
+            write()
+        else:
+            # Python waits for it at exit. The first result need not.
+            _writers[repr(self._key)] = writer = threading.Thread(target=write, daemon=False)
+            writer.start()
+        return replace(parts, origin=(self._key, json.dumps(files.fingerprints)))
 
 
-def _fit(files: SourceFiles) -> bool:
-    """An entry holds the weights both as they came and as they are packed."""
+def _write(entry: cache.Entry, parts: saved.Parts, files: SourceFiles) -> None:
+    with contextlib.suppress(TensorweldError, OSError), entry.writing() as file:
+        writer = Writer(file)
+        writer.add_document("sources", files.fingerprints)
+        saved.write(parts, writer)
+
+
+def _size_of(files: SourceFiles) -> float:
     with contextlib.suppress(OSError):
-        nbytes = 2 * sum(map(os.path.getsize, files.fingerprints))
-        return files.on_disk and nbytes < cache.capacity()
-    return False
+        return sum(map(os.path.getsize, files.fingerprints))
+    return math.inf
 
 
 def _libraries() -> list[str]:

@@ -98,6 +98,9 @@ class Backend(ABC):
     def finish(self, progress: Progress | None) -> Image:
         """Complete all that has been compiled."""
 
+    def rest(self) -> None:  # noqa: B027
+        """Stop any work that `compile` has started, whether or not `finish` was reached."""
+
     @abstractmethod
     def link(self, image: Image) -> tuple[Image, Callable[[Stretch], Routine]]:
         """The image with its constants, and what makes routines of its stretches."""

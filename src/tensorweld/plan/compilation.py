@@ -49,13 +49,21 @@ class Compilation:
         self._graph, self._fuse, self._overwrites = graph, fuse, overwrites
         self.backend = backend
         if stored is None:
-            layout = lay_out(self.fused, backend)[0]._replace(pairing=pairing or Pairing())
-            stored = Stored(layout, backend.finish(progress))
+            layout, _, image = self._compiled(progress)
+            stored = Stored(layout._replace(pairing=pairing or Pairing()), image)
         elif progress:
             progress(*[len(stored.image.objects)] * 2)
         image, routine = backend.link(stored.image)
         self.stored = Stored(stored.layout, image)
         self.plan = plan_of(stored.layout, backend, routine)
+
+    def _compiled(
+        self, progress: Progress | None, stepwise: bool = False
+    ) -> tuple[Layout, list[Tensor], Image]:
+        try:
+            return *lay_out(self.fused, self.backend, stepwise), self.backend.finish(progress)
+        finally:
+            self.backend.rest()
 
     @cached_property
     def fused(self) -> Partition:
@@ -63,9 +71,9 @@ class Compilation:
 
     @cached_property
     def _stepwise(self) -> tuple[Plan, list[Tensor]]:
-        layout, tensors = lay_out(self.fused, self.backend, stepwise=True)
+        layout, tensors, image = self._compiled(None, stepwise=True)
         layout = layout._replace(pairing=self.stored.layout.pairing)
-        routine = self.backend.link(self.backend.finish(None))[1]
+        routine = self.backend.link(image)[1]
         return plan_of(layout, self.backend, routine), tensors
 
     def report(

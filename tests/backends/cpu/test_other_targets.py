@@ -35,6 +35,10 @@ class Pretending(Target):
     def vector_registers(self):
         return 32
 
+    @property
+    def multiplies_by_lane(self):
+        return self.width == 16
+
     def has_quick_gathers(self, dtype):
         return self.width == 64 and AVX512.has_quick_gathers(dtype)
 
@@ -44,7 +48,8 @@ class Pretending(Target):
 
 def pretend(monkeypatch, width, *imitated):
     real = llvm.host_target()
-    target = Pretending(real.triple, real.cpu, real.features, width, imitates=imitated)
+    names = real.triple, real.cpu, real.features
+    target = Pretending(*names, width, is_far=real.is_far, imitates=imitated)
     monkeypatch.setattr(pipeline, "host_target", lambda: target)
     return target
 
@@ -56,9 +61,10 @@ def width(request, monkeypatch):
 
 
 def functions_of(graph, target):
-    fused, generator = partition(graph, CPU), Generator(target)
+    functions = []
+    fused, generator = partition(graph, CPU), Generator(target, False, functions.extend)
     generator.stretch([x for x in fused.steps if isinstance(x, FusedStep)], graph.inputs, fused)
-    return list(generator.functions)
+    return list(dict.fromkeys(functions))
 
 
 def two_layers():

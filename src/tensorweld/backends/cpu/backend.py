@@ -11,8 +11,8 @@ import numpy as np
 from tensorweld.backends.cpu.convention import NativeStretch
 from tensorweld.backends.cpu.loop_ir import llvm
 from tensorweld.backends.cpu.products.constants import Constants, shared
-from tensorweld.backends.cpu.runtime import memory, system
-from tensorweld.backends.cpu.runtime.objects import compile_objects
+from tensorweld.backends.cpu.runtime import memory, native
+from tensorweld.backends.cpu.runtime.objects import Objects
 from tensorweld.backends.cpu.runtime.routine import NativeRoutine
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import cached_property
@@ -35,8 +35,8 @@ class CpuBackend(Backend):
 
     def __init__(self, target: Target, threads: int | None, exact: bool = False) -> None:
         self._target, self._exact = target, exact
-        self._threads = min(threads or system.default_threads(), MOST_THREADS)
-        self._constants = Constants()
+        self._threads = min(threads or native.default_threads(), MOST_THREADS)
+        self._constants, self._objects = Constants(), Objects(self._threads)
         self.identity = f"{llvm.VERSION} {llvm.RECIPE} {target} {exact}"
 
     @cached_property
@@ -44,7 +44,7 @@ class CpuBackend(Backend):
         """A stored plan has no need of the schedules, which take a while to import."""
         from tensorweld.backends.cpu.generate import Generator
 
-        return Generator(self._target, self._exact)
+        return Generator(self._target, self._exact, self._objects.add)
 
     def compile(
         self, fused: Partition, steps: Sequence[FusedStep], border: Sequence[Tensor]
@@ -69,8 +69,15 @@ class CpuBackend(Backend):
         return batch_of_trips(loop, self.generator.recipes)
 
     def finish(self, progress: Progress | None) -> Image:
-        objects = compile_objects(self.generator.functions, progress)
-        return Image(objects, recipes=tuple(self.generator.recipes))
+        recipes = tuple(self.generator.recipes)
+        if recipes:
+            memory.release_idle()
+        for recipe in recipes:  # Meanwhile, helpers go on compiling.
+            self._constants.make(recipe)
+        return Image(self._objects.finish(progress), recipes=recipes)
+
+    def rest(self) -> None:
+        self._objects.close()
 
     def link(self, image: Image) -> tuple[Image, Callable[[Stretch], Routine]]:
         if image.recipes:

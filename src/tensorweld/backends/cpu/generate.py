@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 from tensorweld.backends.cpu.convention import FRAME_HEAD, NativeKernel, NativeStretch
@@ -46,11 +46,11 @@ _NOMINAL_SIZES: dict[str, int] = defaultdict(lambda: 61)
 class Generator:
     """Kernels of one structure are scheduled once."""
 
-    def __init__(self, target: Target, exact: bool = False) -> None:
-        self._target, self._exact = target, exact
+    def __init__(self, target: Target, exact: bool, add: Callable[[list[Function]], None]) -> None:
+        """`add` is given the functions of each step of a stretch, as soon as they are made."""
+        self._target, self._exact, self._add = target, exact, add
         self._scheduled: dict[Hashable, tuple[list[Sweep], Grid, list[Tensor]]] = {}
         self._tied: dict[Tensor, Panels] = {}
-        self.functions: dict[Function, None] = {}
         self.recipes: dict[Recipe, int] = {}
 
     def kernel(self, kernel: Kernel, fused: Partition) -> tuple[_Calls, Grid]:
@@ -98,7 +98,10 @@ class Generator:
         for body in (stage.body for step in steps for stage in step.stages):
             if isinstance(body, Contract) and (coded := body.coded) and _is_in_words(coded):
                 self._tied[coded.codes] = panels_of_codes(coded, self._target)
-        scheduled = [self.step(step, fused) for step in steps]
+        scheduled = []
+        for fused_step in steps:
+            scheduled.append(made := self.step(fused_step, fused))
+            self._add([function for calls, _ in made[0] for function, _ in calls])
         by_step = [kernels for kernels, _ in scheduled]
         uses = [[x for calls, _ in step for _, xs in calls for x in xs] for step in by_step]
         operands = dict.fromkeys(x for used in uses for x in used)
@@ -114,7 +117,6 @@ class Generator:
         kernels = []
         for number, step in enumerate(by_step):
             for calls, grid in step:
-                self.functions.update(dict.fromkeys(function for function, _ in calls))
                 sweeps = tuple((f.name, tuple(slots[x] for x in xs)) for f, xs in calls)
                 kernels.append(NativeKernel(number, grids.setdefault(grid, len(grids)), sweeps))
         return NativeStretch(

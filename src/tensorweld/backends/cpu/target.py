@@ -13,6 +13,8 @@ class Target:
     cpu: str
     features: str
     """LLVM's list, such as "+avx2,+fma,-avx512f"."""
+    is_far: bool = field(default=False, kw_only=True)
+    """Whether code and its constants may be linked more than 2 GB apart."""
     imitates: tuple[str, ...] = field(default=(), kw_only=True)
     """Product instructions that schedules count on, and that plain vectors stand in for."""
 
@@ -30,6 +32,11 @@ class Target:
     @property
     def has_fma(self) -> bool:
         return self.has("fma") or not self.is_x86
+
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """By any one lane of a register, so that one load serves a row for several steps."""
+        return not self.is_x86
 
     def has_quick_gathers(self, dtype: DType) -> bool:
         """Before AVX-512, AMD's are slower than a load for each lane. Only AMD has SSE4a.

@@ -47,10 +47,11 @@ def test_openmp_pinning_the_main_thread_costs_the_workers_no_cores():
 import os
 cores = os.sched_getaffinity(0)
 import numpy as np, torch, tensorweld as tw
-from tensorweld.backends.cpu.runtime import system
+from tensorweld.backends.cpu.runtime import native
+from tensorweld.system import host
 assert len(os.sched_getaffinity(0)) == 1
-assert system._cores_before_pinning() == cores
-assert system.default_threads() > 1 or len(cores) == 1
+assert host.worker_cores() == cores
+assert native.default_threads() > 1 or len(cores) == 1
 before, f = set(os.listdir("/proc/self/task")), tw.jit(np.exp, threads=2)
 for _ in range(50):
     f(np.ones(1 << 20))

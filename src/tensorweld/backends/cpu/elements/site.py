@@ -19,11 +19,14 @@ from tensorweld.ir.size import (
     Size,
     Symbol,
     atoms_of,
+    from_terms,
     provably_at_most,
     split_linear,
 )
 
 INT32, INT64 = DType.INT32, DType.INT64
+_MOST_TERMS = 8
+"""A longer sum of the call's sizes is worked out before the call, like each size."""
 
 
 class Strided(NamedTuple):
@@ -102,6 +105,11 @@ class Site(ABC):
         if isinstance(size, int):
             return self.code.constant(size, Type(dtype))
         terms = []
+        if len(size.terms) > _MOST_TERMS:
+            fixed = {m: c for m, c in size.terms.items() if all(map(self._is_given, m))}
+            if len(fixed) > _MOST_TERMS:
+                rest = self.evaluate(size - from_terms(fixed), dtype)
+                return self.sweep.size(from_terms(fixed)).to(dtype) + rest
         for monomial, coefficient in size.ordered_terms:
             factors = sorted((self.atom(atom, dtype) for atom in monomial), key=innermost_last)
             terms.append(reduce(Value.__mul__, factors, self.evaluate(coefficient, dtype)))
@@ -119,7 +127,7 @@ class Site(ABC):
             if (atom, None) not in self.memo:  # It is checked once, whatever the dtype.
                 self.memo[atom, None] = self.look_up(atom)
             value = self.memo[atom, None].to(dtype)
-        elif all(map(self._is_fixed_for_call, atoms_of(atom.size))):
+        elif self._is_given(atom):
             value = self.sweep.size(atom.size).to(dtype)
         elif isinstance(atom, FloorDiv):
             value = self._floor_div(atom).to(dtype)
@@ -128,6 +136,9 @@ class Site(ABC):
             value = self.code.minimum(*(self.evaluate(x, INT64) for x in atom.operands)).to(dtype)
         self.memo[atom, dtype] = value
         return value
+
+    def _is_given(self, atom: Atom) -> bool:
+        return all(map(self._is_fixed_for_call, atoms_of(atom.size)))
 
     def _is_fixed_for_call(self, atom: Atom) -> bool:
         return isinstance(atom, Symbol | FloorDiv | Min) and atom not in self.loops

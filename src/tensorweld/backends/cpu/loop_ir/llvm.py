@@ -1,82 +1,60 @@
-"""From LLVM text to machine code in this process. No other module imports llvmlite."""
+"""From LLVM text to machine code in this process."""
 
-import ctypes
 import itertools
-import sys
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from tensorweld.backends.cpu.loop_ir import emitter
 from tensorweld.backends.cpu.loop_ir.code import Function
 from tensorweld.backends.cpu.target import Target
 from tensorweld.concurrency import llvm_lock
+from tensorweld.system import host
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
+HOME = str(Path(llvm.__file__).parents[2])
 RECIPE = "2"
 """Part of the key of cached objects: change it with the passes or the options below."""
 
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _unloading: list[list[Any]] = []
 
 
 @cache
 def host_target() -> Target:
     with llvm_lock:
-        features = llvm.get_host_cpu_features().flatten()
-        target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
-    is_refused = target.has("amx-tile") and not _ask_for_amx()
-    return target.without("amx-bf16", "amx-int8") if is_refused else target
-
-
-def _ask_for_amx() -> bool:
-    """Linux kills a process that has not asked. The answer holds for its threads and its forks."""
-    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
-
-
-@cache
-def _machine(target: Target, level: int = 2) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features()
+    features.update(host.features(features))
+    if not triple.startswith("x86_64"):  # A processor's name implies it, but a hypervisor may not.
+        features.update(sve=False, sve2=False)
+    return Target(
+        triple + host.triple_suffix, cpu, features.flatten(), is_far=not host.has_jit_link
     )
 
 
-def _optimised(function: Function, target: Target, context: Any) -> Any:
-    machine = _machine(target)
-    module = llvm.parse_assembly(function.text, context)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    module.verify()  # LLVM's own assertions would end the process.
-    # The code arrives scheduled, so it needs only its variables in registers and a tidy-up.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return module
+def processor_of(target: Target) -> emitter.Processor:
+    return emitter.Processor(target.triple, target.cpu, target.features, target.is_far)
 
 
 def object_code(function: Function, target: Target) -> bytes:
-    with (
-        llvm_lock,
-        llvm.create_context() as context,
-        _optimised(function, target, context) as module,
-    ):
-        return bytes(_machine(target, 2 if function.is_hot else 0).emit_object(module))
+    with llvm_lock:
+        return emitter.object_code(function.text, processor_of(target), function.is_hot)
 
 
 def assembly(function: Function, target: Target) -> str:
+    processor = processor_of(target)
     with (
         llvm_lock,
         llvm.create_context() as context,
-        _optimised(function, target, context) as module,
+        emitter.optimised(function.text, processor, context) as module,
     ):
-        return str(_machine(target).emit_assembly(module))
+        return str(emitter.machine(processor).emit_assembly(module))
 
 
 def with_callees(functions: Iterable[Function]) -> list[Function]:
@@ -93,7 +71,8 @@ def with_callees(functions: Iterable[Function]) -> list[Function]:
 @lru_cache(1)
 def _linker(generation: int) -> Any:
     """A linker never forgets a library's name and symbols, so each serves for a few of them."""
-    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+    machine = emitter.machine(processor_of(host_target()))
+    return llvm.create_lljit_compiler(machine, use_jit_link=host.has_jit_link)
 
 
 class Library:

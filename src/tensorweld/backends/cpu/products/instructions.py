@@ -91,11 +91,12 @@ SDOT = _arm("sdot", _I8, _I32, "dotprod", ".v4i32.v16i8")
 USDOT = _arm("usdot", _U8, _I32, "i8mm", ".v4i32.v16i8")
 BFDOT = _arm("bfdot", _BF16, _F32, "bf16", ".v4f32.v8bf16")
 USMMLA = _arm("usmmla", _U8, _I32, "i8mm", ".v4i32.v16i8")._replace(side=2, by_lanes=USDOT)
+SMMLA = _arm("smmla", _I8, _I32, "i8mm", ".v4i32.v16i8")._replace(side=2, by_lanes=SDOT)
 BFMMLA = _arm("bfmmla", _BF16, _F32, "bf16", "")._replace(side=2, by_lanes=BFDOT)
 TDPBUSD, TDPBF16PS = _amx("tdpbusd", "amx-int8", VPDPBUSD), _amx("tdpbf16ps", "amx-bf16", VDPBF16PS)
 
 TABLE = (
-    *(TDPBUSD, TDPBF16PS, USMMLA, BFMMLA),
+    *(TDPBUSD, TDPBF16PS, USMMLA, SMMLA, BFMMLA),
     *(VPDPBUSD, VPDPWSSD, VDPBF16PS, USDOT, SDOT, BFDOT, PMADDUBSW, PMADDWD),
 )
 """The quickest come first."""
@@ -119,10 +120,12 @@ def without_units(target: Target, operands: DType) -> Target:
 
 
 def for_codes(target: Target, bits: int) -> Instruction:
-    """For int8 by unsigned codes. Two products of whole bytes could saturate an int16."""
+    """For int8 by codes. Two products of whole bytes could saturate an int16."""
+    if signed := quickest(target, _I8):
+        return signed
     x = quickest(target, _U8)
     if not x and bits < 8:
-        return quickest(target, _I8) or PMADDUBSW
+        return PMADDUBSW
     x = x or quickest(target, _I16) or PMADDWD
     return x.by_lanes or x
 

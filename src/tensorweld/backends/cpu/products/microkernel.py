@@ -80,11 +80,21 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
     squared = tile.rows & -2 if tile.instruction.side == 2 else 0
     """So many rows go in pairs, and each of their registers holds a square of 2x2 sums."""
 
+    shares_loads = target.multiplies_by_lane and not windows and unroll % tile.lanes == 0
+
+    def factor_of(row: Value, term: Value, extra: int | None) -> Value:
+        if extra is None or not shares_loads:
+            place = code.offset(row, left.term_offset(term, extra or 0, dtype))
+            return code.splat(code.load(place, word), tile.lanes)
+        lane = extra % tile.lanes
+        place = code.offset(row, left.term_offset(term, extra - lane, dtype))
+        words = code.load(place, word._replace(lanes=tile.lanes), frozen=True)
+        return code.shuffle(words, None, [lane] * tile.lanes)
+
     def step(rows: Sequence[Value], term: Value, k: Value, extra: int | None) -> None:
         weights = [x for panel in panels for x in panel.weights(tile, k, extra)]
-        offset = left.term_offset(term, extra or 0, dtype)
         for row, totals in list(zip(rows, sums, strict=True))[0 if extra is None else squared :]:
-            factor = code.splat(code.load(code.offset(row, offset), word), tile.lanes)
+            factor = factor_of(row, term, extra)
             for weight, total in zip(weights[:vectors], totals, strict=True):
                 sides = (weight, factor) if tile.is_scaled else (factor, weight)
                 total.set(multiply_add(by_lanes, *sides, total.get()))
@@ -141,6 +151,7 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
         rows = begin_run(top, _left_position(first, tile))
         with code.loop(0, length, unroll) as k:
             steps(rows, k, first + k)
+        _squares_to_rows(sums[:squared])
         parameters = [panel.parameters(tile, first, prefetches=True) for panel in panels]
         scales = [x for part, _ in parameters for x in part]
         zeros = [x for _, part in parameters for x in part or ()]

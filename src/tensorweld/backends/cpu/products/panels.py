@@ -84,7 +84,7 @@ class Right(NamedTuple):
         # A scaled tile has no registers to keep words in, and loads them again for each field.
         words = load_line(tile.keeping(_WORD)._replace(dtype=_WORD), line, not tile.is_scaled)
         if form.offset:
-            words = [x ^ _repeated(form.offset, form.bits) for x in words]
+            words = [x ^ _repeated(abs(form.offset), form.bits) for x in words]
         if extra is None:
             words = [x >> ((k & steps - 1) * form.bits).to(_WORD) for x in words]
         shift, mask = field * form.bits, (1 << form.bits) - 1

@@ -11,6 +11,7 @@ from tensorweld.backends.cpu.products import pieces
 from tensorweld.backends.cpu.products.constants import Panels, panels_of_codes
 from tensorweld.backends.cpu.products.instructions import (
     FMA,
+    SDOT,
     TDPBF16PS,
     VPDPBUSD,
     for_codes,
@@ -83,7 +84,7 @@ class Product:
             instruction = for_codes(target, coded.bits)
         elif result is DType.INT32 or operands is body.right.dtype is DType.BFLOAT16:
             # A graph with byte products may have been saved on another processor.
-            plain = VPDPBUSD if operands is DType.UINT8 else FMA
+            plain = {DType.UINT8: VPDPBUSD, DType.INT8: SDOT}.get(operands, FMA)
             instruction = quickest(target, operands) or plain
             if instruction.is_amx and not is_sound(target, instruction):
                 instruction = instruction.by_lanes or FMA
@@ -91,7 +92,8 @@ class Product:
         x = Product(stage, body, binding, tile, *loops, storage, target)
         if coded:
             zeros = coded.zeros if isinstance(coded.zeros, int) else coded.zeros.dtype
-            offset = coded.codes.dtype.is_signed << coded.bits - 1
+            wants_signed = instruction.operands is DType.INT8 and coded.bits == 8
+            offset = coded.codes.dtype.is_signed - wants_signed << coded.bits - 1
             form = Format(None, coded.bits, offset, coded.block, kept_as(coded.scales), zeros)
             return replace(x, tile=tile._replace(format=form))
         if stage.tensor in storage.traits.chunked:

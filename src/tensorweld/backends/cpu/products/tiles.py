@@ -24,7 +24,7 @@ class Format(NamedTuple):
     bits: int = 0
     """Of a code. A word holds a column's codes for neighbouring terms, the first lowest."""
     offset: int = 0
-    """For signed codes, half their range: flipping the sign adds it, and makes them unsigned."""
+    """What flipping a code's top bit adds, where the multiplier needs the other signedness."""
     block: int = 0
     """The terms of a column that share a scale and a zero point."""
     scales: DType | None = None
@@ -119,7 +119,7 @@ def choose_tile(
     # instead of broadcasting, which takes a register for each row.
     adds_apart = instruction in ADDING_APART
     spare = target.vector_registers - vectors - (1 + vectors if adds_apart else 2)
-    rows = min(spare // (vectors if target.is_x86 else vectors + 1), 8)
+    rows = min(spare // (vectors + target.multiplies_by_lane), 8)
     if instruction.side == 2:  # Two rows share a register.
         rows = min(spare // (2 * vectors + 1) * 2, 8)
     elif instruction.is_amx:

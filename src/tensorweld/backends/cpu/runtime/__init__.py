@@ -1,1 +1,1 @@
-"""What runs native kernels: the thread pool, the executor and the operating system."""
+"""What runs native kernels: the thread pool, the executor and recycled memory."""

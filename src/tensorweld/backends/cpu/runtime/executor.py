@@ -1,7 +1,6 @@
 """The native side of a call: check the arrays, allocate, and walk the kernels without the GIL."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -13,14 +12,15 @@ from tensorweld.backends.cpu.convention import FAULT, FRAME_HEAD, WATCH
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.llvm import Library, host_target
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER, Value
+from tensorweld.backends.cpu.runtime import native, tasks
 from tensorweld.backends.cpu.runtime import pool as pools
-from tensorweld.backends.cpu.runtime import system, tasks
 from tensorweld.backends.cpu.runtime.objects import compile_objects
 from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.limits import MOST_THREADS
 from tensorweld.pages import address_of, map_pages
+from tensorweld.system import host
 
 # A call's table. After its head come the frame's first contents, then the address of each grid's
 # launches, then for each array that it takes: the dtype object, the rank and the shape.
@@ -82,10 +82,8 @@ def _walk(target: Target, run_tasks: Function) -> Function:
     watch.set(tasks.STAYS_AWAKE, 0)
     watch.set(tasks.POOL, pool.start)
     frame.set(WATCH, watch.start)
-    is_main = code.call_for(INT64, "PyThread_get_thread_ident").equals(
-        pool.number(pools.MAIN_THREAD)
-    )
-    first_look = system.nanoseconds(code, coarse=True) + tasks.LOOK_INTERVAL_NS
+    is_main = native.identity(code).equals(pool.number(pools.MAIN_THREAD))
+    first_look = native.nanoseconds(code, coarse=True) + tasks.LOOK_INTERVAL_NS
     watch.set(tasks.NEXT_LOOK, code.select(is_main, first_look, DType.INT64.highest))
     own_watch = code.select(is_main, watch.start, 0)
     watch.set(tasks.THREAD_STATE, code.call_for(POINTER, "PyEval_SaveThread"))
@@ -211,7 +209,7 @@ class Executor:
 
         self._pool = np.frombuffer(map_pages(pools.POOL_WORDS * 8), np.int64)
         self._note_process()
-        os.register_at_fork(after_in_child=self._empty_pool)
+        host.on_fork(after_in_child=self._empty_pool)
         self.pool_address = address_of(self._pool)
 
         self.walk_address, pointer = library.address(walk.name), ctypes.c_void_p
@@ -244,8 +242,8 @@ class Executor:
         self._pool.view(np.uint64)[pools.MAIN_THREAD] = threading.main_thread().ident or 0
 
     def _note_cores(self) -> None:
-        self._pool[pools.SIZE] = min(system.default_threads(), MOST_THREADS)
-        system.write_core_mask(self._pool[pools.CORE_MASK])
+        self._pool[pools.SIZE] = min(native.default_threads(), MOST_THREADS)
+        native.write_core_mask(self._pool[pools.CORE_MASK])
 
 
 _first: dict[None, Executor] = {}

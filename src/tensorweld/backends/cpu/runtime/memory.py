@@ -18,9 +18,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorweld.backends.cpu.runtime import system
 from tensorweld.ir.dtype import Array
-from tensorweld.pages import map_pages
+from tensorweld.pages import map_pages, usable_memory
 
 Request: TypeAlias = tuple[Callable[..., Array], tuple[Any, ...]]
 """A function that allocates an array, and its arguments."""
@@ -115,7 +114,7 @@ def _take_back(block: _Block, _: object) -> None:
     del _lent[block]
     now = block.returned = next(_clock)
     _idle.append(block)
-    room, count = min(_MOST_IDLE_BYTES, system.usable_memory() // 4), 0
+    room, count = min(_MOST_IDLE_BYTES, usable_memory() // 4), 0
     for other in _idle[::-1]:
         expired = now - other.returned > _FIRST_PATIENCE + other.patience
         if expired or len(other.pages) > room or count == _MOST_IDLE_BLOCKS:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import BOOL, INT64, POINTER, Number, Value
-from tensorweld.backends.cpu.runtime import system
+from tensorweld.backends.cpu.runtime import native
 from tensorweld.backends.cpu.runtime.tasks import (
     DESK,
     POOL,
@@ -97,7 +97,7 @@ def _lowest(bits: Value) -> Value:
 def _wake(code: Code, sleeper: Words) -> None:
     asleep = sleeper.observe(_ASLEEP).differs(0)
     with code.when(asleep), code.when(sleeper.update("xchg", _ASLEEP, 0).differs(0)):
-        system.ring_bell(code, sleeper.pointer(_BELL))
+        native.ring_bell(code, sleeper.pointer(_BELL))
 
 
 def _wake_helpers(code: Code, pool: Words, ticket: _Ticket, seat: Value) -> None:
@@ -112,15 +112,15 @@ def _wait(code: Code, pool: Words, sleeper: Words, is_over: Callable[[], Value])
     is_crowded = pool.observe(_WORKERS) >= pool.number(SIZE)
     with code.forever() as leave_if:
         leave_if(is_over())
-        system.pause(code)
+        native.pause(code)
         count = pauses.get() + 1
         pauses.set(count)
         with code.when((count & _PAUSES_PER_LOOK - 1).equals(0)):
-            now = system.nanoseconds(code)
+            now = native.nanoseconds(code)
             since.set(code.select(count.equals(_PAUSES_PER_LOOK), now, since.get()))
             in_call, waited = pool.observe(_TAKEN_DESKS).differs(0), now - since.get()
             with code.when(is_crowded | (waited > _SPIN_ALONE_NS)):
-                system.yield_core(code)
+                native.yield_core(code)
             with code.when(waited > code.select(in_call, _SPIN_IN_CALL_NS, _SPIN_AFTER_CALL_NS)):
                 _sleep(code, sleeper, is_over)
                 pauses.set(0)
@@ -128,14 +128,14 @@ def _wait(code: Code, pool: Words, sleeper: Words, is_over: Callable[[], Value])
 
 def _sleep(code: Code, sleeper: Words, is_over: Callable[[], Value]) -> None:
     with code.when(sleeper.pointer(_BELL).equals(0)):
-        sleeper.set(_BELL, system.new_bell(code))
+        sleeper.set(_BELL, native.new_bell(code))
     sleeper.update("xchg", _ASLEEP, 1)
     will_ring = code.variable(1)
     with code.when(is_over()):
         # Whoever clears the flag first decides: a waker that did has rung, or is about to.
         will_ring.set(1 - sleeper.update("xchg", _ASLEEP, 0))
     with code.when(will_ring.get().differs(0)):
-        system.await_bell(code, sleeper.pointer(_BELL))
+        native.await_bell(code, sleeper.pointer(_BELL))
 
 
 def take_parts(target: Target, run_tasks: Function) -> Function:
@@ -160,8 +160,8 @@ def take_parts(target: Target, run_tasks: Function) -> Function:
                 kernel, launch, frame = map(desk.pointer, (_KERNEL, _LAUNCH, _FRAME))
                 tasks, parts, mode = Words(launch).number(TASKS), crew * each, desk.number(_MODE)
                 first, end = part * tasks // parts, (part + 1) * tasks // parts
-                with code.when((seat > 0) & mode.differs(system.arithmetic_mode(code))):
-                    system.set_arithmetic_mode(code, mode)
+                with code.when((seat > 0) & mode.differs(native.arithmetic_mode(code))):
+                    native.set_arithmetic_mode(code, mode)
                 code.call(run_tasks, kernel, launch, frame, watch, seat, first, end)
                 done.set(done.get() + 1)
         count = done.get()
@@ -192,7 +192,7 @@ def worker(target: Target, take_parts: Function) -> Function:
     code = Code(target, (POINTER,), POINTER)
     sleeper = Words(code.parameters[0])
     pool, number = sleeper.follow(_POOL), sleeper.number(_NUMBER)
-    system.use_cores(code, pool.address(CORE_MASK.start), _LINE)
+    native.use_cores(code, pool.address(CORE_MASK.start), _LINE)
     served = Words(code.allocate(INT64, _MOST_DESKS))
     for desk_number in range(_MOST_DESKS):
         served.set(desk_number, 0)
@@ -232,7 +232,7 @@ def share_out(target: Target, take_parts: Function) -> Function:
     each = code.minimum((tasks + helpers) // (helpers + 1), _MOST_PARTS)
     for field, value in ((_KERNEL, kernel), (_LAUNCH, launch), (_FRAME, frame)):
         desk.set(field, value)
-    desk.set(_MODE, system.arithmetic_mode(code))
+    desk.set(_MODE, native.arithmetic_mode(code))
     desk.publish(_PARTS_LEFT, each * (helpers + 1))
     serial = (desk.observe(_TICKET) >> _SERIAL) + 1
     ticket = _Ticket(each | helpers << 8 | first << 16 | serial << _SERIAL)
@@ -250,7 +250,7 @@ def share_out(target: Target, take_parts: Function) -> Function:
         code.forever() as leave_if,
     ):
         leave_if(is_done())
-        system.yield_core(code)
+        native.yield_core(code)
         look_for_signals(code, Words(watch), Words(frame))
     _wait(code, pool, desk.skip(_CALLER), is_done)
     return code.finish("share_out", is_hot=False)
@@ -291,6 +291,6 @@ def _start_workers(code: Code, pool: Words, wanted: Value) -> None:
             sleeper = _sleeper(pool, number)
             sleeper.set(_POOL, pool.start)
             sleeper.set(_NUMBER, number)
-            leave_if(~system.start_thread(code, pool.pointer(WORKER_FUNCTION), sleeper.start))
+            leave_if(~native.start_thread(code, pool.pointer(WORKER_FUNCTION), sleeper.start))
             pool.publish(_WORKERS, number + 1)
         pool.publish(_STARTING, 0)

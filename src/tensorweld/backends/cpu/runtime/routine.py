@@ -14,7 +14,7 @@ import numpy as np
 from tensorweld.backends.cpu.convention import FRAME_HEAD, Instruction, NativeKernel, NativeStretch
 from tensorweld.backends.cpu.grid import Grid, cut
 from tensorweld.backends.cpu.loop_ir.llvm import Library
-from tensorweld.backends.cpu.runtime import executor, memory, steering, system, tasks
+from tensorweld.backends.cpu.runtime import executor, memory, steering, tasks
 from tensorweld.errors import InputError
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array
@@ -22,7 +22,7 @@ from tensorweld.ir.size import Size, evaluate, evaluate_shape, symbols_of
 from tensorweld.kernel.faults import bad_index, fault_in_nest
 from tensorweld.limits import check_call_memory
 from tensorweld.ops.host import negative_size
-from tensorweld.pages import address_of
+from tensorweld.pages import address_of, usable_memory
 from tensorweld.plan.backend import Entry, Routine, Sizes, Stretch
 from tensorweld.plan.plan import SHAPES_KEPT
 from tensorweld.plan.sizes import evaluator_of
@@ -175,14 +175,14 @@ class _Binder:
         made = [(tuple(shapes[n]), self._dtypes[n]) for n in self._made_types]
         made_bytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in made])
         bay_bytes = [max(0, *bay) for bay in bays]
-        check_call_memory(made_bytes + sum(bay_bytes), system.usable_memory())
+        check_call_memory(made_bytes + sum(bay_bytes), usable_memory())
 
         grids = [grid.launches(*[sizes[name] for name in grid.symbols]) for grid in self._grids]
         scratch = [grid.scratch_bytes for grid in grids]
         *offsets, scratch_offset, workspace = itertools.accumulate(
             map(_spaced, [self._frame_words * 8, *bay_bytes, max(scratch, default=0)])
         )
-        check_call_memory(made_bytes + workspace, system.usable_memory())
+        check_call_memory(made_bytes + workspace, usable_memory())
 
         words += [*offsets, *[scratch_offset] * len(grids), *[grid.address for grid in grids]]
         pairs = zip(self._dtypes, shapes, strict=True)
@@ -214,7 +214,7 @@ def _launches(grid_at: Callable[..., Any], threads: int, *values: int) -> _Launc
     *rows, sweeps = grid = grid_at(*values)
     launches = cut(grid, threads) if min(*rows, *itertools.chain(*sweeps)) >= 0 else []
     scratch_bytes = max([launch.scratch_bytes for launch in launches], default=0)
-    check_call_memory(scratch_bytes, system.usable_memory())
+    check_call_memory(scratch_bytes, usable_memory())
     if any(launch.threads > 1 for launch in launches):
         executor.executor().prepare_pool()
     records = tasks.launch_records(launches)

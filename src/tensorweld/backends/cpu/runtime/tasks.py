@@ -8,7 +8,7 @@ from tensorweld.backends.cpu.convention import FAULT
 from tensorweld.backends.cpu.grid import Launch
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER
-from tensorweld.backends.cpu.runtime import system
+from tensorweld.backends.cpu.runtime import native
 from tensorweld.backends.cpu.runtime.words import Words
 from tensorweld.backends.cpu.target import Target
 from tensorweld.ir.dtype import Array
@@ -76,7 +76,7 @@ def run_tasks(target: Target) -> Function:
 
 def look_for_signals(code: Code, watch: Words, frame: Words) -> None:
     """Now and then, let Python's handlers run. If one raises, all threads skip what is left."""
-    now = system.nanoseconds(code, coarse=True)
+    now = native.nanoseconds(code, coarse=True)
     with code.when(now > watch.number(NEXT_LOOK)):
         watch.set(NEXT_LOOK, now + LOOK_INTERVAL_NS)
         code.call("PyEval_RestoreThread", watch.pointer(THREAD_STATE))
