@@ -4,7 +4,9 @@ VENV ?= .venv
 RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test slow models gpu lint bench clean
+PLATFORMS ?= $(HOME)/.cache/tensorweld-platforms
+
+.PHONY: demo test slow platforms models gpu lint bench clean
 
 demo: $(VENV)/demo.installed
 	$(RUN) examples/demo.py
@@ -14,6 +16,12 @@ test: $(VENV)/test.installed
 
 slow: $(VENV)/ci.installed
 	$(RUN) -m pytest --numprocesses 2 -m "slow and not models and not gpu" $(ARGS)
+
+# Arm under qemu, and Windows under wine. ARGS=quick runs a few tests only.
+platforms: $(VENV)/test.installed
+	cmp --silent tests/platforms/install.sh $(PLATFORMS)/installed \
+		|| PIP="$(abspath $(RUN)) -m pip" bash tests/platforms/install.sh $(PLATFORMS)
+	PYTHON=$(RUN) bash tests/platforms/run.sh $(PLATFORMS) $(ARGS)
 
 # Downloads and exports real models: a few GB.
 models: $(VENV)/models.installed

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sys
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Set on import rather than in a fixture, because test modules import the peers when collected.
@@ -24,6 +26,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exchange", help="a folder of files that other platforms have saved")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("It uses calls that only Linux is sure to have.")
 
 
 def pytest_unconfigure():

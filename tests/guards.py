@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -17,6 +18,13 @@ from tensorweld.plan.arena import Arena
 from tensorweld.plan.backend import Routine
 
 
+def _protect(address, length):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_uint32())
+        return ctypes.windll.kernel32.VirtualProtect(address, length, no_access, before)
+    return not ctypes.CDLL(None).mprotect(address, length, 0)
+
+
 def guarded_bytes(count):
     page = mmap.PAGESIZE
     end = page + -(-count // page) * page
@@ -24,7 +32,7 @@ def guarded_bytes(count):
     memory[page:end] = 0xFF
     for guard in (0, end):
         address = ctypes.c_void_p(address_of(memory) + guard)
-        if ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0):
+        if not _protect(address, ctypes.c_size_t(page)):
             raise MemoryError("Unable to protect a guard page.")
     return np.ndarray(count, np.uint8, memory, end - count)
 

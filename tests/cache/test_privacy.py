@@ -20,6 +20,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "above" / "cache"
 
 
+@pytest.mark.linux
 def test_all_that_the_cache_makes_is_for_its_owner_alone(tmp_path, folder):
     umask = os.umask(0)
     try:
@@ -33,6 +34,7 @@ def test_all_that_the_cache_makes_is_for_its_owner_alone(tmp_path, folder):
 
 @pytest.mark.parametrize("part", ["..", ".", "kernels", "kernels/*"])
 @pytest.mark.parametrize("exposure", ["mode", "owner", "group"])
+@pytest.mark.linux
 def test_nothing_is_read_where_others_could_write(folder, part, exposure):
     if exposure != "mode" and os.geteuid():
         pytest.skip("only root can give a file away")
@@ -45,6 +47,7 @@ def test_nothing_is_read_where_others_could_write(folder, part, exposure):
         assert entry.read() is None
 
 
+@pytest.mark.linux
 def test_only_a_parent_is_made_safe_by_being_sticky(folder):
     (entry := store.Entry(store.KERNELS, "key")).write(b"code")
     folder.chmod(0o1777)
@@ -54,6 +57,7 @@ def test_only_a_parent_is_made_safe_by_being_sticky(folder):
         assert entry.read() is None
 
 
+@pytest.mark.linux
 def test_an_exposed_cache_stays_empty_and_warns_once(tmp_path, folder):
     folder.mkdir(parents=True)
     folder.chmod(0o777)

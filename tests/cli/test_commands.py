@@ -190,6 +190,7 @@ def test_an_output_that_would_destroy_a_source_is_refused(tensorweld, line):
 
 
 @pytest.mark.parametrize("command", ["compile -o", "run -o", "explain --html"])
+@pytest.mark.linux
 def test_outputs_keep_their_mode_and_may_be_devices(tensorweld, command):
     (output := Path("output")).touch(0o600)
     assert tensorweld(f"{command} output model.onnx")[0] == 0
@@ -204,6 +205,7 @@ def test_outputs_keep_their_mode_and_may_be_devices(tensorweld, command):
         assert received.result()[:4] == output.read_bytes()[:4]
 
 
+@pytest.mark.linux
 def test_an_output_on_standard_output_is_all_that_is_written_there(tensorweld):
     line = [sys.executable, "-m", "tensorweld", "compile", "model.onnx", "-o", "/dev/stdout"]
     with open("piped.tw", "wb") as file:

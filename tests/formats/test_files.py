@@ -22,6 +22,7 @@ def write(path, contents=b"new"):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o755])
+@pytest.mark.linux
 def test_the_mode_and_owner_stay_also_through_a_link(path, mode):
     if os.geteuid() == 0:
         os.chown(path, 4321, 8765)
@@ -40,6 +41,7 @@ def test_the_mode_and_owner_stay_also_through_a_link(path, mode):
     assert (link.is_symlink(), path.read_bytes()) == (True, b"new")
 
 
+@pytest.mark.linux
 def test_a_new_file_follows_the_umask(path):
     write(new := path.with_name("new"))
     assert new.stat().st_mode == path.stat().st_mode
@@ -70,7 +72,10 @@ def test_a_file_that_cannot_be_replaced_is_left_whole(path, monkeypatch):
     assert path.read_bytes() == b"old"
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")
+@pytest.mark.skipif(
+    not hasattr(os, "geteuid") or os.geteuid() != 0, reason="Only root can give a file away."
+)
+@pytest.mark.linux
 def test_a_group_that_cannot_be_kept_passes_no_rights_to_another(path, monkeypatch):
     path.write_bytes(b"old")
     os.chown(path, 1234, 1234)
@@ -81,6 +86,7 @@ def test_a_group_that_cannot_be_kept_passes_no_rights_to_another(path, monkeypat
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o600)
 
 
+@pytest.mark.linux
 def test_pipes_and_descriptors_are_written_through(path):
     os.mkfifo(pipe := path.with_name("pipe"))
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:

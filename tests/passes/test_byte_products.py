@@ -95,8 +95,8 @@ def test_a_convolution(dtype, zero_point, channels, outputs, taps, stride, pad):
         return conv.conv(x, weights, strides=stride, pads=pads, dtype=DType.INT32)
 
     rewritten = is_rewritten(layer, x, zero_point, weights)
-    assert rewritten or (pad != 0 and zero_point != "lowest")
-    assert taps == 1 or is_rewritten(layer, x, zero_point, weights, DType.INT8)
+    assert rewritten or (pad != 0 and (zero_point != "lowest" or taps == 1))
+    assert is_rewritten(layer, x, zero_point, weights, DType.INT8) or (pad != 0 and taps == 1)
 
 
 def test_weights_that_span_more_than_a_byte_stay_wide():

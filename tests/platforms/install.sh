@@ -4,7 +4,7 @@
 # bin/python-* then starts one of those Pythons.
 set -euo pipefail
 home=$1
-packages=(numpy llvmlite onnx 'ml_dtypes<0.7' huggingface_hub platformdirs rich typer pytest
+packages=(numpy llvmlite onnx 'ml_dtypes<0.7' huggingface_hub platformdirs rich pytest
     hypothesis mpmath scipy)
 
 if ! { command -v qemu-aarch64-static && [ -x /usr/lib/wine/wine64 ]; } > /dev/null; then
@@ -19,7 +19,7 @@ wheels() { $PIP install --quiet --no-compile --python-version 3.12 --only-binary
 
 conda linux-aarch64 "$home/arm" python=3.12 sysroot_linux-aarch64=2.28
 wheels "$home/arm/lib/python3.12/site-packages" --platform manylinux2014_aarch64 \
-    --platform=manylinux_2_{26,27,28}_aarch64 "${packages[@]}"
+    --platform=manylinux_2_{26,27,28}_aarch64 "${packages[@]}" typer
 
 # LLVM names the processor from the sysroot's /proc/cpuinfo. Python takes the wrapper for itself,
 # so that the processes which it starts are emulated too.
@@ -39,7 +39,9 @@ arm arm neoverse-n1 0xd0c
 arm arm-i8mm max,sve=off,pauth-impdef=on 0xd40
 
 conda win-64 "$home/windows" python=3.12 pip
-wheels "$home/windows/Lib/site-packages" --upgrade --platform win_amd64 "${packages[@]}" colorama
+# Later versions of typer load an extension that needs more of Windows than Debian's wine has.
+wheels "$home/windows/Lib/site-packages" --upgrade --platform win_amd64 "${packages[@]}" colorama \
+    'typer==0.20.*'
 # wine has no service behind this module, and Python would wait for one.
 echo 'import sys; sys.modules["_wmi"] = None' > "$home/windows/Lib/site-packages/wine.pth"
 cat > "$home/bin/python-windows" <<END
@@ -51,4 +53,4 @@ END
 chmod +x "$home"/bin/*
 WINEPREFIX="$home/wine" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=" \
     /usr/lib/wine/wine64 winecfg -v win10
-touch "$home/installed"
+cp "$0" "$home/installed"

@@ -4,7 +4,6 @@ those cases, and fails unless each gives a result or a TensorweldError."""
 import faulthandler
 import io
 import random
-import resource
 import sys
 import tempfile
 import traceback
@@ -123,6 +122,8 @@ def run_case(seed, path):
 
 
 def main(first, end):
+    import resource
+
     resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
     faulthandler.enable()
     outcomes = Counter()

@@ -102,6 +102,7 @@ def test_a_folder_that_cannot_be_written_only_costs_time(source, folder):
     assert_right(tw.compile(source))
 
 
+@pytest.mark.linux
 def test_a_kill_during_a_write_leaves_the_old_entry(folder):
     cache.Entry(cache.KERNELS, "key").write(b"old")
     script = """

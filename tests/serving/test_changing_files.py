@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 import shutil
 import tempfile
 import threading
@@ -136,8 +135,11 @@ def test_a_file_that_never_settles_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("trouble", ["absent", "fills up"])
+@pytest.mark.linux
 def test_weights_stay_in_memory_without_a_temporary_folder(tmp_path, monkeypatch, trouble):
     *_, path = export(tmp_path / "live", 0, "one")
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     monkeypatch.setattr(spill, "_WINDOW_BYTES", 1 << 16)
     monkeypatch.setenv("TENSORWELD_CACHE_MB", "0")
@@ -170,6 +172,7 @@ def assert_no_weights_in(cache_folder, model_path):
 
 
 @pytest.mark.parametrize("kind", ["whole", "saved"])
+@pytest.mark.linux
 def test_a_model_may_come_through_a_pipe_and_its_weights_are_not_cached(
     tmp_path, cache_folder, kind
 ):

@@ -81,6 +81,7 @@ def test_a_tensor_of_more_than_2_to_the_31_elements_is_indexed_correctly():
 
 
 @pytest.mark.parametrize("seeds", [(0, 40), pytest.param((40, 3000), marks=pytest.mark.slow)])
+@pytest.mark.linux
 def test_damaged_files_give_a_result_or_an_error_of_ours(seeds):
     script = "from tests.serving.mutation import main; main(*map(int, sys.argv[1:]))"
     summary = output_of(script, *seeds, timeout=900)

@@ -34,6 +34,7 @@ def test_eight_callers_get_the_bits_that_one_does(saved, threads):
             assert y.tobytes() == alone(x).tobytes()
 
 
+@pytest.mark.linux
 def test_a_child_forked_during_a_call_runs_on_a_pool_of_its_own(saved):
     script = """
 wanted = model(x)
@@ -50,6 +51,7 @@ for _ in range(5):
     assert output_of(LOAD + script, saved) == "3 3 3 3 3"
 
 
+@pytest.mark.linux
 def test_idle_workers_sleep(saved):
     script = """
 before = set(os.listdir("/proc/self/task"))
@@ -93,11 +95,13 @@ DISTANCES = """distances (float[n, 1] x) => (float[n] y) <int64[1] last = {1}> {
     ],
     ids=["one long kernel", "an endless loop"],
 )
+@pytest.mark.linux
 def test_an_interrupt_stops_a_run_and_leaves_the_model_usable(text, prepare, first, tmp_path):
     onnx.save(proto(text), path := tmp_path / "model.onnx")
     assert output_of(INTERRUPTED.format(prepare=prepare), path, timeout=60) == first
 
 
+@pytest.mark.linux
 def test_the_pool_follows_affinity_and_the_environment(monkeypatch):
     script = """
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
@@ -131,6 +135,7 @@ def test_the_pool_follows_affinity_and_the_environment(monkeypatch):
     ],
     ids=["a container", "nested", "version 1"],
 )
+@pytest.mark.linux
 def test_the_quotas_of_cgroups_bound_threads_and_memory(membership, files, tmp_path, monkeypatch):
     from tensorweld.system import linux
 

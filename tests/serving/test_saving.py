@@ -122,6 +122,7 @@ def test_the_wrong_kind_of_file_is_sent_to_the_right_function(saved, tmp_path):
         tw.load(tmp_path / "absent.tw")
 
 
+@pytest.mark.linux
 def test_a_kill_during_a_save_leaves_the_old_file(saved):
     before = saved.read_bytes()
     script = """

@@ -18,7 +18,10 @@ _FEW = 4
 
 
 def product_dtype(left: Tensor, right: Tensor, result: DType | None) -> DType:
-    if (left.dtype, right.dtype, result) == (DType.UINT8, DType.INT8, DType.INT32):
+    if left.dtype in (DType.UINT8, DType.INT8) and (right.dtype, result) == (
+        DType.INT8,
+        DType.INT32,
+    ):
         return DType.INT32
     if left.dtype is not right.dtype and left.dtype.widened is right.dtype.widened is result:
         return result  # Weights of 16 bits need not be widened beforehand.

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-
 if TYPE_CHECKING:
     from tensorweld.backends.cpu.loop_ir.values import Number, Value
 
@@ -19,6 +17,8 @@ WORKER_STACK_BYTES = 8 << 20
 
 
 def start_of(pages: mmap.mmap) -> int:
+    import numpy as np  # The command's help does without it.
+
     return int(np.frombuffer(pages, np.uint8).ctypes.data)
 
 

@@ -228,6 +228,7 @@ def test_a_bad_index_leaves_no_made_up_values_with_the_caller():
 
 
 @pytest.mark.parametrize("does_work", [False, True])
+@pytest.mark.linux
 def test_an_endless_loop_stops_at_a_signal(does_work):
     def step(t, state):
         return [state[0] * 3 + 1, state[1]] if does_work else state[::-1]

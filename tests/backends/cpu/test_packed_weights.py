@@ -132,7 +132,9 @@ def with_feature(target, cpu, feature):
         (with_feature(AVX512, "znver4", "avx512vnni"), 4, "vpdpbusd"),
         (with_feature(AVX512, "sapphirerapids", "avx512vnni"), 8, "vpdpbusd"),
         (with_feature(NEON, NEON.cpu, "dotprod"), 4, "sdot"),
-        (with_feature(NEON, NEON.cpu, "i8mm"), 8, "usdot"),
+        (with_feature(NEON, NEON.cpu, "dotprod"), 8, "sdot"),
+        (with_feature(NEON, NEON.cpu, "i8mm"), 4, "smmla"),
+        (with_feature(NEON, NEON.cpu, "i8mm"), 8, "smmla"),
     ],
     ids=lambda x: getattr(x, "cpu", None),
 )
@@ -142,7 +144,7 @@ def test_sums_of_bytes_stay_in_registers(target, bits, instruction):
     for form in (tile, unpacked(tile)):
         assembly = llvm.assembly(register_tiles(target, form, False, tile.vectors), target)
         loop = busiest_loop(assembly, instruction)
-        assert loop.count(instruction) == 8 * tile.rows * tile.vectors
+        assert loop.count(instruction) == 8 * tile.rows * tile.vectors // tile.instruction.side
         # Adding apart takes temporaries, and a few are put aside while the scales are applied.
         spills = re.findall(r"mm\d+, .*%rsp|str\sq\d+, \[sp", loop)
         assert len(spills) <= (3 if instruction.startswith("vpmadd") else 0)

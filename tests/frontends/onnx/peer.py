@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import tensorweld as tw
@@ -64,6 +63,8 @@ def one_node(op_type, operands, outputs=1, opset=21, **attributes):
 
 
 def run_peer(model, feeds):
+    import onnxruntime  # The emulated platforms do without it.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -75,6 +75,7 @@ def test_a_large_block_goes_once_the_program_has_moved_on(fresh_blocks):
     assert idle_megabytes() == 0
 
 
+@pytest.mark.linux
 def test_idle_blocks_are_given_up_when_an_allocation_fails():
     script = """
 import resource

@@ -14,9 +14,9 @@ import tensorweld as tw
 from tensorweld.backends.cpu.loop_ir import llvm
 
 
+@pytest.mark.linux
 def test_workers_flush_denormals_exactly_when_the_caller_does():
-    import torch
-
+    torch = pytest.importorskip("torch")
     double, x = tw.jit(lambda x: x * 2, threads=3), np.full(1 << 21, 1e-39, np.float32)
     assert double(x).all()
     torch.set_flush_denormal(True)
@@ -29,6 +29,7 @@ def test_workers_flush_denormals_exactly_when_the_caller_does():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The mode's number is x86's.")
+@pytest.mark.linux
 def test_workers_round_as_the_caller_does():
     divide, x = tw.jit(np.divide, threads=3), np.arange(1, 1 << 20, dtype=np.float32)
     y, libm, towards_zero = x[::-1].copy(), ctypes.CDLL("libm.so.6"), 0xC00
@@ -42,7 +43,9 @@ def test_workers_round_as_the_caller_does():
     assert all(np.array_equal(each, wanted) for each in found)
 
 
+@pytest.mark.linux
 def test_openmp_pinning_the_main_thread_costs_the_workers_no_cores():
+    pytest.importorskip("torch")
     script = """
 import os
 cores = os.sched_getaffinity(0)
