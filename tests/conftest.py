@@ -30,6 +30,7 @@ settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--exchange", help="a folder of files that other platforms have saved")
+    parser.addoption("--windows", help="a command that starts Python under wine")
 
 
 def pytest_runtest_setup(item):

@@ -99,7 +99,7 @@ def test_bench_makes_at_least_three_calls(tensorweld):
         ("model.onnx --inputs pickled.npz", "not an .npz"),
         ("model.onnx --inputs wrong.npz", "out of range"),
         ("model.onnx --inputs wrong.npz --shape ids=1x1", "not both"),
-        ("model.onnx -o absent/out.npz", "absent/out.npz"),
+        ("model.onnx -o absent/out.npz", "out.npz"),
         ("model.onnx --device tpu", "'tpu'"),
     ],
 )
@@ -181,6 +181,8 @@ def test_an_output_that_would_destroy_a_source_is_refused(tensorweld, line):
     tw.compile(onnx.load("model.onnx")).save("model.tw")
     np.savez("in.npz", ids=[[1]], mask=[[1]])
     Path("soft").symlink_to("model.onnx")
+    if "soft" in line and not Path("soft").exists():
+        pytest.skip("wine makes no symbolic links.")
     Path("hard").hardlink_to("data")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     for _ in ("cold", "warm"):

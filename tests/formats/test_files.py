@@ -97,6 +97,7 @@ def test_pipes_and_descriptors_are_written_through(path):
         assert reader.read() == b"new"
 
 
+@pytest.mark.linux
 def test_the_draft_of_a_killed_writer_goes_but_a_live_one_stays(path):
     script = """
         from pathlib import Path

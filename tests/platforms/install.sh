@@ -38,8 +38,9 @@ END
 arm arm neoverse-n1 0xd0c
 arm arm-i8mm max,sve=off,pauth-impdef=on 0xd40
 
-conda win-64 "$home/windows" python=3.12 pip
-# Later versions of typer load an extension that needs more of Windows than Debian's wine has.
+conda win-64 "$home/windows" python=3.12
+# Later versions of typer and tokenizers load extensions that need more than Debian's wine has.
+wheels "$home/windows/Lib/site-packages" --no-deps --platform win_amd64 pip tokenizers==0.15.2
 wheels "$home/windows/Lib/site-packages" --upgrade --platform win_amd64 "${packages[@]}" colorama \
     'typer==0.20.*'
 # wine has no service behind this module, and Python would wait for one.

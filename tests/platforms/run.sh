@@ -7,7 +7,7 @@ exchange=$(mktemp -d)
 trap 'rm -rf "$exchange"' EXIT
 
 # wine needs pipes for its standard streams.
-on() { true | PYTHONPATH=src "$bin/python-$1" -m pytest -q -p no:cacheprovider "${@:2}" 2>&1 | cat; }
+on() { true | PYTHONPATH=$PWD/src "$bin/python-$1" -m pytest -q -p no:cacheprovider "${@:2}" 2>&1 | cat; }
 short=(tests/platforms/test_platform.py --exchange="$exchange")
 own() { $PYTHON -m pytest -q "${short[@]}" -k other_platforms; }
 
@@ -23,5 +23,6 @@ else
     on arm-i8mm "${short[@]}" "${kernels[@]}"
     wait $!
     on windows "${short[@]}" --ignore=tests/cli/test_generate.py tests/{backends/cpu,cache,cli,formats,serving}
+    $PYTHON -m pytest -q -m models tests/platforms/test_wheel_on_windows.py --windows="$bin/python-windows"
 fi
 own

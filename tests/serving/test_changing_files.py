@@ -60,6 +60,7 @@ def descriptors():
 
 
 @pytest.mark.parametrize("kind", ["whole", "one", "many", "saved"])
+@pytest.mark.linux
 def test_a_model_outlives_its_files_and_the_cache(tmp_path, cache_folder, kind):
     *_, path = files = export(tmp_path / "live", 0, kind)
     before = descriptors()
@@ -94,6 +95,7 @@ def after_first_copy(monkeypatch, action, always=False):
 
 @pytest.mark.parametrize("deploy", [shutil.copyfile, os.replace])
 @pytest.mark.parametrize("kind", ["whole", "one", "many"])
+@pytest.mark.linux
 def test_a_new_version_that_lands_during_loading_is_read_afresh(
     tmp_path, monkeypatch, kind, deploy
 ):
@@ -104,6 +106,7 @@ def test_a_new_version_that_lands_during_loading_is_read_afresh(
 
 
 @pytest.mark.parametrize("kind", ["whole", "one", "many", "saved"])
+@pytest.mark.linux
 def test_a_new_version_that_lands_during_compiling_is_not_hidden_by_the_cache(tmp_path, kind):
     live, new = export(tmp_path / "live", 0, kind), export(tmp_path / "new", 1, kind)
     pending, open_model = (
