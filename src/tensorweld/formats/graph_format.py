@@ -152,6 +152,7 @@ def _without_custom_ops(graph: Graph) -> Graph:
 class Decoder:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
+        self._sizes: dict[str, Size] = {}
 
     def value(self, data: Any) -> Any:
         if isinstance(data, list):
@@ -166,9 +167,10 @@ class Decoder:
             case "float":
                 return float.fromhex(content)
             case "size":
-                return sum(
-                    typed(scale, int) * product(map(self._atom, atoms)) for scale, *atoms in content
-                )
+                if (key := repr(content)) not in self._sizes:  # A few recur, and are slow to build.
+                    terms = (typed(c, int) * product(map(self._atom, m)) for c, *m in content)
+                    self._sizes[key] = sum(terms)
+                return self._sizes[key]
             case "dtype":
                 return DType(content)
             case "array":

@@ -1,7 +1,9 @@
 """A compiled plan as JSON and blobs. Only the build of tensorweld that wrote it reads it back."""
 
+import fnmatch
 import hashlib
 import importlib
+import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -24,8 +26,11 @@ PACKAGE = Path(errors.__file__).parent
 @cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(map(str, PACKAGE.rglob("*.py"))):
-        digest.update(Path(path).read_bytes())
+    for folder, inner, names in os.walk(PACKAGE):  # pathlib would take twice as long.
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(fnmatch.filter(names, "*.py")):
+            with open(os.path.join(folder, name), "rb", 0) as file:
+                digest.update(file.read())
     return digest.hexdigest()
 
 

@@ -140,3 +140,32 @@ def test_gradients_pass_through_masks():
         return [y, np.sqrt(x[x > 0]).mean(), x[x[:, 0] < 0].sum(0)]
 
     assert_gradients_match(function, sample(5, 3, dtype=float))
+
+
+def _writes_inside_and_after(x):
+    x = x + 0
+    for _ in range(12):
+        x[x > 0.1] *= 0.5
+    x[x < 0] *= 3
+    return x
+
+
+def _selects_before_and_inside(x):
+    low, total = x[x < 0], 0.0
+    for i in range(12):
+        total += np.sort(x[x > i / 10])[::2].sum() + np.sort(low)[::2].sum() * len(low)
+    return total, low
+
+
+def _counts_in_each_scope(x):
+    outer, total = np.unique(np.round(x)), 0.0
+    for i in range(12):
+        total += np.unique(np.round(x * i)).mean() + outer.mean()
+    return total, np.sort(x[x > 0])
+
+
+@pytest.mark.parametrize(
+    "function", [_writes_inside_and_after, _selects_before_and_inside, _counts_in_each_scope]
+)
+def test_counts_in_a_loop_are_not_those_outside_it(function):
+    assert_matches_numpy(function, sample(37, dtype=np.float64))

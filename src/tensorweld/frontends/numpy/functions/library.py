@@ -75,7 +75,7 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     arguments, operands = library.without_operands(_arguments(name, args, kwargs))
     structure, leaves, shapes = _foreseen(name, arguments, operands)
     tried = [leaf for leaf in leaves if type(leaf) is _Result]
-    count = f"count_{len(trace.size_sources)}"
+    count = trace.new_name("count")
     made = library.step.apply(
         *operands,
         function=name,

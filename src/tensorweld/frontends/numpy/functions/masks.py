@@ -33,7 +33,7 @@ def _positions(mask: Tensor) -> Tensor:
     for known in sources:
         if known.node and known.node.op is host.nonzero and alike(known.node.inputs[0], mask):
             return known
-    sources.append(host.nonzero(mask, count=f"selected_{len(sources)}"))
+    sources.append(host.nonzero(mask, count=active_trace().new_name("selected")))
     return sources[-1]
 
 

@@ -205,7 +205,7 @@ class Trace:
         """An integer on the tape as a symbol, which reaches the graph as the shape of an input."""
         if slot in self._pinned or not 0 <= self.values[slot] < _LARGEST_SYMBOL:
             return int(self.pin(slot, label))
-        name = self._new_name(label if label.isidentifier() else "number")
+        name = self.new_name(label if label.isidentifier() else "number")
 
         def carrier(value: Any) -> Array:
             if not 0 <= value < _LARGEST_SYMBOL:
@@ -222,11 +222,12 @@ class Trace:
         """An int64 of the graph, which is not negative, as a symbol."""
         if count.value is not None:
             return int(count.value)
-        name = self._new_name(label)
+        name = self.new_name(label)
         self.size_sources.append(host.measure(count, names=(name,)))
         return symbol(name)
 
-    def _new_name(self, label: str) -> str:
+    def new_name(self, label: str) -> str:
+        """For a symbol. No other scope has it, or the two sizes would be taken for equal."""
         return f"{label}_n{next(self._numbers)}"
 
     def fail_unless(self, holds: Tensor, error: BaseException) -> None:
