@@ -7,6 +7,7 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # Set on import rather than in a fixture, because test modules import the peers when collected.
 _cache = tempfile.mkdtemp(prefix="tensorweld-tests-")
@@ -26,6 +27,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+# It would draw on the literals of whichever modules earlier tests have imported.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):
