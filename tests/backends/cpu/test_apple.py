@@ -35,6 +35,7 @@ def undefined_in(image):
 
 @pytest.mark.parametrize("target", [M1, INTEL], ids=["m1", "intel"])
 def test_objects_need_only_each_other_python_and_the_system_library(target):
+    pytest.importorskip("fcntl", reason="The module for macOS needs POSIX.")
     run_tasks = tasks.run_tasks(target)
     parts = pool.take_parts(target, run_tasks)
     functions = [pool.worker(target, parts), pool.share_out(target, parts)]
