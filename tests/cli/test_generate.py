@@ -38,3 +38,10 @@ def test_options_reach_the_sampler_and_control_characters_are_spelled_out(folder
     monkeypatch.setattr(tw, "generate", answer)
     options = "--raw --max-new-tokens 99 --temperature 0.7 --top-k 5 --top-p 0.9 --seed 3"
     assert generate(folder, "Hi", *options.split()).stdout == "a\\x1b[2J\\r\\x9b\tb\né\u200d\n"
+
+
+def test_the_precision_and_the_threads_reach_the_compiler(folder, monkeypatch):
+    given, compile = {}, tw.compile
+    monkeypatch.setattr(tw, "compile", lambda x, **rest: given.update(rest) or compile(x))
+    generate(folder, "Hi", "--max-new-tokens=1", "--precision=bfloat16", "--threads=1")
+    assert (given["precision"], given["threads"]) == ("bfloat16", 1)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tensorweld.autodiff import gradients
 from tensorweld.ir.dtype import DType
-from tensorweld.ops import resample, sampling
+from tensorweld.ops.image import resample, sampling
 from tests.ops.composing import evaluate, normal
 from tests.ops.spatial import assert_close, ints, run, seeds
 

@@ -46,6 +46,12 @@ class Batch:
             return self.get(x)
         return views.reshape(self.stacked[x], (self.size, *(1,) * (rank - x.rank), *x.shape))
 
+    def addressed(self, node: Node, rank: int) -> tuple[list[Tensor], indexing.Sources]:
+        """The indices and the sources of a gather or a scatter, for all examples."""
+        sources = tuple(None if axis is None else axis + 1 for axis in node.attrs["sources"])
+        indices = node.inputs[len(node.inputs) - sources.count(None) :]
+        return [self.aligned(x, rank) for x in indices], sources
+
     def run(self, nodes: Iterable[Node]) -> None:
         """Raises `Ragged` if examples could differ in their shapes."""
         for node in nodes:
@@ -204,21 +210,15 @@ def _strided(batch: Batch, node: Node) -> Tensor:
     return node.op(*map(batch.each, node.inputs), **at, **shape)
 
 
-def _addressed(batch: Batch, node: Node, rank: int) -> tuple[list[Tensor], indexing.Sources]:
-    sources = tuple(None if axis is None else axis + 1 for axis in node.attrs["sources"])
-    indices = node.inputs[len(node.inputs) - sources.count(None) :]
-    return [batch.aligned(x, rank) for x in indices], sources
-
-
 def _gather(batch: Batch, node: Node) -> Tensor:
-    x, (indices, sources) = node.inputs[0], _addressed(batch, node, node.output.rank)
+    x, (indices, sources) = node.inputs[0], batch.addressed(node, node.output.rank)
     sources, shape = (0,) * (x in batch.stacked) + sources, (batch.size, *node.output.shape)
     return indexing.gather(batch.get(x), indices, sources, shape, node.attrs["clamp"])
 
 
 def _scatter(batch: Batch, node: Node) -> Tensor:
     base, updates = node.inputs[:2]
-    indices, sources = _addressed(batch, node, updates.rank)
+    indices, sources = batch.addressed(node, updates.rank)
     attrs = {**node.attrs, "sources": (0, *sources)}
     return node.op(batch.each(base), batch.each(updates), *indices, **attrs)
 
@@ -368,7 +368,7 @@ def _restride(batch: Batch, node: Node) -> Tensor:
     return node.op(batch.each(x), starts=(0, *node.attrs["starts"]), moves=moves, shape=shape)
 
 
-Rule: TypeAlias = Callable[[Any, Node], Any]
+Rule: TypeAlias = Callable[[Batch, Node], Any]
 
 _RULES: dict[str, Rule] = {
     "reshape": lambda batch, node: views.reshape(

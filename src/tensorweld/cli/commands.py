@@ -71,6 +71,7 @@ def run(
     """Run a model once, and list its outputs."""
     from tensorweld.cli.feeds import write_arrays
     from tensorweld.cli.session import (
+        Flags,
         described,
         is_standard_output,
         model_and_inputs,
@@ -78,16 +79,8 @@ def run(
     )
 
     with sparing_sources(output, source, inputs):
-        model, feeds = model_and_inputs(
-            source,
-            inputs,
-            shape,
-            threads=threads,
-            device=device,
-            fuse=fuse,
-            exact=exact,
-            precision=precision,
-        )
+        flags = Flags(threads, device, fuse, exact, precision)
+        model, feeds = model_and_inputs(source, inputs, shape, flags)
     results = model.run(feeds)
     if output:
         write_arrays(output, results)
@@ -117,22 +110,14 @@ def explain(
     precision: Precision = None,
 ) -> None:
     """Show what fused into which kernel, and the reason at each boundary."""
-    from tensorweld.cli.session import is_standard_output, model_and_inputs, sparing_sources
+    from tensorweld.cli.session import Flags, is_standard_output, model_and_inputs, sparing_sources
     from tensorweld.formats.files import writing
 
     if as_json and asm:
         raise typer.BadParameter("Give --json or --asm, not both.")
     with sparing_sources(html, source, inputs):
-        model, feeds = model_and_inputs(
-            source,
-            inputs,
-            shape,
-            threads=threads,
-            device=device,
-            fuse=fuse,
-            exact=exact,
-            precision=precision,
-        )
+        flags = Flags(threads, device, fuse, exact, precision)
+        model, feeds = model_and_inputs(source, inputs, shape, flags)
     report = model.profile(feeds) if profile else model.report(feeds)
     if html:
         with writing(html) as page:
@@ -161,18 +146,10 @@ def verify(
     precision: Precision = None,
 ) -> None:
     """Check the kernels against the reference interpreter."""
-    from tensorweld.cli.session import model_and_inputs
+    from tensorweld.cli.session import Flags, model_and_inputs
 
-    model, feeds = model_and_inputs(
-        source,
-        inputs,
-        shape,
-        threads=threads,
-        device=device,
-        fuse=fuse,
-        exact=exact,
-        precision=precision,
-    )
+    flags = Flags(threads, device, fuse, exact, precision)
+    model, feeds = model_and_inputs(source, inputs, shape, flags)
     outcome = model.verify(feeds)
     print(outcome)
     raise typer.Exit(0 if outcome.ok else 1)
@@ -191,20 +168,12 @@ def bench(
     precision: Precision = None,
 ) -> None:
     """Time a model's start-up and its calls."""
-    from tensorweld.cli.session import model_and_inputs
+    from tensorweld.cli.session import Flags, model_and_inputs
     from tensorweld.report.text import duration
 
     start = time.perf_counter()
-    model, feeds = model_and_inputs(
-        source,
-        inputs,
-        shape,
-        threads=threads,
-        device=device,
-        fuse=fuse,
-        exact=exact,
-        precision=precision,
-    )
+    flags = Flags(threads, device, fuse, exact, precision)
+    model, feeds = model_and_inputs(source, inputs, shape, flags)
     model.run(feeds)
     ready = time.perf_counter()
     times: list[float] = []
@@ -237,13 +206,11 @@ def compile(
 ) -> None:
     """Compile a model, and save it with its weights and native code."""
     from tensorweld.cli.feeds import parse_shapes
-    from tensorweld.cli.session import compiled, is_standard_output, sparing_sources
+    from tensorweld.cli.session import Flags, compiled, is_standard_output, sparing_sources
 
     shapes, output = parse_shapes(shape or ()), output or Path(f"{Path(source).stem}.tw")
     with sparing_sources(output, source):
-        model = compiled(
-            source, shapes, threads=None, device=device, fuse=fuse, exact=exact, precision=precision
-        )
+        model = compiled(source, shapes, Flags(None, device, fuse, exact, precision))
     model.save(output)
     if output.is_file() and not is_standard_output(output):
         print(f"Saved {printable(str(output))}, {output.stat().st_size / 1e6:.1f} MB")

@@ -39,16 +39,14 @@ def generate(
     ] = None,
 ) -> None:
     """Answer a prompt with a language model."""
-    from tensorweld.cli.session import compiled
+    from tensorweld.cli.session import Flags, compiled
     from tensorweld.generation.folder import ModelFolder
     from tensorweld.generation.text import TextCodec
 
     folder = ModelFolder(source, file)
     codec = TextCodec(folder)
     ids, ends = codec.encode(prompt, system, raw), codec.end_tokens()
-    model = compiled(
-        folder.model, {}, threads=threads, device="cpu", fuse=True, exact=False, precision=precision
-    )
+    model = compiled(folder.model, {}, Flags(threads, precision=precision))
     seconds: list[float] = []
     tokens = tw.generate(model, ids, max_new_tokens, temperature, top_k, top_p, seed, ends)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorweld as tw
 from tensorweld.cli import feeds
@@ -66,28 +66,35 @@ def is_standard_output(output: Path | None) -> bool:
     return False
 
 
-def compiled(source: str, shapes: Shapes, **options: Any) -> tw.Model:
+class Flags(NamedTuple):
+    threads: int | None
+    device: Any = "cpu"
+    fuse: bool = True
+    exact: bool = False
+    precision: Any = None
+
+
+def compiled(source: str, shapes: Shapes, flags: Flags) -> tw.Model:
     with progress_bar() as progress:
-        if is_container(Path(source)):
-            if not options["fuse"] or options["exact"] or options.get("precision"):
-                raise InputError(
-                    "A saved model keeps the --precision, --exact and --no-fuse that it had."
-                )
-            where = {name: options[name] for name in ("threads", "device")}
-            return tw.load(source, progress=progress, **where)
-        return tw.compile(source, shapes=shapes, progress=progress, **options)
+        if not is_container(Path(source)):
+            return tw.compile(source, shapes=shapes, progress=progress, **flags._asdict())
+        if flags != Flags(flags.threads, flags.device):
+            raise InputError(
+                "A saved model keeps the --precision, --exact and --no-fuse that it had."
+            )
+        return tw.load(source, progress=progress, threads=flags.threads, device=flags.device)
 
 
 def model_and_inputs(
-    source: str, file: Path | None, shape_texts: Sequence[str] | None, **options: Any
+    source: str, file: Path | None, shape_texts: Sequence[str] | None, flags: Flags
 ) -> tuple[tw.Model, dict[str, Array]]:
     if file and shape_texts:
         raise InputError("Give --inputs or --shape, not both: the file's arrays have their shapes.")
     if file:
         arrays = feeds.read_arrays(file)
-        return compiled(source, {name: x.shape for name, x in arrays.items()}, **options), arrays
+        return compiled(source, {name: x.shape for name, x in arrays.items()}, flags), arrays
     shapes = feeds.parse_shapes(shape_texts or ())
-    model = compiled(source, shapes, **options)
+    model = compiled(source, shapes, flags)
     arrays = feeds.made_up(model.inputs, shapes)
     if arrays:
         print("Made-up inputs:", *described(arrays), sep="\n  ", file=sys.stderr)

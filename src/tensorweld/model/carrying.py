@@ -14,8 +14,8 @@ from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Size, Symbol, as_atom, product, symbol, symbols_of
 from tensorweld.ir.verifier import defined_symbols
 from tensorweld.ops import maps, views
-from tensorweld.ops.caches import is_cache_update
 from tensorweld.ops.checking import checked
+from tensorweld.ops.nn.caches import is_cache_update
 from tensorweld.ops.shapes import replace_at
 
 _TYPICAL_CAPACITY = 2048

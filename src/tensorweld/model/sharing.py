@@ -11,7 +11,7 @@ from tensorweld.ir.node import Node, Tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.model.dispatch import Dispatcher, Feeds
 from tensorweld.ops import indexing, maps, views
-from tensorweld.ops.caches import is_cache_update
+from tensorweld.ops.nn.caches import is_cache_update
 from tensorweld.pipeline import compile_graph
 from tensorweld.plan.executable import Executable
 

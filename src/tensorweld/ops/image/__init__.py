@@ -1,4 +1,4 @@
-"""The transforms behind `tw.image`, as functions of tensors `[..., height, width, channels]`."""
+"""Resampling, and the transforms behind `tw.image`, on tensors `[..., height, width, channels]`."""
 
 TRANSFORMS = (
     "convert_color",

@@ -11,7 +11,7 @@ from tensorweld.ir.checks import require_at_most, require_equal
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, constant
 from tensorweld.ir.size import Poly, Shape, Size
-from tensorweld.ops import sampling
+from tensorweld.ops.image import sampling
 
 
 def require_size(size: Size, wanted: Size, message: str) -> None:

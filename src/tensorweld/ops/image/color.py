@@ -17,8 +17,8 @@ from tensorweld.ops.image.arguments import (
     require_image,
     require_size,
 )
+from tensorweld.ops.image.sampling import saturate, working_dtype
 from tensorweld.ops.maps import cast
-from tensorweld.ops.sampling import saturate, working_dtype
 
 _CHANNELS = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1, "yuv": 3}
 

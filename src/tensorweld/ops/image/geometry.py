@@ -8,7 +8,8 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.provenance import stamping
 from tensorweld.ir.size import Size
-from tensorweld.ops import maps, math, repeating, resample, sampling, views
+from tensorweld.ops import maps, math, repeating, views
+from tensorweld.ops.image import resample, sampling
 from tensorweld.ops.image.arguments import (
     extent_of,
     for_each_channel,
@@ -19,9 +20,9 @@ from tensorweld.ops.image.arguments import (
     require_size,
     whole_numbers,
 )
+from tensorweld.ops.image.resample import along
+from tensorweld.ops.image.sampling import Tap, count_up, working_dtype
 from tensorweld.ops.maps import cast, where
-from tensorweld.ops.resample import along
-from tensorweld.ops.sampling import Tap, count_up, working_dtype
 from tensorweld.ops.shapes import broadcast_shapes
 
 _MODES = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}

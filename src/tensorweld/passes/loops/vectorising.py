@@ -12,7 +12,7 @@ from tensorweld.ir.size import Size, Symbol, maximum
 from tensorweld.ops import control, indexing, views
 from tensorweld.ops.bodies import Loop, Scope, closed, drafted, size_of, symbols_defined
 from tensorweld.passes.loops.accumulation import Accumulation, accumulated, accumulation
-from tensorweld.passes.loops.batching import Batch
+from tensorweld.passes.loops.batching import Trips
 from tensorweld.passes.loops.dependence import (
     CARRIED,
     Sequential,
@@ -70,7 +70,7 @@ class _Plan:
     def __init__(self, loop: Loop, trips: Size, facts: Facts) -> None:
         self.loop, self.counter = loop, loop.counter or Symbol("trip number")
         self.inside = facts.counting(self.counter, trips)
-        self.batch = Batch(self.counter, trips if facts.holds(trips) else maximum(trips, 0), facts)
+        self.batch = Trips(self.counter, trips if facts.holds(trips) else maximum(trips, 0), facts)
         self.checks = [self.outside(x) for x in loop.body.checks if not self.inside.implies(x)]
         self.writes: dict[Node, Write] = {}
         self.totals: dict[int, Accumulation] = {}
@@ -95,13 +95,13 @@ class _Plan:
             raise Sequential("its sizes are checked in each trip")
         if self.batch.runs:
             return check
-        return replace(check, left=0, right=maximum(check.right - check.left, -self.batch.trips))
+        return replace(check, left=0, right=maximum(check.right - check.left, -self.batch.size))
 
     def build(self, scope: Scope) -> list[Tensor]:
         loop, batch = self.loop, self.batch
         operands = zip(loop.body.inputs[1:], (*loop.initial, *loop.captured), strict=True)
         batch.shared.update(operands)
-        batch.stacked[loop.number] = views.iota(batch.trips)
+        batch.stacked[loop.number] = views.iota(batch.size)
         joined = [*self.totals.values(), *(x.joins for x in self.writes.values() if x.joins)]
         skipped = {loop.counting, *(node for each in joined for node in each.spine)}
         for node in loop.body.nodes:
@@ -125,16 +125,16 @@ class _Plan:
             return accumulated(total.kind, first, self.terms(total))
         if n not in self.overwritten:
             return batch.shared[after]
-        values, last = batch.each(after), batch.trips - 1
+        values, last = batch.each(after), batch.size - 1
         if not batch.runs:
-            values, last = views.concat([views.expand_dims(first, 0), values], 0), batch.trips
+            values, last = views.concat([views.expand_dims(first, 0), values], 0), batch.size
         return views.reshape(views.narrow(values, 0, last, 1), after.shape)
 
     def write(self, write: Write) -> Tensor:
         node, joins, batch = write.node, write.joins, self.batch
         base, value = batch.shared[node.inputs[0]], node.inputs[1]
         if node.op.name == "scatter":
-            indices, sources = batch.addressed(node, node.inputs[2:], value.rank)
+            indices, sources = batch.addressed(node, value.rank)
             return node.op(base, batch.each(value), *indices, **{**node.attrs, "sources": sources})
         part = Part.of(node)
         if not part.varies_with(self.counter):

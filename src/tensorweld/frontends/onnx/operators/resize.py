@@ -11,7 +11,8 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Size, ceil_div, maximum
-from tensorweld.ops import maps, repeating, resample, sampling, views
+from tensorweld.ops import maps, repeating, views
+from tensorweld.ops.image import resample, sampling
 from tensorweld.ops.maps import cast, where
 from tensorweld.ops.shapes import normalize_axes, normalize_axis
 

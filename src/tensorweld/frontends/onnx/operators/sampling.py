@@ -7,10 +7,11 @@ from tensorweld.frontends.onnx.registry import operator
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Size, product
-from tensorweld.ops import conv, indexing, maps, math, reductions, sampling, views
+from tensorweld.ops import conv, indexing, maps, math, reductions, views
+from tensorweld.ops.image import sampling
+from tensorweld.ops.image.resample import along
+from tensorweld.ops.image.sampling import Tap, count_up
 from tensorweld.ops.maps import cast, where
-from tensorweld.ops.resample import along
-from tensorweld.ops.sampling import Tap, count_up
 from tensorweld.ops.windows import Sliding
 
 _MOST_SAMPLES = 4096

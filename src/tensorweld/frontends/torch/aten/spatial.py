@@ -7,7 +7,8 @@ from tensorweld.autodiff import gradients, watch
 from tensorweld.frontends.torch.aten.registry import Call, lowers, refuse_unless
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Shape
-from tensorweld.ops import conv, pooling, reductions, repeating, resample, sampling, views
+from tensorweld.ops import conv, pooling, reductions, repeating, views
+from tensorweld.ops.image import resample, sampling
 from tensorweld.ops.maps import widen
 from tensorweld.ops.windows import per_axis
 

@@ -19,8 +19,8 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Size, maximum, minimum
 from tensorweld.ops import indexing, maps, nn, views
-from tensorweld.ops.caches import updated_cache
 from tensorweld.ops.maps import cast, where
+from tensorweld.ops.nn.caches import updated_cache
 from tensorweld.ops.nn.transformer import causal_mask, merge_heads, split_heads
 
 microsoft = partial(operator, domain="com.microsoft")

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from tensorweld.errors import ModelError
 from tensorweld.ir.node import Tensor, as_tensor
 from tensorweld.ir.size import Shape, Size, ceil_div, maximum
-from tensorweld.ops import indexing, maps, reductions, repeating, sampling, views
+from tensorweld.ops import indexing, maps, reductions, repeating, views
+from tensorweld.ops.image import sampling
+from tensorweld.ops.image.sampling import Tap, clamped_index, count_up, working_dtype
 from tensorweld.ops.maps import cast, where
-from tensorweld.ops.sampling import Tap, clamped_index, count_up, working_dtype
 
 
 def along(values: Tensor, axis: int, rank: int) -> Tensor:
