@@ -117,7 +117,7 @@ TILE_BYTES, CACHED_WEIGHTS = CPU.cache_bytes * 3 // 8, CPU.cache_bytes * 4
 WORK_PER_THREAD = 12_000
 """Vector instructions that repay waking one more thread."""
 TASKS_PER_THREAD, TILES_PER_THREAD, COLUMNS_PER_THREAD = 8, 3, 256
-PRODUCT_ROWS = 60, 192
+PRODUCT_ROWS = 120, 192
 """The fewest rows that repay streaming a product's right side, and the most that still gain."""
 PACKING_ROWS = 192, 576
 """The same, where each tile also has to pack the right side."""

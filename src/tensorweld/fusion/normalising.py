@@ -67,8 +67,7 @@ def with_cheap_softmax(kernel: Kernel, typical: Typical, exact: bool) -> Kernel:
         assert isinstance(body, Apply)
         operands = *body.operands, Literal(scale, body.dtype)
         changes[stage] = [replace(stage, body=Apply(decay, operands, body.dtype))]
-    rows = {new: kernel.rows[old] for old in kernel.stages for new in changes.get(old, [old])}
-    return replace(kernel, stages=tuple(rows), rows=rows)
+    return kernel.replacing(changes)
 
 
 def _readers(x: Tensor, kernel: Kernel) -> set[Stage] | None:

@@ -1,7 +1,7 @@
 """Stages, and the kernels and steps that are made of them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.concurrency import cached_property
@@ -191,6 +191,16 @@ class Kernel:
         """A loop over the stage's independent axes, or over these, which are those in order."""
         rows = stage.independent_axes if axes is None else axes
         return Kernel((stage,), extents(rows), 0, {stage: tuple(zip(rows))}, (stage.tensor,))
+
+    def without_dim(self, position: int) -> "Kernel":
+        """That dim runs inside each row."""
+        rows = {x: dims[:position] + dims[position + 1 :] for x, dims in self.rows.items()}
+        return replace(self, dims=self.dims[:position] + self.dims[position + 1 :], rows=rows)
+
+    def replacing(self, changes: Mapping[Stage, Sequence[Stage]]) -> "Kernel":
+        """Each stage's replacements take its place and its rows."""
+        rows = {new: self.rows[old] for old in self.stages for new in changes.get(old, [old])}
+        return replace(self, stages=tuple(rows), rows=rows)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:

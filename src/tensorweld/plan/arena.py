@@ -15,6 +15,11 @@ class Arena(NamedTuple):
     bays: tuple[tuple[Size, ...], ...]
     """The byte counts of the buffers in each."""
 
+    def places(self, first: int) -> dict[tuple[int, Size], int]:
+        """A number for each bay and each of its sizes."""
+        pairs = ((number, size) for number, bay in enumerate(self.bays) for size in bay)
+        return {pair: place for place, pair in enumerate(pairs, first)}
+
 
 def plan_arena(uses: Sequence[Iterable[Tensor]], value_of: Callable[[Size], int]) -> Arena:
     """`uses` lists the buffers of each step. `value_of` is only for comparing their sizes."""

@@ -154,7 +154,7 @@ def test_a_time_loop_works_in_the_memory_of_its_arguments(is_conditional):
         assert_agrees(executable, LONG, trips)
     plan, given = executable.first.plan, [np.ones(30_001, np.int64) for _ in range(3)]
     sizes = plan.bind([*given[:2], given[2][:5]])
-    assert sum(plan.sole_routine.bind(sizes.values).bay_bytes) < 30_001
+    assert sum(map(max, plan.sole_routine.bind(sizes.values).bays)) < 30_001
 
 
 def test_state_is_updated_in_place_around_a_host_step_too():

@@ -90,6 +90,7 @@ def assert_multiplies(weights, in_bytes):
         Weights(8, 20, 391, 19, signed=True, zeros="floats", axis=0),
         Weights(2, 16, 395, 13, zeros="bytes", scales="float16"),
         Weights(4, 401, 401, 14, signed=True, axis=0),
+        Weights(4, 32, 421, 37, scales="bfloat16"),
     ],
     ids=str,
 )
@@ -102,6 +103,7 @@ def test_floats_by_codes(weights):
     [
         Weights(4, 32, 1568, 139, scales="bfloat16"),
         Weights(8, 256, 512, 13, zeros="bytes"),
+        Weights(4, 32, 416, 67, scales="bfloat16"),
         Weights(2, 16, 400, 14, signed=True, zeros="floats", axis=0),
     ],
     ids=str,

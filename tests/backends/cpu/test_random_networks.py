@@ -37,7 +37,7 @@ def random_network(seed):
 
     x = inputs[0]
     for _ in range(4):
-        channels, outputs = x.shape[1], pick(6, 24, 66, 84, 132, 192)
+        channels, outputs = x.shape[1], pick(6, 24, 36, 66, 84, 132, 192)
         groups, side = pick(1, 1, 3) if channels % 3 == 0 else 1, pick(1, 1, 2, 3)
         terms, stride = channels // groups * side**2, pick(1, 1, 2)
         if pick(*[False] * 5, True):

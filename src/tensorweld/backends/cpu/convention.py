@@ -22,8 +22,9 @@ from tensorweld.ir.size import Size
 SWEEP_PARAMETERS = (POINTER,) * 4 + (INT64,) * 6
 
 # The head of the frame: a flag, the index that was out of range, the size of its axis, which of a
-# nest's lookups met it (counted from 1), and the address of the calling thread's watch.
-FAULT, FAULT_INDEX, FAULT_EXTENT, FAULT_SITE, WATCH, FRAME_HEAD = range(6)
+# nest's lookups met it (counted from 1), the address of the calling thread's watch, and the least
+# distance from one thread's scratch to the next's.
+FAULT, FAULT_INDEX, FAULT_EXTENT, FAULT_SITE, WATCH, THREAD_PITCH, FRAME_HEAD = range(7)
 
 
 class NativeKernel(NamedTuple):
@@ -74,8 +75,9 @@ class NativeStretch(NamedTuple):
     """By their numbers in the image."""
     sizes: tuple[Size, ...]
     bays: tuple[tuple[Size, ...], ...]
+    """Each of a bay's sizes has a slot."""
     grids: tuple[Grid, ...]
-    """A grid's slot has its kernels' scratch."""
+    """A grid's slot has its threads' scratch, with any tile buffer that they share just before."""
     kernels: tuple[NativeKernel | Instruction, ...]
     lookups: tuple[tuple[tuple[Size, str], ...], ...]
     """For each step: the size of each axis that data indexes, and words for where."""

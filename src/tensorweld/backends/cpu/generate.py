@@ -111,7 +111,8 @@ class Generator:
         slots = {x: slot for slot, x in enumerate(named, FRAME_HEAD)}
         buffers = [[x for x in used if isinstance(x, Tensor) and x not in slots] for used in uses]
         arena = plan_arena(buffers, lambda size: evaluate(size, _NOMINAL_SIZES))
-        slots |= {x: FRAME_HEAD + len(named) + bay for x, bay in arena.bay_of.items()}
+        places = arena.places(FRAME_HEAD + len(named))
+        slots |= {x: places[bay, x.nbytes] for x, bay in arena.bay_of.items()}
 
         grids: dict[Grid, int] = {}
         kernels = []

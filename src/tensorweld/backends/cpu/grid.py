@@ -37,10 +37,9 @@ class Launch(NamedTuple):
     tile_bytes: int
 
     @property
-    def scratch_bytes(self) -> int:
-        """The tile buffers come first, then each thread's private part."""
-        tiles = 1 if self.shared else self.threads
-        return tiles * self.tile_bytes + self.threads * self.private_bytes
+    def own_bytes(self) -> int:
+        """A thread's tile buffer, unless that is shared, and then its private part."""
+        return self.private_bytes + (0 if self.shared else self.tile_bytes)
 
 
 class SweepShape(NamedTuple):

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.backends.cpu.convention import (
@@ -57,7 +58,14 @@ class _Word(NamedTuple):
     number: int
 
 
-_Slot: TypeAlias = _Word | Tensor
+class _Place(NamedTuple):
+    """In a buffer that stands for a bay of an inner stretch."""
+
+    buffer: Tensor
+    size: Size
+
+
+_Slot: TypeAlias = _Word | _Place | Tensor
 """A tensor stands for a buffer in the arena."""
 
 
@@ -408,7 +416,8 @@ class _Table:
     def splice(self, code: NativeStretch, border: Sequence[_Slot]) -> None:
         slots: list[_Slot] = [_Word("head", n) for n in range(FRAME_HEAD)]
         slots += [*border, *map(self._constant, code.constants), *map(self._slot, code.sizes)]
-        slots += [self.buffer(*bay) for bay in code.bays]
+        for bay in code.bays:
+            slots += map(partial(_Place, self.buffer(*bay)), bay)
         for name, slot in code.measured:
             slots[slot] = self._cell(name)
         for x in code.kernels:
@@ -432,10 +441,14 @@ class _Table:
         counts = 0, FRAME_HEAD, self._border, len(self._constants), len(self._sizes)
         sections = "head", "border", "constants", "sizes", "bays"
         starts = dict(zip(sections, itertools.accumulate(counts), strict=True))
+        arena = arena._replace(bays=tuple(map(tuple, bays)))
+        places = arena.places(starts["bays"])
 
         def number(x: _Slot) -> int:
-            word = x if isinstance(x, _Word) else _Word("bays", arena.bay_of[x])
-            return starts[word.section] + word.number
+            if isinstance(x, _Word):
+                return starts[x.section] + x.number
+            buffer, size = x if isinstance(x, _Place) else (x, x.nbytes)
+            return places[arena.bay_of[buffer], size]
 
         def renumbered(
             x: NativeKernel | Instruction, slots: Sequence[_Slot]
@@ -448,7 +461,7 @@ class _Table:
         return NativeStretch(
             tuple(self._constants),
             tuple(self._sizes),
-            tuple(map(tuple, bays)),
+            arena.bays,
             tuple(self._grids),
             tuple(itertools.starmap(renumbered, self.entries)),
             tuple(self._lookups),

@@ -1,5 +1,6 @@
 """A kernel as sweeps over a tile of rows, and the buffers that pass between them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorweld.backends.cpu.elements.storage import (
@@ -12,6 +13,7 @@ from tensorweld.backends.cpu.elements.storage import (
 )
 from tensorweld.backends.cpu.grid import Grid
 from tensorweld.backends.cpu.products.chunks import with_chunks
+from tensorweld.backends.cpu.rows.neighbours import Window, with_windows
 from tensorweld.backends.cpu.rows.row_loops import MOST_UNROLLED
 from tensorweld.backends.cpu.rows.row_sweep import RowSweep
 from tensorweld.backends.cpu.sweeps import ProductStages, Stages, form_sweeps
@@ -21,7 +23,6 @@ from tensorweld.ir.size import Size, maximum, split_linear
 from tensorweld.kernel.layout import Layouts
 from tensorweld.kernel.stage import Kernel, Stage
 from tensorweld.kernel.traverse import Rebuilder, axes_in, lookups_in
-from tensorweld.ops.shapes import replace_at
 
 _SHORT, _MOST_SHARING = 4, 32
 
@@ -30,17 +31,18 @@ def schedule(
     kernel: Kernel, layouts: Layouts, target: Target, traits: Traits
 ) -> tuple[list[Sweep], Grid]:
     kernel = _with_long_rows(_with_whole_pixels(kernel, layouts), layouts, target)
+    kernel, windows = with_windows(kernel, layouts, target)
     kernel, chunked = with_chunks(_with_shared_right_sides(kernel), layouts, target)
     plans = form_sweeps(kernel)
     storage, tile_bytes = _plan_tile(kernel, layouts, plans)
     storage.traits = traits._replace(chunked=chunked)
-    sweeps = [_emit(plan, storage, target) for plan in plans]
+    sweeps = [_emit(plan, storage, target, windows) for plan in plans]
     return sweeps, Grid(kernel.groups, kernel.period, tile_bytes, tuple(x.shape for x in sweeps))
 
 
-def _emit(plan: Stages, storage: Storage, target: Target) -> Sweep:
+def _emit(plan: Stages, storage: Storage, target: Target, windows: Mapping[Stage, Window]) -> Sweep:
     if not isinstance(plan, ProductStages):
-        return RowSweep(plan, storage, target).emit()
+        return RowSweep(plan, storage, target, windows).emit()
     from tensorweld.backends.cpu.products.product_sweep import ProductSweep
 
     return ProductSweep(plan, storage, target).emit()
@@ -77,7 +79,7 @@ def _with_whole_pixels(kernel: Kernel, layouts: Layouts) -> Kernel:
         for position, (dim, extent) in enumerate(zip(kernel.rows[stage], kernel.dims, strict=True)):
             short = len(dim) == 1 and isinstance(extent, int) and extent <= _SHORT
             if short and any(_stays_in_pixel(load, dim[0], layouts) for load in gathers):
-                return _without_dim(kernel, position)
+                return kernel.without_dim(position)
     return kernel
 
 
@@ -87,21 +89,16 @@ def _stays_in_pixel(gather: Load, axis: Axis, layouts: Layouts) -> bool:
     return split_linear(layouts.offset(gather.tensor, gather.index), axis)[0] in (-1, 0, 1)
 
 
-def _without_dim(kernel: Kernel, position: int) -> Kernel:
-    rows = {stage: (*dims[:position], *dims[position + 1 :]) for stage, dims in kernel.rows.items()}
-    return replace(kernel, dims=replace_at(kernel.dims, position), rows=rows)
-
-
 def _with_long_rows(kernel: Kernel, layouts: Layouts, target: Target) -> Kernel:
     """Move last dims that are too short for vectors, such as a pixel's channels, inside the row."""
     if kernel.has_products or isinstance(kernel.stages[0].body, Scatter):
         return kernel
     moved = 1
     while len(kernel.dims) > 1 and isinstance(last := kernel.dims[-1], int) and last <= _SHORT:
-        innermost = RowSweep(kernel.stages, Storage(kernel, layouts), target).rows.axes[-1]
+        innermost = RowSweep(kernel.stages, Storage(kernel, layouts), target, {}).rows.axes[-1]
         if innermost.extent != last or (moved := moved * last) > MOST_UNROLLED:
             break
-        kernel = _without_dim(kernel, len(kernel.dims) - 1)
+        kernel = kernel.without_dim(len(kernel.dims) - 1)
     return kernel
 
 

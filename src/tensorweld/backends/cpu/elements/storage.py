@@ -30,6 +30,8 @@ ROW = Register("row")
 """The current row, counted from the start of the tile buffer."""
 ORIGIN = Register("origin")
 LANE = Register("lane")
+NEIGHBOUR = Register("neighbour")
+"""The current row, among those whose windows were folded together."""
 
 
 def round_up(size: Size, step: int) -> Size:
@@ -56,15 +58,19 @@ class Scratch(NamedTuple):
     """Elements from row to row in the tile buffer. None for the private scratch of one row."""
     lanes: int = 1
     """How many rows the private scratch interleaves."""
+    neighbours: int = 1
+    """How many rows it holds one after another."""
 
     @property
     def elements(self) -> Size:
-        return product(extents(self.axes)) * self.lanes
+        return product(extents(self.axes)) * self.lanes * self.neighbours
 
     def offset(self, index: Index) -> Size:
         inner = flatten((index[self.stage.axes.index(a)] for a in self.axes), extents(self.axes))
         if self.pitch is not None:
             return ROW.size * self.pitch + inner
+        if self.neighbours > 1:
+            return NEIGHBOUR.size * product(extents(self.axes)) + inner
         return inner * self.lanes + LANE.size if self.lanes > 1 else inner
 
 

@@ -116,6 +116,8 @@ class Epilogue(NamedTuple):
         operations = sum(stage.cost for stage in stages if stage.is_map)
         lanes = lanes_for(stages, point.code.target)
         vectors = vectors_for(nest.axes[-1], lanes, unroll_for(operations))
+        if tile.columns % 3 == 0:
+            vectors = vectors._replace(wide=lanes)
 
         sparse_stages = {x.stage for x in self.products if x.may_be_sparse}
 

@@ -15,7 +15,7 @@ from tensorweld.backends.cpu.loop_ir.code import Function, Variable
 from tensorweld.backends.cpu.loop_ir.shuffles import woven
 from tensorweld.backends.cpu.loop_ir.values import POINTER, Type, Value
 from tensorweld.backends.cpu.products.blocks import Block, Left, Pointer, Wanted, receive
-from tensorweld.backends.cpu.products.instructions import as_floats, multiply_add
+from tensorweld.backends.cpu.products.instructions import FMA, as_floats, multiply_add
 from tensorweld.backends.cpu.products.panels import Right, Unpacking, unpack_lines, unpacked
 from tensorweld.backends.cpu.products.tiles import RUN, Tile
 from tensorweld.backends.cpu.target import CACHE_LINE, Target
@@ -81,6 +81,9 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
     """So many rows go in pairs, and each of their registers holds a square of 2x2 sums."""
 
     shares_loads = target.multiplies_by_lane and not windows and unroll % tile.lanes == 0
+    # To save a register, LLVM would put two steps of one sum side by side, and the second waits.
+    is_tight = target.vector_registers <= 16 and tile.instruction is FMA and dtype.is_float
+    keeps_order = is_tight and not windows
 
     def factor_of(row: Value, term: Value, extra: int | None) -> Value:
         if extra is None or not shares_loads:
@@ -97,7 +100,8 @@ def register_tiles(target: Target, tile: Tile, windows: bool, vectors: int) -> F
             factor = factor_of(row, term, extra)
             for weight, total in zip(weights[:vectors], totals, strict=True):
                 sides = (weight, factor) if tile.is_scaled else (factor, weight)
-                total.set(multiply_add(by_lanes, *sides, total.get()))
+                before = code.pinned(total.get()) if keeps_order else total.get()
+                total.set(multiply_add(by_lanes, *sides, before))
 
     def square_steps(rows: Sequence[Value], term: Value, k: Value, extra: int) -> None:
         words = [left.two_words(row, term, extra, dtype) for row in rows[:squared]]

@@ -12,6 +12,8 @@ from tensorweld.ir.size import Size, ceil_div
 RUN = 384
 """Terms that are summed from zero before they join the total. Longer runs round more."""
 _BLOCK_COLUMNS = 64
+_IN_THREES = 3, 5, 9
+"""Widths in vectors at which pairs would leave a lone one, which runs at half the speed."""
 _SHORT_RUN, _LONGEST_SCALED_RUN = 8, 32
 """In steps. An int16 holds eight pairs of products of a byte and a 4-bit code."""
 
@@ -78,7 +80,7 @@ class Tile(NamedTuple):
     @property
     def is_paired(self) -> bool:
         """A word of bfloat16 holds the same lane of two vectors, so that no lane has to move."""
-        return self.format.element is DType.BFLOAT16 and self.vectors > 1
+        return self.format.element is DType.BFLOAT16 and self.vectors % 2 == 0
 
     def panel_bytes(self, depth: Size) -> Size:
         return ceil_div(depth, self.line_steps) * self.line_bytes
@@ -115,10 +117,13 @@ def choose_tile(
     lanes, vectors = target.vector_bytes // dtype.itemsize, target.vector_registers // 8
     while vectors > 1 and isinstance(columns, int) and columns <= vectors // 2 * lanes:
         vectors //= 2
+    if vectors == 2 and isinstance(columns, int) and -(-columns // lanes) in _IN_THREES:
+        vectors = 3
     # Left over: a row of the panel, and a broadcast with temporaries. Arm multiplies by a lane
     # instead of broadcasting, which takes a register for each row.
     adds_apart = instruction in ADDING_APART
-    spare = target.vector_registers - vectors - (1 + vectors if adds_apart else 2)
+    temporaries = vectors if adds_apart else int(vectors != 3 or instruction is not FMA)
+    spare = target.vector_registers - vectors - 1 - temporaries
     rows = min(spare // (vectors + target.multiplies_by_lane), 8)
     if instruction.side == 2:  # Two rows share a register.
         rows = min(spare // (2 * vectors + 1) * 2, 8)

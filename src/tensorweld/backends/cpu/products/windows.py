@@ -4,9 +4,11 @@ Packing it would copy each element once for every tap, which can take as long as
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tensorweld.backends.cpu.elements import interior
 from tensorweld.backends.cpu.elements.loops import Loops
+from tensorweld.backends.cpu.elements.nests import shape_nest
 from tensorweld.backends.cpu.elements.point import Point
 from tensorweld.backends.cpu.loop_ir.values import Value
 from tensorweld.backends.cpu.products.blocks import Part, Windows
@@ -71,9 +73,10 @@ def list_windows(
     Loops().run(point.at(x.row, rows[0]), nest.axes, list_term)
     guards = [expr for expr in walk(left) if isinstance(expr, Guard)]
     front, back = code.variable(0), code.variable(count)
-    with code.loop(*rows) as row:
-        number = row - rows[0]
-        for at in interior.versions(point.at(x.row, row), [(left, {})], nest.axes):
+
+    def list_row(point: Point) -> list[Value]:
+        number = point.index(x.row.position) - rows[0]
+        for at in interior.versions(point, [(left, {})], nest.axes):
             if at.spared.issuperset(guards):
                 address = code.offset(at.sweep.base(load.tensor), at.index(start), load.dtype)
                 clear.set_row(front.get(), address, number)
@@ -83,5 +86,10 @@ def list_windows(
                 back.set(back.get() - 1)
                 address = code.offset(scratch, number * at.index(x.left_pitch), x.tile.dtype)
                 packed.set_row(back.get(), address, number)
+        return []
+
+    lines = shape_nest([x.row], probes)  # So that no row takes a division.
+    point = replace(point, bindings=(*point.bindings, *lines.bindings))
+    Loops().run_range(point, lines.axes, *rows, list_row, aligned=False)
     border = packed.at(back.get(), 0, x.tile.dtype), count - back.get()
     return [(clear, front.get()), border] if guards else [(clear, count)]

@@ -243,7 +243,7 @@ class ShapedLoop:
         unroll = 2 if len(self.reductions) < 2 else 1
         vectors = vectors_for(axes[-1], self.lanes, unroll) if axes else None
         point = replace(point, bindings=(*point.bindings, *self.inner.bindings))
-        folds = [_fold_of(stage) for stage in self.reductions for _ in bundle.held]
+        folds = [fold_of(stage) for stage in self.reductions for _ in bundle.held]
 
         def body(at: Point) -> list[Value]:
             rows = bundle.rows(at, is_in_loop=bool(axes))
@@ -265,7 +265,7 @@ class ShapedLoop:
                 _accumulate(points, stage, stage.body)
             for here in points:
                 if isinstance(stage.body, Reduce):
-                    terms.append(_term(here, stage, stage.body))
+                    terms.append(term_of(here, stage, stage.body))
                 elif isinstance(stage.body, Scatter):
                     scatter_element(here, stage, stage.body)
                 elif isinstance(stage.body, Expr):
@@ -295,7 +295,7 @@ class ShapedLoop:
             order = _vector_last(rolled, vectors and vectors.axis)
             Loops(vectors).run(point, order, copies if unrolled else body)
             return
-        folds = [_fold_of(stage) for stage in self.reductions]
+        folds = [fold_of(stage) for stage in self.reductions]
         totals = [point.code.variable(x.identity, Type(x.dtype, point.lanes)) for x in folds]
         terms = [(expressions_of(stage.body)[0], binding) for stage, binding in bindings.items()]
         for version in interior.versions(point, terms if folds else [], axes):
@@ -344,7 +344,7 @@ class ShapedLoop:
         Loops(vectors_for(written, self.lanes, 1)).run(point, [written], finish)
 
 
-def _term(point: Point, stage: Stage, body: Reduce | Accumulate) -> Value:
+def term_of(point: Point, stage: Stage, body: Reduce | Accumulate) -> Value:
     """A contraction that runs as a sum, such as a depthwise convolution, fuses its products."""
     code, value = point.code, body.value
     is_product = isinstance(value, Apply) and value.op.name == "mul"
@@ -354,7 +354,7 @@ def _term(point: Point, stage: Stage, body: Reduce | Accumulate) -> Value:
     return code.splat(point.value(value), point.lanes)
 
 
-def _fold_of(stage: Stage) -> Fold:
+def fold_of(stage: Stage) -> Fold:
     assert isinstance(stage.body, Reduce)
     return Fold(stage.body.combine.name, stage.body.identity, stage.tensor.dtype.widened)
 
@@ -366,7 +366,7 @@ def _accumulate(rows: Sequence[Point], stage: Stage, body: Accumulate) -> None:
     total = point.code.select(starts_chunk, body.identity, access.load(point, x, index))
     fold = Fold(body.combine.name, body.identity, x.dtype)
     for row in rows:
-        total = fold(total, _term(row, stage, body))
+        total = fold(total, term_of(row, stage, body))
     access.store(point, x, index, total)
 
 

@@ -4,7 +4,8 @@ Vectors run either along a loop within the row, or across neighbouring rows, whi
 memory. A kernel of maps alone is the second case with nothing inside the row.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 
 from tensorweld.backends.cpu.elements.loops import (
     Loops,
@@ -28,6 +29,7 @@ from tensorweld.backends.cpu.grid import SweepShape
 from tensorweld.backends.cpu.loop_ir.values import Value
 from tensorweld.backends.cpu.rows import compaction
 from tensorweld.backends.cpu.rows.bundles import BUNDLED_ROWS, Bundle, run_in_bundles
+from tensorweld.backends.cpu.rows.neighbours import Window, run_neighbours
 from tensorweld.backends.cpu.rows.row_loops import (
     RowLoop,
     ShapedLoop,
@@ -69,7 +71,13 @@ _SHORTEST_BUNDLED_BYTES = 3072
 
 
 class RowSweep:
-    def __init__(self, stages: Sequence[Stage], storage: Storage, target: Target) -> None:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        storage: Storage,
+        target: Target,
+        windows: Mapping[Stage, Window],
+    ) -> None:
         self.stages, self.storage, self.target = stages, storage, target
         dims = storage.kernel.dims
         axes = axes_over(dims, "p")
@@ -96,7 +104,12 @@ class RowSweep:
             ShapedLoop(loop, bound(part, *self.rows.bindings), storage, target)
             for loop, part in zip(self.loops, probes, strict=True)
         ]
-        self.across = self._vectors_across_rows()
+        self.row_index = positions(axes)
+        self.windows = {
+            x.tensor: windows[x] for x in stages if x in windows and self._slides(windows[x])
+        }
+        self.neighbours = min((x.neighbours for x in self.windows.values()), default=1)
+        self.across = None if self.windows else self._vectors_across_rows()
         self.in_squares = self._reads_across_lines()
         self.in_bundles = not self.across and self._multiplies_by_vectors()
         if self.in_bundles:
@@ -109,6 +122,13 @@ class RowSweep:
             self._prefetch_from_memory()
         else:
             self._prefetch_for_idle_loops()
+
+    def _slides(self, window: Window) -> bool:
+        """Do the rows run along the window's pixels?"""
+        pixel = self.storage.kernel.bind_rows(window.stage, self.row_index).get(window.pixel, 0)
+        along = reduce(substitute, self.rows.bindings, pixel)
+        is_private = not self.storage.keeps(window.stage.tensor)
+        return is_private and [along] == [x.size for x in self.rows.axes[-1:]]
 
     def _reads_across_lines(self) -> bool:
         """Is this a whole kernel of light maps, with an operand that is transposed in memory?"""
@@ -240,17 +260,24 @@ class RowSweep:
             x = stage.tensor
             if x in crossing and not self.storage.keeps(x) and not loop_of[x].holds(stage):
                 lanes = self.across.wide if self.across else 1
-                scratch[x] = Scratch(stage, self.storage.inner_axes(stage), used, None, lanes)
+                rows = self.neighbours if x in self.windows else 1
+                scratch[x] = Scratch(stage, self.storage.inner_axes(stage), used, None, lanes, rows)
                 used += round_up(scratch[x].elements * x.dtype.itemsize, CACHE_LINE)
         return scratch, used
 
     def emit(self) -> Sweep:
         scratch, used = self._private_scratch()
         sweep = SweepCode(self.target, self.storage.with_scratch(scratch))
+        paddings = {}
+        for window in self.windows.values():
+            padding = sweep.code.offset(sweep.private, sweep.size(used))
+            paddings[window._replace(neighbours=self.neighbours)] = padding
+            used += round_up(window.padding_bytes, CACHE_LINE)
 
         def one_row(point: Point) -> list[Value]:
             for loop in self.shaped:
-                loop.emit(point, used)
+                if loop.loop.first.tensor not in self.windows:
+                    loop.emit(point, used)
             return []
 
         def several_rows(point: Point, bundle: Bundle) -> None:
@@ -267,7 +294,9 @@ class RowSweep:
         step: Size = max(self.across.wide, 64) if self.across else 1
         for body in (x.body for x in self.stages if isinstance(x.body, Accumulate)):
             step = maximum(step, body.chunk)
-        if self.in_bundles:
+        if self.windows:
+            run_neighbours(start, axes, self.row_index, paddings, one_row)
+        elif self.in_bundles:
             step = maximum(step, BUNDLED_ROWS)
             run_segments(start, axes, sweep.row, sweep.row_end, segment)
         elif self.in_squares:

@@ -11,10 +11,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tensorweld.backends.cpu.convention import FRAME_HEAD, Instruction, NativeKernel, NativeStretch
+from tensorweld.backends.cpu.convention import (
+    FRAME_HEAD,
+    THREAD_PITCH,
+    Instruction,
+    NativeKernel,
+    NativeStretch,
+)
 from tensorweld.backends.cpu.grid import Grid, cut
 from tensorweld.backends.cpu.loop_ir.llvm import Library
-from tensorweld.backends.cpu.runtime import executor, memory, steering, tasks
+from tensorweld.backends.cpu.runtime import executor, memory, steering, tasks, workspace
 from tensorweld.errors import InputError
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array
@@ -27,8 +33,6 @@ from tensorweld.plan.backend import Entry, Routine, Sizes, Stretch
 from tensorweld.plan.plan import SHAPES_KEPT
 from tensorweld.plan.sizes import evaluator_of
 
-_STAGGER = 5 * executor.ALIGNMENT
-"""Between bays, so that buffers of round sizes do not fall on the same sets of the cache."""
 _BYTE = np.dtype(np.uint8)
 
 
@@ -38,14 +42,14 @@ class Binding(NamedTuple):
     entry: Entry
     table: Array
     made_shapes: list[tuple[int, ...]]
-    bay_bytes: list[int]
-    """Of the bays, then of each grid's scratch."""
+    bays: list[list[int]]
+    scratch: list[workspace.Scratch]
     raise_fault: Callable[[bytes], NoReturn]
 
 
 class _Launches(NamedTuple):
     address: int
-    scratch_bytes: int
+    scratch: workspace.Scratch
     records: Array
 
 
@@ -92,11 +96,17 @@ class NativeRoutine(Routine):
             allocate(math.prod(shape) * type.dtype.itemsize).view(type.dtype.numpy).reshape(shape)
             for shape, type in zip(binding.made_shapes, stretch.made, strict=True)
         ]
-        bays = list(map(allocate, binding.bay_bytes))
+        bays = [allocate(max(size, 0)) for bay in binding.bays for size in bay]
+        scratch = [allocate(x.shared_bytes + x.of_all_threads(0)) for x in binding.scratch]
         words = [*[0] * FRAME_HEAD, *map(address_of, [*taken, *made, *self._constants])]
         words += [*evaluate_shape(stretch.code.sizes, sizes), *map(address_of, bays)]
+        words += [
+            address_of(a) + x.shared_bytes for a, x in zip(scratch, binding.scratch, strict=True)
+        ]
         frame = np.array(words, np.int64)
-        return executor.Frame(binding.table, frame, taken, made, bays, binding.raise_fault)
+        return executor.Frame(
+            binding.table, frame, taken, made, bays + scratch, binding.raise_fault
+        )
 
 
 class _Binder:
@@ -132,7 +142,7 @@ class _Binder:
 
         front = [0] * (FRAME_HEAD + len(types)) + list(map(address_of, constants))
         first_bay = len(front) + len(code.sizes)
-        first_scratch = first_bay + len(code.bays)
+        first_scratch = first_bay + sum(map(len, code.bays))
         self._frame_words = first_scratch + len(code.grids)
         kernels, *tables = self._kernel_tables(library, first_scratch)
         head = {
@@ -174,34 +184,28 @@ class _Binder:
         shapes = [shape if min(shape, default=0) >= 0 else [0] * len(shape) for shape in shapes]
         made = [(tuple(shapes[n]), self._dtypes[n]) for n in self._made_types]
         made_bytes = sum([math.prod(shape) * dtype.itemsize for shape, dtype in made])
-        bay_bytes = [max(0, *bay) for bay in bays]
-        check_call_memory(made_bytes + sum(bay_bytes), usable_memory())
+        check_call_memory(made_bytes + sum([max(0, *bay) for bay in bays]), usable_memory())
 
         grids = [grid.launches(*[sizes[name] for name in grid.symbols]) for grid in self._grids]
-        scratch = [grid.scratch_bytes for grid in grids]
-        *offsets, scratch_offset, workspace = itertools.accumulate(
-            map(_spaced, [self._frame_words * 8, *bay_bytes, max(scratch, default=0)])
-        )
-        check_call_memory(made_bytes + workspace, usable_memory())
+        scratch = [grid.scratch for grid in grids]
+        space = workspace.lay_out(self._frame_words * 8, bays, scratch)
+        check_call_memory(made_bytes + space.nbytes, usable_memory())
 
-        words += [*offsets, *[scratch_offset] * len(grids), *[grid.address for grid in grids]]
+        words += [*space.places, *[space.scratch] * len(grids), *[grid.address for grid in grids]]
         pairs = zip(self._dtypes, shapes, strict=True)
         expected = [word for dtype, shape in pairs for word in (id(dtype), len(shape), *shape)]
         picked = np.array(expected, np.int64)[self._expected]
         table = np.concatenate([self._fixed, np.array(words, np.int64), picked])
+        table[executor.TABLE_HEAD + THREAD_PITCH] = space.pitch
 
         by_type = {array: memory.request(*array) for array in set(made)}
         requests = [by_type[array] for array in made]
-        requests.append(memory.request((workspace,), _BYTE, brief=True))
+        requests.append(memory.request((space.nbytes,), _BYTE, brief=True))
         raise_fault = partial(_raise_fault, code, sizes)
         state = table, tuple(requests), raise_fault, grids, self._addressed
         made_shapes = [shape for shape, _ in made]
         entry = partial(executor.executor().enter, state)
-        return Binding(entry, table, made_shapes, bay_bytes + scratch, raise_fault)
-
-
-def _spaced(nbytes: int) -> int:
-    return -(-nbytes // executor.ALIGNMENT) * executor.ALIGNMENT + _STAGGER
+        return Binding(entry, table, made_shapes, bays, scratch, raise_fault)
 
 
 class _GridBinder:
@@ -213,12 +217,12 @@ class _GridBinder:
 def _launches(grid_at: Callable[..., Any], threads: int, *values: int) -> _Launches:
     *rows, sweeps = grid = grid_at(*values)
     launches = cut(grid, threads) if min(*rows, *itertools.chain(*sweeps)) >= 0 else []
-    scratch_bytes = max([launch.scratch_bytes for launch in launches], default=0)
-    check_call_memory(scratch_bytes, usable_memory())
-    if any(launch.threads > 1 for launch in launches):
+    scratch = workspace.Scratch.of(launches)
+    check_call_memory(scratch.shared_bytes + scratch.of_all_threads(0), usable_memory())
+    if scratch.threads > 1:
         executor.executor().prepare_pool()
     records = tasks.launch_records(launches)
-    return _Launches(address_of(records), scratch_bytes, records)
+    return _Launches(address_of(records), scratch, records)
 
 
 def _raise_fault(code: NativeStretch, given: Sizes, frame: bytes) -> NoReturn:

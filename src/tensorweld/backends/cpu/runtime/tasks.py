@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorweld.backends.cpu.convention import FAULT
+from tensorweld.backends.cpu.convention import FAULT, THREAD_PITCH
 from tensorweld.backends.cpu.grid import Launch
 from tensorweld.backends.cpu.loop_ir.code import Code, Function
 from tensorweld.backends.cpu.loop_ir.values import INT32, INT64, POINTER
@@ -51,9 +51,11 @@ def run_tasks(target: Target) -> Function:
 
     shared = launch["shared"].differs(0)
     scratch = frame.pointer(kernel.number(SCRATCH_SLOT))
-    tile = code.offset(scratch, code.select(shared, 0, thread) * launch["tile_bytes"])
-    all_tiles = code.select(shared, 1, launch["threads"]) * launch["tile_bytes"]
-    private = code.offset(scratch, all_tiles + thread * launch["private_bytes"])
+    own_tile = code.select(shared, 0, launch["tile_bytes"])
+    pitch = code.maximum(frame.number(THREAD_PITCH), own_tile + launch["private_bytes"])
+    own = code.offset(scratch, thread * pitch)
+    tile = code.select(shared, code.offset(scratch, -launch["tile_bytes"]), own)
+    private = code.offset(own, own_tile)
     capacity = code.select(shared, launch["groups"] * period, tile_rows)
     sweeps = kernel.follow(SWEEPS).skip(2 * launch["first_sweep"])
 
