@@ -127,6 +127,8 @@ STREAMING_ROWS = 8
 """Fetching a variable right side takes as long as multiplying so many rows by it."""
 FETCHING_ROWS = 4
 """The same for packed weights, from the second-level cache."""
+PACKING_COLUMNS = 32
+"""Packing a left side takes as long as multiplying it by so many columns."""
 OWN_ROWS = 24, 40
 """The fewest that repay a thread's streaming all weights itself: from the cache, from memory."""
 STREAMS_FOLLOWED, BYTES_AHEAD = 16, 256

@@ -3,7 +3,7 @@
 No cut changes a result's bits: every element is computed by the same instructions either way.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorweld.backends.cpu.target import CACHE_LINE
@@ -13,6 +13,7 @@ from tensorweld.ir.size import Size
 ALL_COLUMNS = 1 << 62
 _MOST_TASK_WORK = 1 << 25
 """Ctrl-C is noticed only between tasks."""
+_WIDTHS_TRIED = 4
 
 
 class Launch(NamedTuple):
@@ -103,12 +104,15 @@ class _Cutter(NamedTuple):
             return [self.by_rows(everything, shared=False)]
         fewest, most = self.product_rows(everything)
         tiles = self.tiles_of(self.rows_for_a_thread())
+        if tiles >= max(self.useful_threads(range(n, n + 1)) for n in everything):
+            threads = min(threads, tiles)  # No sweep alone has work for more.
         if tiles < threads or self.packs_wide_sides(threads) or self.streams_unevenly(threads):
             return [self.by_columns(n) for n in everything]
         most = min(max(cost.TILE_BYTES // max(self.row_bytes, 1), fewest * 3 // 2), most)
         # Spare tiles let a quick thread help a slow one, but each streams the weights again.
         tasks = min(cost.TILES_PER_THREAD, max(self.tiles_of(fewest) // threads, 1)) * threads
-        return [self.launch(everything, self.even_rows(most, tasks, threads), threads, False)]
+        rows = self.even_rows(most, tasks * (threads > 1), threads)
+        return [self.launch(everything, rows, threads, False)]
 
     def tiles_of(self, rows: int) -> int:
         return self.groups * max(self.period // rows, 1)
@@ -159,8 +163,8 @@ class _Cutter(NamedTuple):
         return threads * min(most_per_thread, self.shares(sweeps) // threads)
 
     def even_rows(self, most: int, tasks: int, threads: int) -> int:
-        """Rows for tiles of nearly one size, with at least `tasks` of them if there are threads."""
-        tiles = max(_ceil_div(self.period, most), _ceil_div(tasks, self.groups) * (threads > 1))
+        """Rows for at least `tasks` tiles of nearly one size, which `threads` can share evenly."""
+        tiles = max(_ceil_div(self.period, most), _ceil_div(tasks, self.groups))
         if self.groups < threads and tiles > 1:
             tiles = _round_up(tiles, threads)
         step = max(sweep.row_step for sweep in self.sweeps if sweep.column_step)
@@ -184,14 +188,29 @@ class _Cutter(NamedTuple):
         sweep, alone = self.sweeps[position], range(position, position + 1)
         if not sweep.column_step:
             return self.by_rows(alone, shared=True)
-        threads = self.useful_threads(alone)
-        steps = _ceil_div(sweep.columns, sweep.column_step)
-        most = self.product_rows(alone)[1] * 3 // 2
-        rows = self.even_rows(most, _ceil_div(2 * threads, steps or 1), threads)
+        threads, steps = self.useful_threads(alone), _ceil_div(sweep.columns, sweep.column_step)
         # Each task evaluates a computed left side for itself, so then there should be few.
-        each = 2 if sweep.private_bytes_per_row > 1024 else cost.TASKS_PER_THREAD
-        chunks = _ceil_div(self.tasks(alone, each), self.groups * _ceil_div(self.period, rows))
-        chunk = max(_ceil_div(steps, chunks), 1) * sweep.column_step
+        packs_left = sweep.private_bytes_per_row > 1024
+        tasks = self.tasks(alone, 2 if packs_left else cost.TASKS_PER_THREAD)
+
+        def longest_chain(task: tuple[int, int]) -> int:
+            rows, chunk = task
+            count = self.groups * _ceil_div(self.period, rows) * _ceil_div(sweep.columns, chunk)
+            right = cost.STREAMING_ROWS if sweep.packs_right else cost.FETCHING_ROWS
+            left = cost.PACKING_COLUMNS if packs_left else cost.FETCHING_ROWS
+            return _ceil_div(count, threads) * (rows + right) * (chunk + left)
+
+        def shapes() -> Iterator[tuple[int, int]]:
+            """From the tallest tasks down. More threads want more of them, and squarer ones."""
+            most, fewest = self.product_rows(alone)[1] * 3 // 2, _ceil_div(2 * threads, steps or 1)
+            for halvings in range(max((threads - 1).bit_length(), 1)):
+                rows = self.even_rows(most, fewest * (threads > 1) << halvings, 1)
+                chunks = _ceil_div(tasks, self.groups * _ceil_div(self.period, rows))
+                widest = max(_ceil_div(steps, chunks), 1)
+                for width in range(widest, (widest - 1) // 2, -1)[:_WIDTHS_TRIED]:
+                    yield rows, width * sweep.column_step
+
+        rows, chunk = min(shapes(), key=longest_chain)
         launch = self.launch(alone, rows, threads, shared=True)
         return launch._replace(columns=max(sweep.columns, 1), column_chunk=chunk)
 
