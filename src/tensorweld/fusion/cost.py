@@ -24,6 +24,8 @@ LARGEST_NESTED_TRIP, LARGEST_NESTED_PRODUCT = 1 << 15, 1 << 18
 """The points of an operation, and of a product of matrices, past which a nest is too plain."""
 _FEWEST_ACCUMULATED, _MOST_ACCUMULATED = 16, 256
 """With fewer rows their totals add too much traffic, and with more too much rounding error."""
+_PASSED_CACHES, _MOST_REPEATED = 4, 0.03
+"""A tensor passes in bands if it would fill the cache so often, and a task repeats so little."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Machine:
 
     accumulates: bool = False
     """One thread takes a tile's rows in order, so each row can add to the totals of the last."""
+    runs_chains: bool = False
+    """One thread can take a band of lines through several kernels."""
 
     def caches(self, elements: float) -> bool:
         """Whether so many elements, of a typical four bytes, stay near the processor."""
@@ -90,6 +94,18 @@ class Machine:
         is_large = rows * row_bytes > self.cache_bytes and rows >= self.parallel_rows * band
         return band if fits and is_large else None
 
+    def passes_in_bands(self, nbytes: int) -> bool:
+        return self.runs_chains and nbytes >= _PASSED_CACHES * self.cache_bytes
+
+    def band_of_chain(
+        self, images: int, lines: int, repeated: float, halo_bytes: float, line_bytes: float
+    ) -> tuple[int, int] | None:
+        """The lines in a step and the fewest in a task, which repeats the work of `repeated`."""
+        step = int((self.cache_bytes // 4 - halo_bytes / 2) // max(line_bytes, 1))
+        shortest = max(int(repeated / _MOST_REPEATED), 2 * step, 1)
+        has_tasks = images * (lines // shortest) >= self.parallel_rows // 2
+        return (step, shortest) if step > 0 and has_tasks else None
+
     def traffic_seconds(self, moved: float) -> float:
         cached = moved <= self.cache_bytes
         return moved / (self.cache_bytes_per_second if cached else self.memory_bytes_per_second)
@@ -110,6 +126,7 @@ CPU = Machine(
     reads_before_it_writes=True,
     steers=True,
     accumulates=True,
+    runs_chains=True,
 )
 
 # How the CPU's threads share a kernel out, and what they fetch ahead.

@@ -10,6 +10,7 @@ from tensorweld.fusion.borders import Borders, settle_borders
 from tensorweld.fusion.cost import SMALLER, CostModel, Machine
 from tensorweld.fusion.grouping import Grouper
 from tensorweld.fusion.groups import Group, Selection
+from tensorweld.fusion.halos import Chain, find_chains
 from tensorweld.fusion.in_place import Heirs
 from tensorweld.fusion.inlining import build_stages
 from tensorweld.fusion.long_reductions import cut_reduction
@@ -27,6 +28,7 @@ from tensorweld.ops import control
 
 _ON_HOST = "a host step runs in Python, on whole arrays"
 _STEERED = "a loop or a branch takes whole arrays"
+_IN_BANDS = "; in a large call it passes through the cache, a band of lines at a time"
 
 
 class Crossing(NamedTuple):
@@ -51,6 +53,7 @@ class Partition(NamedTuple):
     model: CostModel
     bodies: dict[Node, tuple[Body, ...]]
     """For each host step."""
+    chains: tuple[Chain, ...]
 
     def buffer_of(self, x: Tensor) -> Tensor:
         """The first tensor in the memory of an output, or of a host step's operand or result."""
@@ -94,7 +97,15 @@ def partition(
     crossings = _find_crossings(steps, grouper, borders)
     owners = heirs.owners()
     steps = tuple(_nested(step, borders) for step in heirs.steps())
-    fused = Partition(borders.graph, steps, layouts, borders.sources, owners, crossings, model, {})
+    whole = {*borders.pinned, *owners, *owners.values()}
+    chains = tuple(find_chains(steps, layouts, model, whole, owners) if fuse else ())
+    passed = {x for chain in chains for x in chain.passed}
+    crossings = tuple(
+        x._replace(reason=x.reason + _IN_BANDS * (x.tensor in passed)) for x in crossings
+    )
+    fused = Partition(
+        borders.graph, steps, layouts, borders.sources, owners, crossings, model, {}, chains
+    )
 
     def fuse_body(body: Graph, overwrites: Sequence[int], insist: bool) -> Partition:
         return partition(body, machine, fuse, overwrites, insist)

@@ -66,7 +66,7 @@ def test_the_longest_chain_of_work_allows_three_quarters_of_each_thread(name):
 
 
 def test_efficiency_counts_idle_threads():
-    assert efficiency([(1, 3, 0, [(10**9, 1, 0, 0, 1, 0, 0)])], 16) == pytest.approx(3 / 16)
+    assert efficiency([(1, 3, 0, [(10**9, 1, 0, 0, 1, 0, 0)], ())], 16) == pytest.approx(3 / 16)
 
 
 PRODUCTS = st.tuples(
@@ -83,7 +83,7 @@ ROWS = st.tuples(st.integers(0, 10**5), st.sampled_from([1, 64]), *map(st.just, 
     st.integers(1, 64),
 )
 def test_every_sweep_is_launched_once_in_whole_panels(grid, threads):
-    launches = cut(grid, threads)
+    launches = cut((*grid, ()), threads)
     launched = [n for x in launches for n in range(x.first_sweep, x.first_sweep + x.sweep_count)]
     assert launched == list(range(len(grid[3])))
     for x in launches:

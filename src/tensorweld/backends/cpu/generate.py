@@ -9,6 +9,7 @@ from typing import TypeAlias
 from tensorweld.backends.cpu.convention import FRAME_HEAD, NativeKernel, NativeStretch
 from tensorweld.backends.cpu.elements.storage import Operand, Sweep, Traits
 from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.halos import Scheduled, bands_of, schedule_chain
 from tensorweld.backends.cpu.loop_ir.code import Function
 from tensorweld.backends.cpu.products.constants import (
     Dense,
@@ -36,7 +37,6 @@ from tensorweld.kernel.zeros import is_often_zero
 from tensorweld.plan.arena import plan_arena
 
 _Slot: TypeAlias = Tensor | Recipe | Size
-_Calls: TypeAlias = list[tuple[Function, list[_Slot]]]
 _Faults: TypeAlias = tuple[tuple[Size, str], ...]
 
 _NOMINAL_SIZES: dict[str, int] = defaultdict(lambda: 61)
@@ -53,12 +53,13 @@ class Generator:
         self._tied: dict[Tensor, Panels] = {}
         self.recipes: dict[Recipe, int] = {}
 
-    def kernel(self, kernel: Kernel, fused: Partition) -> tuple[_Calls, Grid]:
+    def kernel(self, kernel: Kernel, fused: Partition) -> Scheduled:
         layouts, owners = fused.layouts, fused.owners
+        is_linked = any(kernel is x.kernel for chain in fused.chains for x in chain.links)
         kernel = with_stops(with_cheap_softmax(kernel, layouts.typical, self._exact))
         structure, tensors = signature(kernel, layouts)
         tied = {x: self._tied[x] for x in tensors if x in self._tied}
-        traits = _traits_of(kernel)._replace(tied=tied)
+        traits = _traits_of(kernel)._replace(tied=tied, banded=kernel.stored * is_linked)
         key = structure, tuple(x in group for group in traits for x in tensors)
         if key not in self._scheduled:
             self._scheduled[key] = (*schedule(kernel, layouts, self._target, traits), tensors)
@@ -76,7 +77,7 @@ class Generator:
 
         return [(x.function, list(map(slot, x.operands))) for x in sweeps], grid
 
-    def step(self, step: FusedStep, fused: Partition) -> tuple[list[tuple[_Calls, Grid]], _Faults]:
+    def step(self, step: FusedStep, fused: Partition) -> tuple[list[Scheduled], _Faults]:
         if not isinstance(step, NestStep):
             return [self.kernel(x, fused) for x in step.kernels], describe_lookups(step.nodes)
         from tensorweld.backends.cpu.nests.control import schedule_nest
@@ -92,6 +93,30 @@ class Generator:
         calls = [(sweep.function, list(map(slot, sweep.operands)))]
         return [(calls, grid)], faults
 
+    def _chains(
+        self,
+        steps: Sequence[FusedStep],
+        border: Sequence[Tensor],
+        fused: Partition,
+        by_step: list[list[Scheduled]],
+        uses: list[list[_Slot]],
+    ) -> dict[tuple[int, int], Scheduled]:
+        """By the place of its first kernel. Notes each in its kernels' grids and in their uses."""
+        places = {x: (n, at) for n, step in enumerate(steps) for at, x in enumerate(step.kernels)}
+        chains = {}
+        for chain in fused.chains:
+            own = [places[x.kernel] for x in chain.links if x.kernel in places]
+            if len(own) < len(chain.links) or not set(chain.passed).isdisjoint(border):
+                continue
+            members = [by_step[n][at] for n, at in own]
+            chains[own[0]] = schedule_chain(chain, members, fused.model.typical, self._target)
+            [(function, used)], _ = chains[own[0]]
+            self._add([function])
+            for (n, at), (calls, grid) in zip(own, members, strict=True):
+                by_step[n][at] = calls, grid._replace(bands=(bands_of(chain),))
+                uses[n] += [x for x in used if x not in chain.passed]  # All are in use throughout.
+        return chains
+
     def stretch(
         self, steps: Sequence[FusedStep], border: Sequence[Tensor], fused: Partition
     ) -> NativeStretch:
@@ -104,6 +129,7 @@ class Generator:
             self._add([function for calls, _ in made[0] for function, _ in calls])
         by_step = [kernels for kernels, _ in scheduled]
         uses = [[x for calls, _ in step for _, xs in calls for x in xs] for step in by_step]
+        ahead = self._chains(steps, border, fused, by_step, uses)
         operands = dict.fromkeys(x for used in uses for x in used)
         recipes = [x for x in operands if isinstance(x, Recipe)]
         sizes = [x for x in operands if isinstance(x, Size)]
@@ -117,9 +143,10 @@ class Generator:
         grids: dict[Grid, int] = {}
         kernels = []
         for number, step in enumerate(by_step):
-            for calls, grid in step:
-                sweeps = tuple((f.name, tuple(slots[x] for x in xs)) for f, xs in calls)
-                kernels.append(NativeKernel(number, grids.setdefault(grid, len(grids)), sweeps))
+            for at, own in enumerate(step):
+                for calls, grid in filter(None, [ahead.get((number, at)), own]):
+                    sweeps = tuple((f.name, tuple(slots[x] for x in xs)) for f, xs in calls)
+                    kernels.append(NativeKernel(number, grids.setdefault(grid, len(grids)), sweeps))
         return NativeStretch(
             tuple(self.recipes.setdefault(x, len(self.recipes)) for x in recipes),
             tuple(sizes),

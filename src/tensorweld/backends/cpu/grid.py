@@ -3,6 +3,7 @@
 No cut changes a result's bits: every element is computed by the same instructions either way.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -57,17 +58,40 @@ class SweepShape(NamedTuple):
     """A product's right side is not constant, so each task packs what it needs."""
 
 
+class Bands(NamedTuple):
+    """A call runs either a chain or its kernels, by how many tasks the chain could have."""
+
+    tasks: Size
+    passed_bytes: Size
+    is_chain: int = 0
+
+
 class Grid(NamedTuple):
     groups: Size
     period: Size
     tile_bytes_per_row: Size
     sweeps: tuple[SweepShape, ...]
+    bands: tuple[Bands, ...] = ()
+    """One, for a chain and for each of its kernels."""
+
+
+def sizes_of(grid: Sequence[Any]) -> list[Any]:
+    *rows, sweeps, bands = grid
+    return [*rows, *itertools.chain(*sweeps, *bands)]
 
 
 def cut(grid: Sequence[Any], threads: int) -> list[Launch]:
     """`grid` has the fields of a `Grid`, with a number for each size."""
-    groups, period, row_bytes, sweeps = grid
-    cutter = _Cutter(groups, period, row_bytes, list(map(_Sweep._make, sweeps)), threads)
+    groups, period, row_bytes, sweeps, bands = grid
+    most_tasks = cost.TASKS_PER_THREAD
+    for tasks, passed_bytes, is_chain in bands:
+        pays = tasks >= 2 * threads and passed_bytes > threads * cost.CPU.cache_bytes
+        if pays != is_chain:
+            return []
+        most_tasks = min(most_tasks, tasks // threads) if is_chain else most_tasks
+    cutter = _Cutter(
+        groups, period, row_bytes, list(map(_Sweep._make, sweeps)), threads, most_tasks
+    )
     return cutter.cut() if groups * period else []
 
 
@@ -95,6 +119,8 @@ class _Cutter(NamedTuple):
     row_bytes: int
     sweeps: list[_Sweep]
     threads: int
+    most_tasks: int
+    """For each thread."""
 
     def cut(self) -> list[Launch]:
         """Each thread takes whole tiles through all sweeps, unless the rows are too few."""
@@ -175,7 +201,7 @@ class _Cutter(NamedTuple):
 
     def by_rows(self, sweeps: range, shared: bool) -> Launch:
         threads = self.useful_threads(sweeps)
-        tasks = self.tasks(sweeps, cost.TASKS_PER_THREAD) if threads > 1 else 1
+        tasks = self.tasks(sweeps, self.most_tasks) if threads > 1 else 1
         rows = _ceil_div(self.period, _ceil_div(tasks, self.groups))
         work_per_row = sum(self.sweeps[n].work_per_row for n in sweeps)
         rows = min(rows, max(8 * _MOST_TASK_WORK // max(work_per_row, 1), 1))

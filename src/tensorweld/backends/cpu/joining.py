@@ -20,7 +20,7 @@ from tensorweld.backends.cpu.convention import (
     NativeKernel,
     NativeStretch,
 )
-from tensorweld.backends.cpu.grid import Grid
+from tensorweld.backends.cpu.grid import Grid, sizes_of
 from tensorweld.backends.cpu.products.constants import Dense, Recipe
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import DType
@@ -431,7 +431,7 @@ class _Table:
         """Memory and tasks are laid out before the call, so no measured symbol may enter them."""
         fixed = [size for type in made for size in type.shape]
         fixed += itertools.chain(*self._buffers.values())
-        fixed += (x for grid in self._grids for x in (*grid[:3], *itertools.chain(*grid.sweeps)))
+        fixed += (x for grid in self._grids for x in sizes_of(grid))
         if any(map(self._varies, fixed)):
             raise _NeedsPython
         arena = plan_arena(self._uses, _nominal)

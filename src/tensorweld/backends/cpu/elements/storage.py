@@ -94,6 +94,8 @@ class Traits(NamedTuple):
     """The codes that some product packs. Their other readers find them there too."""
     chunked: Collection[Tensor] = ()
     """The products that were cut along their depth, and read their right side where it lies."""
+    banded: Collection[Tensor] = ()
+    """The results of a kernel that a chain may start and stop at any row."""
 
 
 @dataclass

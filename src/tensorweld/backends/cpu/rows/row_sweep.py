@@ -134,6 +134,7 @@ class RowSweep:
         """Is this a whole kernel of light maps, with an operand that is transposed in memory?"""
         loop, typical = self.shaped[0], self.storage.layouts.typical
         alone = len(loop.loop.bindings) == len(self.storage.kernel.stages)
+        alone &= not self.storage.traits.banded
         if not alone or loop.loop.inner or loop.loop.outer or not loop.loop.first.is_map:
             return False
         if len(self.rows.axes) < 2 or loop.loop.operations > _LIGHT:
@@ -289,7 +290,7 @@ class RowSweep:
 
         start = Point(sweep, (self.row, *self.rows.bindings), {ORIGIN: sweep.origin})
         # Only a kernel without products cuts its tiles where this sweep asks.
-        aligned = not self.storage.kernel.has_products
+        aligned = not (self.storage.kernel.has_products or self.storage.traits.banded)
         loops, axes = Loops(self.across), self.rows.axes
         step: Size = max(self.across.wide, 64) if self.across else 1
         for body in (x.body for x in self.stages if isinstance(x.body, Accumulate)):

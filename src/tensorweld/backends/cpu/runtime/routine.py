@@ -18,7 +18,7 @@ from tensorweld.backends.cpu.convention import (
     NativeKernel,
     NativeStretch,
 )
-from tensorweld.backends.cpu.grid import Grid, cut
+from tensorweld.backends.cpu.grid import Grid, cut, sizes_of
 from tensorweld.backends.cpu.loop_ir.llvm import Library
 from tensorweld.backends.cpu.runtime import executor, memory, steering, tasks, workspace
 from tensorweld.errors import InputError
@@ -210,13 +210,13 @@ class _Binder:
 
 class _GridBinder:
     def __init__(self, grid: Grid, threads: int) -> None:
-        self.symbols = symbols_of(*grid[:3], *itertools.chain(*grid.sweeps))
+        self.symbols = symbols_of(*sizes_of(grid))
         self.launches = lru_cache(8)(partial(_launches, evaluator_of(grid, self.symbols), threads))
 
 
 def _launches(grid_at: Callable[..., Any], threads: int, *values: int) -> _Launches:
-    *rows, sweeps = grid = grid_at(*values)
-    launches = cut(grid, threads) if min(*rows, *itertools.chain(*sweeps)) >= 0 else []
+    grid = grid_at(*values)
+    launches = cut(grid, threads) if min(sizes_of(grid)) >= 0 else []
     scratch = workspace.Scratch.of(launches)
     check_call_memory(scratch.shared_bytes + scratch.of_all_threads(0), usable_memory())
     if scratch.threads > 1:
