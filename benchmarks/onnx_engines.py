@@ -45,7 +45,7 @@ def _onnx_runtime_for_shapes(path: Path, feeds: "Feeds") -> Call:
     return onnx_runtime(path, feeds, sizes)
 
 
-def openvino(path: Path | str, feeds: "Feeds") -> Call:
+def openvino(path: Path | str, feeds: "Feeds", precision: str = "f32") -> Call:
     sys.modules["openvino_telemetry"] = None  # Makes its import fail, which openvino allows for.
     import openvino
 
@@ -53,7 +53,7 @@ def openvino(path: Path | str, feeds: "Feeds") -> Call:
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": _threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }

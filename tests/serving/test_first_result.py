@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -126,3 +127,14 @@ def test_many_parts_with_lengths_of_their_own():
     model = tw.compile(build.graph(lambda *xs: build.concat(xs, 0) * 2, *parts))
     arrays = [np.full((n % 4, 3), n, np.float32) for n in range(70)]
     np.testing.assert_array_equal(model(*arrays), np.concatenate(arrays) * 2)
+
+
+@pytest.mark.parametrize(("others", "pauses"), [(0.0, []), (0.02, [pytest.approx(0.4)])])
+def test_a_large_entry_is_written_slowly_only_while_other_threads_are_busy(others, pauses):
+    with patch.object(plan_cache, "time") as clock:
+        clock.thread_time.side_effect = [0.0, 0.001, 0.02, 0.02]
+        clock.process_time.side_effect = [0.0, 0.002, 0.02 + others, 0.02 + others]
+        pause = plan_cache._Deference()
+        pause()
+        pause()
+    assert [call.args[0] for call in clock.sleep.call_args_list] == pauses

@@ -12,7 +12,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,8 +38,9 @@ def _pieces_of(array: Array) -> Iterator[memoryview]:
 class Writer:
     """Equal blobs are stored once. The file is complete after `finish`."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, pause: Callable[[], None] = lambda: None) -> None:
+        """`pause` is called after every few megabytes."""
+        self._file, self._pause = file, pause
         self._blobs: list[tuple[int, int]] = []
         self._written: dict[tuple[int, int], tuple[int, Array]] = {}
         self._numbers: dict[int, tuple[int, Array]] = {}
@@ -55,12 +56,15 @@ class Writer:
         checksum = 0
         for piece in _pieces_of(array):
             checksum = zlib.crc32(piece, checksum)
+            self._pause()
         summary = array.nbytes, checksum
         if (twin := self._written.get(summary)) and _same_bytes(twin[1], array):
             return twin[0]
         self._written[summary] = len(self._blobs), array
         self._blobs.append(summary)
-        self._file.writelines(_pieces_of(array))
+        for piece in _pieces_of(array):
+            self._file.write(piece)
+            self._pause()
         return len(self._blobs) - 1
 
     def add_bytes(self, data: bytes) -> int:

@@ -6,7 +6,9 @@ import json
 import math
 import os
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,7 @@ from tensorweld.options import Options, report_wanted
 from tensorweld.pipeline import backend_for
 
 _LARGE = 32 << 20
+_TURN_SECONDS, _TURNS_SKIPPED = 0.01, 20
 _writers: weakref.WeakValueDictionary[str, threading.Thread] = weakref.WeakValueDictionary()
 
 
@@ -62,17 +65,41 @@ class PlanSlot:
             return parts
         write = partial(_write, self._entry, parts, files)
         if nbytes < _LARGE:
-            write()
+            write(lambda: None)
         else:
             # Python waits for it at exit. The first result need not.
-            _writers[repr(self._key)] = writer = threading.Thread(target=write, daemon=False)
+            writer = threading.Thread(target=lambda: write(_Deference()), daemon=False)
+            _writers[repr(self._key)] = writer
             writer.start()
         return replace(parts, origin=(self._key, json.dumps(files.fingerprints)))
 
 
-def _write(entry: cache.Entry, parts: saved.Parts, files: SourceFiles) -> None:
+class _Deference:
+    """Holds its thread to a small share of the time while the process's others are busy.
+
+    A call's threads wait for each other, so one that loses its core doubles the call's time.
+    """
+
+    def __init__(self) -> None:
+        self._last = self._clocks()
+
+    @staticmethod
+    def _clocks() -> tuple[float, float]:
+        return (own := time.thread_time()), time.process_time() - own
+
+    def __call__(self) -> None:
+        own, others = (now - then for now, then in zip(self._clocks(), self._last, strict=True))
+        if own >= _TURN_SECONDS:
+            if others > own / 4:
+                time.sleep(min(own * _TURNS_SKIPPED, 1))
+            self._last = self._clocks()
+
+
+def _write(
+    entry: cache.Entry, parts: saved.Parts, files: SourceFiles, pause: Callable[[], None]
+) -> None:
     with contextlib.suppress(TensorweldError, OSError), entry.writing() as file:
-        writer = Writer(file)
+        writer = Writer(file, pause)
         writer.add_document("sources", files.fingerprints)
         saved.write(parts, writer)
 
