@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -129,12 +130,16 @@ def test_many_parts_with_lengths_of_their_own():
     np.testing.assert_array_equal(model(*arrays), np.concatenate(arrays) * 2)
 
 
-@pytest.mark.parametrize(("others", "pauses"), [(0.0, []), (0.02, [pytest.approx(0.4)])])
-def test_a_large_entry_is_written_slowly_only_while_other_threads_are_busy(others, pauses):
-    with patch.object(plan_cache, "time") as clock:
-        clock.thread_time.side_effect = [0.0, 0.001, 0.02, 0.02]
-        clock.process_time.side_effect = [0.0, 0.002, 0.02 + others, 0.02 + others]
+@pytest.mark.parametrize(("busy_for", "paused"), [(0, 0), (0.095, 0.08), (5, 0.4)])
+def test_a_large_entry_is_written_slowly_only_while_other_threads_are_busy(busy_for, paused):
+    own, slept = [0.0], []
+    clock = SimpleNamespace(
+        thread_time=lambda: own[0],
+        process_time=lambda: own[0] + min(own[0] + sum(slept), busy_for),
+        sleep=slept.append,
+    )
+    with patch.object(plan_cache, "time", clock):
         pause = plan_cache._Deference()
-        pause()
-        pause()
-    assert [call.args[0] for call in clock.sleep.call_args_list] == pauses
+        for own[0] in (0.001, 0.02):
+            pause()
+    assert sum(slept) == pytest.approx(paused, abs=0.011)

@@ -88,11 +88,13 @@ class _Deference:
         return (own := time.thread_time()), time.process_time() - own
 
     def __call__(self) -> None:
-        own, others = (now - then for now, then in zip(self._clocks(), self._last, strict=True))
-        if own >= _TURN_SECONDS:
-            if others > own / 4:
-                time.sleep(min(own * _TURNS_SKIPPED, 1))
-            self._last = self._clocks()
+        if (own := self._clocks()[0] - self._last[0]) < _TURN_SECONDS:
+            return
+        for _ in range(round(own / _TURN_SECONDS * _TURNS_SKIPPED)):
+            before, self._last = self._last, self._clocks()
+            if self._last[1] - before[1] < _TURN_SECONDS / 10:
+                break
+            time.sleep(_TURN_SECONDS)
 
 
 def _write(
