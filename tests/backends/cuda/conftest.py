@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 def place(request, monkeypatch):
     """torch's name for where the kernels' tensors are."""
     from tensorweld.backends.cuda.compiler import compile_function
-    from tensorweld.backends.cuda.runtime.device import Device, Interpreter
+    from tensorweld.backends.cuda.device import Device, Interpreter
 
     def fits_an_h100(self, function, aligned):
         binary = compile_function(function, aligned, 90)

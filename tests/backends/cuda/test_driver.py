@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+from tensorweld.backends.cuda import device
 from tensorweld.backends.cuda.compiler import Binary
-from tensorweld.backends.cuda.runtime import device, driver
-from tensorweld.backends.cuda.runtime.device import Gpu, Job
+from tensorweld.backends.cuda.device import Gpu, Job
+from tensorweld.backends.cuda.runtime import driver
 from tensorweld.errors import TensorweldError
 
 P, OUT, STREAM = ctypes.c_void_p, POINTER(ctypes.c_void_p), 2**40 + 7

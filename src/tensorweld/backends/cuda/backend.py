@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tensorweld.backends.cuda.compiler import compile_function
-from tensorweld.backends.cuda.runtime.device import Buffer, current_device
-from tensorweld.backends.cuda.runtime.stretch import Launches, Workshop, alignment_of, evaluator
+from tensorweld.backends.cuda.device import Buffer, current_device
+from tensorweld.backends.cuda.stretch import Launches, Workshop, alignment_of, evaluator
 from tensorweld.backends.cuda.target import Precision
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import Array, DType

@@ -1,1 +1,1 @@
-"""What runs kernels on a GPU: the driver, memory and launches."""
+"""What runs a compiled kernel: NVIDIA's driver, or Triton's interpreter."""

@@ -13,9 +13,9 @@ from functools import cache, partial
 from typing import TypeAlias
 
 from tensorweld.backends.cuda.compiler import ALIGNMENT
+from tensorweld.backends.cuda.device import Buffer, Device, Job
 from tensorweld.backends.cuda.launch import Fault, Launch
 from tensorweld.backends.cuda.packing import packed_orders
-from tensorweld.backends.cuda.runtime.device import Buffer, Device, Job
 from tensorweld.backends.cuda.schedule import schedule
 from tensorweld.backends.cuda.target import Ceilings, Precision
 from tensorweld.errors import UnsupportedError
