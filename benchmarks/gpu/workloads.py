@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 import tensorweld as tw
+from benchmarks.gpu.decoding import TorchLlama, by_tensorweld, by_torch
 from benchmarks.groups import arrays, images
+from benchmarks.language.llama import Llama
 from benchmarks.workload import OURS, Call
 from tensorweld.frontends.torch.backend import backend
 
@@ -114,6 +116,31 @@ def _convolution(dtype: torch.dtype) -> Contest:
     return _module(model.to(**place).eval(), torch.randn(32, 128, 56, 56).to(**place))
 
 
+def _decoding(shape: Llama) -> Contest:
+    tokens = torch.randint(0, shape.vocabulary, (shape.context,), device="cuda")
+    eager, graphed = (TorchLlama(shape, "float16").cuda() for _ in range(2))
+    for buffer in graphed.buffers():
+        torch._dynamo.mark_static_address(buffer)
+    graphed = torch.compile(graphed, mode="reduce-overhead", fullgraph=True)
+    calls = {"eager": by_torch(eager, tokens), "Inductor, CUDA graphs": by_torch(graphed, tokens)}
+    return Contest(calls | {OURS: by_tensorweld(shape, "float16", tokens)})
+
+
+def _attention_gradients() -> Contest:
+    *operands, grad = torch.randn(4, 8, 12, 1024, 64, device="cuda", dtype=F16)
+    operands = [x.clone().requires_grad_() for x in operands]
+
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v)
+
+    @torch.enable_grad()
+    def gradients(function: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return torch.autograd.grad(function(*operands), operands, grad)[1]
+
+    compiled = {"Inductor": torch.compile(attend), OURS: torch.compile(attend, backend=backend)}
+    return Contest({k: partial(gradients, x) for k, x in {"eager": attend, **compiled}.items()})
+
+
 def _linear_gelu(x, w, b):
     return tw.nn.gelu(tw.nn.linear(x, w, b))
 
@@ -184,4 +211,6 @@ ROWS: dict[str, Callable[[], Contest]] = {
         for precision, dtype in _PRECISIONS.items()
         for batch in (1, 8, 64)
     },
+    "attention and its gradients 8x12x1024x64 float16": _attention_gradients,
+    "256 tokens of SmolLM2-135M's shape float16": partial(_decoding, Llama(context=256)),
 }

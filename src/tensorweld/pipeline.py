@@ -80,7 +80,9 @@ def built_in_passes(options: Options) -> list[Pass]:
         narrow_products(halves, options.exact),
         widen_late(() if options.exact else halves, keeps_weights=options.exact or not on_gpu),
     ]
-    if not on_gpu:
+    if on_gpu:
+        rewrites += [byte_products(DType.INT8), *clean_up]
+    else:
         rewrites.insert(0, compact_in_kernels)
         rewrites += [halve_gram_products, narrow_sorts]
         for dtype in [x for x in (DType.UINT8, DType.INT8) if quickest(host_target(), x)][:1]:

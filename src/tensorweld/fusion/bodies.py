@@ -31,7 +31,7 @@ def fuse_bodies(
 ) -> tuple[Body, ...]:
     """`homes` gives, for some results, the position of the operand whose memory they take."""
     is_loop, typical = node.op is control.loop, model.typical.symbols
-    if is_loop and model.machine.steers:
+    if is_loop:
         places = _places_of_state(node.attrs["body"], node.attrs["carried"], model)
     else:
         places = {result: operand - 1 for result, operand in homes.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +19,6 @@ from tensorweld.ir.size import Size, as_atom, evaluate, symbols_of
 from tensorweld.limits import within_memory
 from tensorweld.model.carrying import Cache, Carrying, carrying
 from tensorweld.model.dispatch import Dispatcher
-from tensorweld.pages import map_pages
 from tensorweld.pipeline import compile_graph, restore
 from tensorweld.plan.executable import Executable
 
@@ -106,7 +104,7 @@ class State:
             require_names(list(feeds), self.inputs, self.inputs)
         with self._lock():
             results, self._held = self._straight_on(feeds) or self._from_values(feeds)
-        return {name: results[name] for name in self._output_names}
+        return results
 
     def _straight_on(self, feeds: Mapping[str, Any]) -> _Outcome | None:
         """A token takes milliseconds, so this way does nothing in Python for each cache."""
@@ -128,16 +126,16 @@ class State:
         given = dict(zip(self._names(plain), arrays, strict=True))
         if stateful := self._model.derived.obtain(self._key(plain), partial(self._compile, plain)):
             carried = {name: given[name] for name in self._pairs}
-            for name, (_, axis, length) in stateful.caches.items():
-                carried[name] = self._with_room(
-                    name, given[name], axis, evaluate(stateful.lengths[length], sizes)
-                )
+            for name, (_, _, length) in stateful.caches.items():
+                wanted = evaluate(stateful.lengths[length], sizes)
+                carried[name] = self._with_room(stateful, name, given[name], wanted)
             held = _Held(carried, stateful, {name: sizes[name] for name in stateful.lengths})
             if outcome := self._in_place(held, given):
                 return outcome
-        results = dict(zip(self._model.output_names, plain.run(arrays), strict=True))
+        results = dict(zip(self._model.output_names, plain.run_on_device(arrays), strict=True))
         results |= {name: results[name][:, -1:] for name in self._last}
-        return results, _Held(self._carried(plain, results, self._pairs))
+        held = _Held({name: results[output] for name, output in self._pairs.items()})
+        return self._returned(plain, results, given), held
 
     def _names(self, plain: Executable) -> tuple[str, ...]:
         return self._model.input_names if plain is self._model.general else plain.input_names
@@ -172,35 +170,38 @@ class State:
         arrays += [np.empty((0, length), np.uint8) for length in lengths.values()]
         try:
             sizes = stateful.executable.select(arrays)[1].values
-            results = dict(zip(stateful.outputs, stateful.executable.run(arrays), strict=False))
+            outputs = stateful.executable.run_on_device(arrays)
         except InputError:
             return None
+        results = dict(zip(stateful.outputs, outputs, strict=False))
         if len(stateful.caches) < len(carried):
             others = carried.keys() - stateful.caches
-            carried = carried | self._carried(stateful.executable, results, others)
+            carried = carried | {name: results[self._pairs[name]] for name in others}
         lengths = {name: evaluate(length, sizes) for name, length in stateful.lengths.items()}
-        return results, _Held(carried, stateful, lengths)
+        return self._returned(stateful.executable, results, feeds), _Held(
+            carried, stateful, lengths
+        )
 
-    def _with_room(self, name: str, value: Array, axis: int, length: int) -> Array:
+    def _with_room(self, stateful: _Stateful, name: str, value: Any, length: int) -> Any:
         """Doubling makes the copies cost a constant for each position."""
+        backend, axis = stateful.executable.first.backend, stateful.caches[name].axis
         is_buffer = self._held.stateful and name in self._held.stateful.caches
         if is_buffer and (buffer := self._held.arrays[name]).shape[axis] >= length:
             return buffer
-        capacity = self._capacity if length <= self._capacity else 2 * length
-        shape = *value.shape[:axis], capacity, *value.shape[axis + 1 :]
-        pages = map_pages(math.prod(shape) * value.itemsize, whole_pages=False)
-        buffer = np.ndarray(shape, value.dtype, pages)  # So that no vector straddles cache lines.
-        buffer[tuple(map(slice, value.shape))] = value
+        capacity, dtype = self._capacity if length <= self._capacity else 2 * length, _dtype(value)
+        buffer = backend.zeros((*value.shape[:axis], capacity, *value.shape[axis + 1 :]), dtype)
+        buffer[tuple(map(slice, value.shape))] = backend.on_device(value, dtype)
         return buffer
 
-    def _carried(
-        self, executable: Executable, results: Mapping[str, Any], names: Collection[str]
-    ) -> dict[str, Array]:
-        on_host, found = (
-            executable.first.backend.on_host,
-            {x: results[self._pairs[x]] for x in names},
-        )
-        return {name: on_host(x, DType.of(dlpack.dtype_of(x))) for name, x in found.items()}
+    def _returned(
+        self, executable: Executable, results: Mapping[str, Any], feeds: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """They come to the host if that is where the caller's arrays are."""
+        found = {name: results[name] for name in self._output_names}
+        if any(dlpack.is_foreign(feeds.get(x.name)) for x in self.inputs):
+            return found
+        on_host = executable.first.backend.on_host
+        return {k: x if type(x) is np.ndarray else on_host(x, _dtype(x)) for k, x in found.items()}
 
     def _first_values(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         given = {x.name: _shape_of(x, feeds[x.name]) for x in self.inputs}
@@ -237,6 +238,10 @@ class State:
             elif known:
                 found[axis] = evaluate(known[0], sizes)
         return found
+
+
+def _dtype(value: Any) -> DType:
+    return DType.of(dlpack.dtype_of(value))
 
 
 def _rewritten(

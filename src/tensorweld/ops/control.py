@@ -80,6 +80,29 @@ def _loop_type(
     return _result_types(body.outputs[1:], shapes)
 
 
+def run_trips(
+    count: int, going: Any, state: list[Any], step: Callable[..., Sequence[Any]], stacked: int
+) -> tuple[list[Any], list[list[Any]]]:
+    """The last state, and the rows of each stack, as any device's arrays."""
+    stacks: list[list[Any]] = [[] for _ in range(stacked)]
+    for number in range(count):
+        if not going:
+            break
+        going, *results = step(np.array(number, np.int64), *state)
+        state, rows = results[: len(state)], results[len(state) :]
+        for stack, row in zip(stacks, rows, strict=True):
+            if stack and row.shape != stack[0].shape:
+                first, other = tuple(stack[0].shape), tuple(row.shape)
+                raise InputError(f"A loop stacks rows of the shapes {first} and {other}.")
+            stack.append(row)
+    return state, stacks
+
+
+def no_rows(shape: Iterable[Any]) -> tuple[int, ...]:
+    """The shape of a stack after no trips."""
+    return tuple(0 if isinstance(size, str) else size for size in shape)
+
+
 def _loop_arrays(
     trips: Array,
     going: Array,
@@ -90,22 +113,11 @@ def _loop_arrays(
 ) -> list[Array]:
     # With no trips these are the results, which must not share their operands' memory.
     state, captured = [np.array(x) for x in operands[:carried]], operands[carried:]
-    stacks: list[list[Array]] = [[] for _ in shapes[carried:]]
-    for number in range(int(trips)):
-        if not going:
-            break
-        going, *results = body(np.array(number, np.int64), *state, *captured)
-        state = results[:carried]
-        for stack, row in zip(stacks, results[carried:], strict=True):
-            if stack and row.shape != stack[0].shape:
-                raise InputError(
-                    f"A loop stacks rows of the shapes {stack[0].shape} and {row.shape}."
-                )
-            stack.append(row)
-    return state + [
-        np.stack(stack) if stack else np.empty([0 if isinstance(s, str) else s for s in shape])
-        for stack, shape in zip(stacks, shapes[carried:], strict=True)
-    ]
+    state, stacks = run_trips(
+        int(trips), going, state, lambda *xs: body(*xs, *captured), len(shapes) - carried
+    )
+    pairs = zip(stacks, shapes[carried:], strict=True)
+    return state + [np.stack(rows) if rows else np.empty(no_rows(shape)) for rows, shape in pairs]
 
 
 loop = primitive(Op("loop", Kind.HOST, _loop_type, _loop_arrays))

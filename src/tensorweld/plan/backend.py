@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 from tensorweld.ir.checks import Check
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.node import Tensor, TensorType
+from tensorweld.pages import map_pages
 
 if TYPE_CHECKING:
     from tensorweld.fusion.partition import Partition
@@ -111,6 +113,18 @@ class Backend(ABC):
 
     @abstractmethod
     def on_host(self, value: Any, dtype: DType) -> Array: ...
+
+    def on_device(self, value: Any, dtype: DType) -> Any:
+        """The value where kernels read it, so that many calls can do so without a copy."""
+        return np.asarray(value, dtype.numpy)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Room to be filled bit by bit. Here it takes no memory before then."""
+        pages = map_pages(math.prod(shape) * dtype.itemsize, whole_pages=False)
+        return np.ndarray(shape, dtype.numpy, pages)
+
+    def stack(self, rows: Sequence[Any], dtype: DType) -> Any:
+        return np.stack(rows)
 
     @abstractmethod
     def writable(self, value: Any, dtype: DType, copy: bool = False) -> Any:

@@ -10,17 +10,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorweld.ir.dtype import Array, DType
-from tensorweld.ir.graph import Graph
 from tensorweld.ir.interpreter import bind_sizes, enforce_known, run_node
 from tensorweld.ir.node import Tensor, TensorType
 from tensorweld.ir.size import evaluate_shape
 from tensorweld.limits import within_memory
+from tensorweld.ops import control
 from tensorweld.plan.backend import BATCH, Backend, Entry, Routine, Sizes, Stretch, declining
 from tensorweld.plan.layout import HostWork, Layout
 from tensorweld.plan.sizes import BoundSizes, SizeBinder
 
 Watcher: TypeAlias = Callable[[Callable[[], None], dict[int, Any], Sizes], object]
 """Is given each part's action to call, the values by number, and the sizes."""
+
+_Placing: TypeAlias = Callable[[Any, DType], Any]
 
 SHAPES_KEPT = 64
 _FIRST_BATCH_BYTES = 1 << 17
@@ -34,7 +36,7 @@ class Plan:
     ) -> None:
         self.layout, self._backend = layout, backend
         self._runners = [
-            routine(x.work) if isinstance(x.work, Stretch) else _Host(x.work, backend, routine)
+            routine(x.work) if isinstance(x.work, Stretch) else _host(x.work, backend, routine)
             for x in layout.parts
         ]
         self._inputs = [Tensor(type, name=name) for name, type in layout.inputs]
@@ -141,46 +143,81 @@ def plan_of(layout: Layout, backend: Backend, routine: Callable[[Stretch], Routi
 
 
 class _Host:
+    """A step that NumPy runs."""
+
+    def __init__(self, work: HostWork, backend: Backend) -> None:
+        self._work, self._node, self._backend = work, work.node, backend
+
+    def _operands(
+        self, arrays: Sequence[Any], constants: Iterable[Any], sizes: Sizes, place: _Placing
+    ) -> list[Any]:
+        taken = iter(arrays)
+        return [
+            _shaped(place(next(taken), x.dtype), x.type, sizes) if known is None else known
+            for x, known in zip(self._node.inputs, constants, strict=True)
+        ]
+
+    def run(self, arrays: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
+        """Adds the sizes that it defines to `sizes`."""
+        operands = self._operands(arrays, self._work.constants, sizes, self._backend.on_host)
+        with within_memory():
+            return run_node(self._node, operands, sizes)
+
+
+class _Control(_Host):
+    """A loop or a branch. Only its count and its conditions come to the host."""
+
     def __init__(
         self, work: HostWork, backend: Backend, routine: Callable[[Stretch], Routine]
     ) -> None:
-        self._work, self._node, self._backend = work, work.node, backend
-        self._bodies = {x.graph: (Plan(x.layout, backend, routine), x.results) for x in work.bodies}
+        super().__init__(work, backend)
+        self._bodies = [(Plan(x.layout, backend, routine), x.results) for x in work.bodies]
         self._trips = routine(work.trips) if work.trips else None
-
-    def run(self, arrays: Sequence[Any], sizes: dict[str, int]) -> list[Array]:
-        """Adds the sizes that it defines to `sizes`."""
-        node, homes, taken = self._node, self._work.homes, iter(arrays)
-        operands = [
-            _shaped(self._backend.on_host(next(taken), x.dtype), x.type, sizes)
-            if known is None
-            else known
-            for x, known in zip(node.inputs, self._work.constants, strict=True)
+        self._constants = [
+            None if known is None else backend.on_device(known, x.dtype)
+            for x, known in zip(work.node.inputs, work.constants, strict=True)
         ]
-        with within_memory():
-            if self._trips and (results := self._in_batches(self._trips, operands, sizes)):
-                bind_sizes(node.outputs, [result.shape for result in results], sizes)
-            else:
-                results = run_node(node, operands, sizes, partial(self._run_body, {}))
-        if not self._bodies:
-            return results
-        for result, operand in homes.items():
-            self._backend.copy_into(operands[operand], results[result], node.outputs[result].dtype)
-        made = (np.asarray(x, order="C") for n, x in enumerate(results) if n not in homes)
-        return [_shaped(x, type, sizes) for x, type in zip(made, self._work.made, strict=True)]
 
-    def _in_batches(
-        self, trips: Routine, operands: Sequence[Array], outer: Sizes
-    ) -> list[Array] | None:
-        """None unless the loop makes a trip, and its state keeps its shapes."""
+    def run(self, arrays: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
+        node, homes, backend = self._node, self._work.homes, self._backend
+        operands = self._operands(arrays, self._constants, sizes, backend.on_device)
+        with within_memory():
+            if node.op is not control.loop:
+                results = self._body(0 if operands[0] else 1, (), sizes)(*operands[1:])
+            elif not (results := self._in_batches(operands, sizes)):
+                results = self._in_trips(operands, sizes)
+        bind_sizes(node.outputs, [tuple(result.shape) for result in results], sizes)
+        for result, operand in homes.items():
+            backend.copy_into(operands[operand], results[result], node.outputs[result].dtype)
+        made = zip(
+            (x for n, x in enumerate(results) if n not in homes), self._work.made, strict=True
+        )
+        return [_shaped(backend.writable(x, type.dtype), type, sizes) for x, type in made]
+
+    def _in_trips(self, operands: Sequence[Any], sizes: Sizes) -> list[Any]:
+        (count, going, *others), node, backend = operands, self._node, self._backend
+        carried = node.attrs["carried"]
+        pairs = zip(others[:carried], node.outputs, strict=False)
+        state = [backend.writable(first, x.dtype, copy=True) for first, x in pairs]
+        step, stacked = self._body(0, others[carried:], sizes), node.outputs[carried:]
+        state, stacks = control.run_trips(int(count), going, state, step, len(stacked))
+        for rows, x, shape in zip(stacks, stacked, node.attrs["shapes"][carried:], strict=True):
+            if rows:
+                state.append(backend.stack(rows, x.dtype))
+            else:
+                state.append(backend.zeros(evaluate_shape(control.no_rows(shape), sizes), x.dtype))
+        return state
+
+    def _in_batches(self, operands: Sequence[Array], outer: Sizes) -> list[Array]:
+        """Nothing unless the device can, there is a trip, and the state keeps its shapes."""
         (count, going, *others), carried = operands, self._node.attrs["carried"]
-        if not (going and count > 0) or not self._work.trips:
-            return None
-        [(body, _)], types = self._bodies.values(), self._work.trips.made
+        if not (self._trips and self._work.trips and going and count > 0):
+            return []
+        [(body, _)], types = self._bodies, self._work.trips.made
         sizes = {**body.bind([count, *others], outer).values, BATCH: 1}
         shapes = [evaluate_shape(type.shape, sizes) for type in types]
         if shapes[:carried] != [x.shape for x in others[:carried]]:
-            return None
+            return []
         rows = zip(shapes[carried:], types[carried:], strict=True)
         row_bytes = sum(math.prod(shape) * type.dtype.itemsize for shape, type in rows)
         # A loop may stop long before its count, so the room for its rows grows as it goes.
@@ -189,23 +226,30 @@ class _Host:
         while going and (start := int(number)) < count:
             end = min(start + max(room, start), int(count))
             sizes[BATCH] = end - start if row_bytes else 0
-            made = trips.run([np.array(end), going, number, *others], sizes)
+            made = self._trips.run([np.array(end), going, number, *others], sizes)
             others[:carried] = made[:carried]
             batches.append([stack[: int(number) - start] for stack in made[carried:]])
         stacks = map(np.concatenate, zip(*batches, strict=True))
         return others[:carried] + [x.reshape(int(number), *x.shape[1:]) for x in stacks]
 
-    def _run_body(
-        self, entries: dict[Graph, Entry], graph: Graph, arrays: Sequence[Array], outer: Sizes
-    ) -> list[Array]:
+    def _body(self, number: int, captured: Sequence[Any], outer: Sizes) -> Callable[..., list[Any]]:
         """A loop's later trips are entered directly, for as long as their shapes last."""
-        body, results = self._bodies[graph]
-        if (made := entries.get(graph, declining)(*arrays)) is None:
-            arrays = [np.asarray(array) for array in arrays]
-            entries[graph] = body.entry(sizes := body.bind(arrays, outer))
-            made = body.outputs_on_host(body.run(arrays, sizes))
-        values = [*arrays, *made]
-        return [np.array(True) if n is None else values[n] for n in results]
+        (body, results), entry = self._bodies[number], declining
+
+        def run(*given: Any) -> list[Any]:
+            nonlocal entry
+            arrays = [*given, *captured]
+            if (made := entry(*arrays)) is None:
+                entry = body.entry(sizes := body.bind(arrays, outer))  # type: ignore[assignment]
+                made = body.run(arrays, sizes)
+            values = [*arrays, *made]
+            return [np.array(True) if n is None else values[n] for n in results]
+
+        return run
+
+
+def _host(work: HostWork, backend: Backend, routine: Callable[[Stretch], Routine]) -> _Host:
+    return _Control(work, backend, routine) if work.bodies else _Host(work, backend)
 
 
 def _shaped(array: Array, type: TensorType, sizes: Sizes) -> Array:

@@ -1,8 +1,37 @@
-"""Each test runs twice: on a GPU, and in Triton's interpreter with its kernels compiled too."""
+"""Each test runs twice: on a GPU, and in Triton's interpreter.
+
+There, whatever it launches is also scheduled and compiled for an A100, an H100 and a B200.
+"""
 
 import pytest
 
 pytest.importorskip("triton")
+
+
+CARDS = (80, 108, 163 << 10), (100, 148, 227 << 10)
+
+
+def fits(card, function, aligned):
+    from tensorweld.backends.cuda.compiler import compile_function
+    from tensorweld.backends.cuda.device import Gpu
+
+    assert compile_function(function, aligned, card.target.capability).cubin.startswith(b"\x7fELF")
+    return Gpu.fits(card, function, aligned)
+
+
+def also_for_other_cards(launches):
+    from tensorweld.backends.cuda.device import Interpreter
+    from tensorweld.backends.cuda.target import Ceilings, Target
+
+    def launch_on_each(workshop, steps, bounds, *progress):
+        for figures in CARDS:
+            card = Interpreter()
+            card.target = Target(*figures)
+            twin = type(workshop)(card, workshop.fused, workshop.exact, workshop.precision)
+            launches(twin, steps, Ceilings(bounds.value_of))
+        return launches(workshop, steps, bounds, *progress)
+
+    return launch_on_each
 
 
 @pytest.fixture(
@@ -13,13 +42,8 @@ pytest.importorskip("triton")
 )
 def place(request, monkeypatch):
     """torch's name for where the kernels' tensors are."""
-    from tensorweld.backends.cuda.compiler import compile_function
     from tensorweld.backends.cuda.device import Device, Interpreter
-
-    def fits_an_h100(self, function, aligned):
-        binary = compile_function(function, aligned, 90)
-        assert binary.cubin.startswith(b"\x7fELF")
-        return binary.shared_bytes <= self.target.shared_bytes
+    from tensorweld.backends.cuda.workshop import Workshop
 
     def poisoned(allocate):
         """Memory that no kernel wrote then shows as NaN or -1, not as an earlier call's result."""
@@ -37,5 +61,6 @@ def place(request, monkeypatch):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         return "cuda"
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(Interpreter, "fits", fits_an_h100)
+    monkeypatch.setattr(Interpreter, "fits", fits)
+    monkeypatch.setattr(Workshop, "launches", also_for_other_cards(Workshop.launches))
     return "cpu"

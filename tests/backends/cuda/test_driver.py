@@ -28,7 +28,7 @@ class FakeDriver:
 
     def __init__(self):
         self.ran, self.nodes, self.edges, self.replays = [], {}, [], 0
-        self.destroyed = []
+        self.destroyed, self.marked = [], None
         handles = itertools.count(2**40)
 
         def make(out, *_):
@@ -47,7 +47,12 @@ class FakeDriver:
 
         def replay(graph, stream):
             self.replays += stream == STREAM
-            self.ran += self.nodes.values()
+            for handle, node in self.nodes.items():
+                self.ran += [node, "mark"] if handle == self.marked else [node]
+
+        def add_mark(out, graph, after, count, event):
+            make(out)
+            [self.marked] = after[:count]
 
         def link(graph, first, second, edge, count):
             self.edges.append((second[0] - first[0], ctypes.string_at(edge, 3)))
@@ -66,6 +71,7 @@ class FakeDriver:
             "cuLaunchKernel": (launch, P, *[c_uint] * 7, P, POINTER(POINTER(c_int64)), P),
             "cuGraphCreate": (make, OUT, c_uint),
             "cuGraphAddKernelNode": (add, OUT, P, P, c_size_t, POINTER(Node)),
+            "cuGraphAddEventRecordNode": (add_mark, OUT, P, OUT, c_size_t, P),
             "cuGraphAddDependencies_v2": (link, P, OUT, OUT, P, c_size_t),
             "cuGraphInstantiateWithFlags": (make, OUT, P, c_uint64),
             "cuGraphExecKernelNodeSetParams": (describe, P, P, POINTER(Node)),
@@ -104,29 +110,30 @@ def fake(monkeypatch):
     return fake
 
 
-def test_a_repeated_call_replays_a_graph_with_its_own_addresses(fake):
-    frame = (c_int64 * 2)(10, 20)
-    send = Gpu(0).sender([Job(None, (), (1,), 5), Job(None, (), (0,), 6)], frame, 0)
+def test_a_repeated_call_replays_a_graph_with_its_own_addresses_and_programs(fake):
+    frame = (c_int64 * 4)(10, 20, 5, 6)
+    send = Gpu(0).sender([Job(None, (), (1,), 2), Job(None, (), (0,), 3)], frame, 0)
     send([0, 1])
     frame[0] = 2**45
     send([1])
-    frame[1] = 21
+    frame[1:3] = 21, 7
     send([0])
-    assert fake.ran == [(5, 20), (6, 10), (5, 20), (6, 2**45), (5, 21), (6, 2**45)]
+    assert fake.ran == [(5, 20), (6, 10), (5, 20), (6, 2**45), (7, 21), (6, 2**45)]
     assert (fake.replays, fake.edges) == (2, [(1, b"\1\0\1")])
 
 
-def test_the_host_waits_for_the_first_launches_once_all_are_queued(fake):
-    frame = (c_int64 * 3)(10, 20, 30)
-    send = Gpu(0).sender([Job(None, (), (n,), n) for n in range(3)], frame, 1)
+def test_the_host_waits_for_the_first_launches_of_one_graph_once_all_are_queued(fake):
+    frame = (c_int64 * 4)(10, 20, 30, 1)
+    send = Gpu(0).sender([Job(None, (), (n,), 3) for n in range(3)], frame, 1)
     for frame[2] in (31, 32, 33):
         fake.ran.clear()
         send([2])
-        assert fake.ran == [(0, 10), "mark", (1, 20), (2, frame[2]), "wait"]
+        assert fake.ran == [(1, 10), "mark", (1, 20), (1, frame[2]), "wait"]
+    assert fake.replays == 2
 
 
 def test_no_graph_is_launched_or_destroyed_while_the_caller_records(fake, monkeypatch):
-    send = Gpu(0).sender([Job(None, (), (0,), 5)] * 2, (c_int64 * 1)(), 0)
+    send = Gpu(0).sender([Job(None, (), (0,), 0)] * 2, (c_int64 * 1)(), 0)
     seen = []
     for recording in False, False, True, False:
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda now=recording: now)
@@ -141,7 +148,7 @@ def test_weights_are_lent_to_each_stream_and_scratch_goes_with_the_program(fake,
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: STREAM)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, at: lent.append((x.tolist(), at)))
     weights, _other = gpu.upload(np.int32([3, 5])), gpu.upload(np.int32([7]))
-    send = gpu.sender([Job(None, (), (0,), 5)], (c_int64 * 2)(weights.data_ptr(), 9), 0)
+    send = gpu.sender([Job(None, (), (0,), 1)], (c_int64 * 2)(weights.data_ptr(), 9), 0)
     send([])
     send([])
     assert lent == [([3, 5], STREAM)]

@@ -108,3 +108,28 @@ def test_a_graph_on_both_devices():
         found = torch.compile(mixed, backend=backend)(x, y)
     for pair in zip(found, mixed(x, y), strict=True):
         assert_close(*pair, 1e-6)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attentions_backward_pass_stores_no_scores(place, monkeypatch, causal):
+    if place == "cpu":
+        monkeypatch.setattr(segment, "replace", lambda x, device: replace(x, device="cuda"))
+
+    def flash(q, k, v):
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal)[0]
+
+    *operands, grad = torch.randn(4, 1, 2, 290, 24, device=place).half()
+    halves, doubles = (
+        [x.to(t).requires_grad_() for x in operands] for t in (torch.half, torch.double)
+    )
+    with recording() as steps:
+        found = torch.autograd.grad(torch.compile(flash, backend=backend)(*halves), halves, grad)
+    result = nn.functional.scaled_dot_product_attention(*doubles, is_causal=causal)
+    for ours, wanted in zip(
+        found, torch.autograd.grad(result, doubles, grad.double()), strict=True
+    ):
+        assert_close(ours, wanted.half(), 4e-3)
+    for report in (step.executable.report() for step in steps):
+        assert all("290, 290" not in x.value.type for x in report.boundaries)
+        sources = [kernel.source("triton") for kernel in report.kernels]
+        assert all(text.count("def ") == 1 and '"split"' not in text for text in sources)

@@ -60,6 +60,10 @@ def literal(code: Code, number: int | float, dtype: DType, shape: TileShape = ()
     return code.let(f"tl.full({list(shape)}, {text}, {type_name(dtype)})", dtype, shape=shape)
 
 
+def accumulated_as(dtype: DType) -> DType:
+    return INT32 if not dtype.is_float and dtype.bits < 32 else dtype.widened
+
+
 def _bits_of(dtype: DType) -> DType:
     return DType(f"int{dtype.bits}")
 

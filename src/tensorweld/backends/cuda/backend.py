@@ -1,7 +1,8 @@
 """An NVIDIA GPU, as the plan layer sees it."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +10,19 @@ import torch
 
 from tensorweld.backends.cuda.compiler import compile_function
 from tensorweld.backends.cuda.device import Buffer, current_device
-from tensorweld.backends.cuda.stretch import Launches, Workshop, alignment_of, evaluator
-from tensorweld.backends.cuda.target import Precision
+from tensorweld.backends.cuda.stretch import Launches
+from tensorweld.backends.cuda.target import Ceilings, Precision
+from tensorweld.backends.cuda.workshop import Workshop, alignment_of
 from tensorweld.fusion.partition import Partition
 from tensorweld.ir.dtype import Array, DType
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import evaluate_shape
+from tensorweld.ir.size import symbols_of
 from tensorweld.kernel.stage import FusedStep
 from tensorweld.plan.backend import Backend, Image, Progress, Routine, Sizes, Stretch
 from tensorweld.plan.plan import SHAPES_KEPT
+from tensorweld.plan.sizes import evaluator_of
+from tensorweld.plan.variants import Variants
 
 _LISTINGS = {"llvm": "llir", "asm": "ptx"}
 
@@ -55,7 +59,7 @@ class CudaBackend(Backend):
         """Compiles the outermost graph's kernels for typical sizes. Its outputs come last."""
         if fused := self._last:
             steps = [step for step in fused.steps if isinstance(step, FusedStep)]
-            self._workshop(fused).launches(steps, fused.model.typical, progress)
+            self._workshop(fused).launches(steps, Ceilings(fused.model.typical), progress)
         return Image({})
 
     def link(self, image: Image) -> tuple[Image, Callable[[Stretch], Routine]]:
@@ -63,7 +67,7 @@ class CudaBackend(Backend):
 
     def listing(self, fused: Partition, step: FusedStep, form: str) -> str:
         typical, capability = fused.model.typical, self._device.target.capability
-        [launches] = self._workshop(fused).launches([step], typical)
+        [launches] = self._workshop(fused).launches([step], Ceilings(typical))
         if form == "triton":
             return "\n".join(launch.function.source for launch in launches)
         binaries = (
@@ -76,9 +80,18 @@ class CudaBackend(Backend):
             return np.asarray(value, dtype.numpy)
         return self._device.download(self._device.adopt(value, dtype, "An input"), dtype)
 
+    def on_device(self, value: Any, dtype: DType) -> Buffer:
+        return self._device.adopt(value, dtype, "An input")
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        return self._device.empty(shape, dtype).zero_()
+
+    def stack(self, rows: Sequence[Any], dtype: DType) -> Buffer:
+        return torch.stack([self.on_device(x, dtype) for x in rows])
+
     def writable(self, value: Any, dtype: DType, copy: bool = False) -> Buffer:
-        if isinstance(value, np.ndarray):  # `adopt` shares its copies of small arrays.
-            return self._device.upload(value.astype(dtype.numpy, copy=False))
+        if isinstance(value, np.ndarray | np.generic):  # `adopt` shares its copies of small arrays.
+            return self._device.upload(np.asarray(value, dtype.numpy))
         buffer = self._device.adopt(value, dtype, "An input")
         return buffer.detach().clone() if copy else buffer
 
@@ -104,20 +117,19 @@ class CudaBackend(Backend):
 
 class _CudaRoutine(Routine):
     def __init__(self, stretch: Stretch) -> None:
-        self._stretch, self._bind = stretch, lru_cache(SHAPES_KEPT)(partial(_bind, stretch))
+        self._code: _Code = stretch.code
+        self._dtypes, shapes = [x.dtype for x in stretch.made], [x.shape for x in stretch.made]
+        self._symbols = symbols_of(*itertools.chain(*shapes))
+        self._shapes = evaluator_of(shapes, self._symbols)
+        self._launches: Variants[Launches] = Variants(SHAPES_KEPT)
 
     def run(self, arrays: Sequence[Any], sizes: Sizes) -> list[Buffer]:
-        (workshop, _, border), _, types = self._stretch
-        (launches, shapes), device = self._bind(tuple(sizes.items())), workshop.device
+        (workshop, _, border), device = self._code, self._code.workshop.device
+        key = tuple(map(sizes.get, workshop.moving.steady))
+        make = partial(Launches, *self._code, sizes)
+        launches = self._launches.obtain(key, make, lambda x: x.serves(sizes))
+        shapes = self._shapes(*map(sizes.__getitem__, self._symbols))
         taken = [device.adopt(a, x.dtype, x.name) for a, x in zip(arrays, border, strict=False)]
-        made = [device.empty(shape, x.dtype) for shape, x in zip(shapes, types, strict=True)]
-        launches.run(taken + made)
+        made = list(map(device.empty, shapes, self._dtypes))
+        launches.run(taken + made, sizes)
         return made
-
-
-def _bind(
-    stretch: Stretch, known: tuple[tuple[str, int], ...]
-) -> tuple[Launches, list[tuple[int, ...]]]:
-    sizes, (workshop, steps, border) = dict(known), stretch.code
-    launches = Launches(workshop, steps, border, evaluator(sizes))
-    return launches, [evaluate_shape(x.shape, sizes) for x in stretch.made]

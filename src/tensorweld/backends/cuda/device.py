@@ -35,7 +35,7 @@ _MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 512, 1 << 14
 
 
 class Job(NamedTuple):
-    """A launch, with its operands as slots of a frame."""
+    """A launch, with its operands and the number of its programs as slots of a frame."""
 
     function: Function
     aligned: tuple[bool, ...]
@@ -175,8 +175,8 @@ class Gpu(Device):
         calls = []
         for job in jobs:
             binary = compile_function(job.function, job.aligned, self.target.capability)
-            words = [ctypes.addressof(frame) + 8 * slot for slot in job.slots]
-            calls.append(driver.Call(self.context.load(binary), binary, job.programs, words))
+            programs, *words = (ctypes.addressof(frame) + 8 * n for n in (job.programs, *job.slots))
+            calls.append(driver.Call(self.context.load(binary), binary, programs, words))
         queue = _Queue(self, calls, frame, awaited)
         weakref.finalize(queue, self.forget)
         return queue.send
@@ -207,11 +207,8 @@ class _Queue:
     def __init__(self, gpu: Gpu, calls: Sequence[driver.Call], frame: Frame, awaited: int) -> None:
         self._gpu, self._streams = gpu, set[int | None]()
         self._weights = [gpu.uploads[word] for word in frame if word in gpu.uploads]
-        overlapping = gpu.target.overlaps_launches
-        self._first = driver.Chain(calls[:awaited], 0, overlapping)
-        self._rest = driver.Chain(calls[awaited:], awaited, overlapping)
         with gpu.context:
-            self._event = driver.Event() if awaited else None
+            self._chain = driver.Chain(calls, awaited, gpu.target.overlaps_launches)
 
     def send(self, changed: Collection[int]) -> None:
         stream, is_recording = ctypes.c_void_p(self._gpu.stream()), self._gpu.is_recording()
@@ -221,12 +218,7 @@ class _Queue:
             for buffer in self._weights:
                 buffer.record_stream(torch.cuda.current_stream(self._gpu.place))
         with self._gpu.context:
-            if self._event is None:
-                return self._rest.launch(stream, changed, is_recording)
-            self._first.launch(stream, changed, is_recording)
-            self._event.record(stream)
-            self._rest.launch(stream, changed, is_recording)
-            return self._event.wait()
+            self._chain.launch(stream, changed, is_recording)
 
 
 class Interpreter(Device):
@@ -242,7 +234,7 @@ class Interpreter(Device):
 
         def send(changed: Collection[int]) -> None:
             for job in jobs:
-                interpret(job.function, [frame[slot] for slot in job.slots], job.programs)
+                interpret(job.function, [frame[slot] for slot in job.slots], frame[job.programs])
 
         return send
 

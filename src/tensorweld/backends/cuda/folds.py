@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from math import e, log2, prod
 
-from tensorweld.backends.cuda.arithmetic import F32, INT32, apply, cast, literal
+from tensorweld.backends.cuda import digits
+from tensorweld.backends.cuda.arithmetic import F32, INT32, accumulated_as, apply, cast, literal
 from tensorweld.backends.cuda.code import Code, Value, shape_of
 from tensorweld.backends.cuda.indices import Span
 from tensorweld.backends.cuda.launch import Parameters
@@ -12,9 +13,7 @@ from tensorweld.backends.cuda.part import SHORT_FOLD, SMALLEST_DOT, UNROLLED, Pa
 from tensorweld.backends.cuda.tile import Place, Tile, Unfit
 from tensorweld.backends.cuda.tiling import Tiling
 from tensorweld.fusion.softmax import SoftmaxProduct, match_softmax_product
-from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import (
-    Apply,
     Axis,
     Contract,
     Expr,
@@ -24,18 +23,13 @@ from tensorweld.ir.element import (
     spread_over,
     unflatten,
 )
-from tensorweld.ir.node import PRIMITIVES
 from tensorweld.ir.size import Atom, Size, product, substitute
 from tensorweld.kernel.stage import Stage
-from tensorweld.ops import maps
+from tensorweld.ops.matmul import sum_of_products
 
 _MOST_REPEATS = 6
 # Below this many points, one more launch costs more than any way of computing them.
 _SLIGHT_WORK = 1 << 20
-
-
-def accumulated_as(dtype: DType) -> DType:
-    return INT32 if not dtype.is_float and dtype.bits < 32 else dtype.widened
 
 
 def fold_row(code: Code, combine: str, x: Value) -> Value:
@@ -67,7 +61,10 @@ class Folds:
                 return self._contract(stage, body, place)
             if is_dot(stage):
                 self._prefer_memory(stage)
-            return self._serial(stage, _as_reduction(stage, body), place)
+            wide = accumulated_as(stage.tensor.dtype)
+            return self._serial(
+                stage, sum_of_products(body.over, body.left, body.right, wide), place
+            )
 
     def _count(self, stage: Stage, lanes: int) -> None:
         self._evaluations[stage] += self.tiling.programs(self.part) * self.code.trips * lanes
@@ -150,7 +147,12 @@ class Folds:
         column = place.binding[stage.axes[body.column]]
         shape = self.tiling.rows, shape_of(self.indices.values_in([column]))[1]
         follows_fold = self.part.follows_fold(stage)
-        may_stream = follows_fold and not self.part.target.exact and not place.guards
+        may_stream = (
+            follows_fold
+            and stage.tensor.dtype.is_float
+            and not self.part.target.exact
+            and not place.guards
+        )
         if may_stream and (found := match_softmax_product(stage, self.part.stages)):
             return self._online_softmax(found, body, place, shape)
         index = tuple(place.binding[axis] for axis in stage.axes)
@@ -164,8 +166,20 @@ class Folds:
             inner -= 1
         outer, depth = body.over[:inner], product(extents(body.over[inner:]))
         block = self.part.block_for(depth, self.tiling.fold if follows_fold else self.tiling.depth)
+        block = block if stage.tensor.dtype.is_float else max(block, digits.SMALLEST_DEPTH)
         counts = product(extents(outer)), self.indices.blocks(depth, block)
-        zeros = [literal(self.code, 0, F32, shape)] * len(bodies)
+        zeros = [
+            literal(self.code, 0, F32 if x.tensor.dtype.is_float else INT32, shape)
+            for x in (stage, *twins)
+        ]
+
+        def add_to(x: Stage, pair: tuple[Value, Value], total: Value) -> Value:
+            if x.tensor.dtype.is_float:
+                return self._dot(*pair, total)
+            return digits.add_product(
+                self.code, *pair, total, x.tensor.dtype, self.ceiling(x.depth)
+            )
+
         with self.indices.counting(product(counts)) as step:
             point, number = map(self.indices.opaque, unflatten(step, counts), counts)
             span, there = Span(number * block, block, depth), place.at(spread_over(outer, point))
@@ -178,9 +192,7 @@ class Folds:
                 for x in bodies
             ]
             totals = self._carried(
-                step != 0,
-                zeros,
-                lambda *sums: [self._dot(*x, total) for x, total in zip(sides, sums, strict=True)],
+                step != 0, zeros, lambda *sums: list(map(add_to, (stage, *twins), sides, sums))
             )
         for twin, total in zip(twins, totals[1:], strict=True):
             self.tile.known[twin.tensor, index, place.guards] = cast(
@@ -290,9 +302,3 @@ class Folds:
 
 def _spread(place: Place, over: Sequence[Axis], position: Size) -> dict[Atom, Size]:
     return place.binding | spread_over(over, position)
-
-
-def _as_reduction(stage: Stage, body: Contract) -> Reduce:
-    wide = accumulated_as(stage.tensor.dtype)
-    factors = tuple(Apply(PRIMITIVES["cast"], (x,), wide) for x in (body.left, body.right))
-    return Reduce(maps.add, 0, body.over, Apply(maps.mul, factors, wide))

@@ -1,13 +1,15 @@
 """What the schedules hand on: Triton functions, and the operands to launch them with."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.backends.cuda.code import Value
+from tensorweld.backends.cuda.target import Target
 from tensorweld.ir.dtype import DType
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import Size
 
-ENTRY = "fused"
+ENTRY, _AWAIT = "fused", "await_previous_kernel()"
 
 
 class Fault(NamedTuple):
@@ -27,6 +29,23 @@ class Function(NamedTuple):
     """Each parameter's name, and its type as Triton spells it."""
     warps: int
     pipeline_stages: int
+
+    @property
+    def lines(self) -> list[str]:
+        """As `function_of` took them."""
+        return [x[4:] for x in self.source.splitlines()[1:] if x[4:] != _AWAIT]
+
+
+def function_of(
+    lines: Sequence[str],
+    signature: Sequence[tuple[str, str]],
+    target: Target,
+    warps: int,
+    pipeline_stages: int,
+) -> Function:
+    header = f"def {ENTRY}({', '.join(name for name, _ in signature)}):"
+    source = "\n    ".join([header, *[_AWAIT] * target.overlaps_launches, *lines]) + "\n"
+    return Function(source, tuple(signature), warps, pipeline_stages)
 
 
 class Launch(NamedTuple):

@@ -7,6 +7,7 @@ from triton.runtime import JITFunction
 
 __all__ = [
     "await_previous_kernel",
+    "byte_dot",
     "dot",
     "fold_add",
     "fold_maximum",
@@ -24,6 +25,7 @@ __all__ = [
     "scan_recurrence",
     "tl",
     "to_bfloat16",
+    "wrapping_add",
 ]
 
 
@@ -155,6 +157,17 @@ def dot(left, right, total, precision: tl.constexpr):
     else:
         total = tl.dot(left, right, total, input_precision=precision)
     return total
+
+
+@JITFunction
+def byte_dot(left, right, total):
+    return tl.dot(left, right, total, out_dtype=tl.int32)
+
+
+@JITFunction
+def wrapping_add(x, y):
+    """Triton would move a plain sum into the product before it, where it saturates."""
+    return tl.inline_asm_elementwise("add.s32 $0, $1, $2;", "=r,r,r", [x, y], tl.int32, True, 1)
 
 
 @JITFunction

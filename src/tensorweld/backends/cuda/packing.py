@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tensorweld.backends.cuda.target import Target
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Axis, Contract, Load
 from tensorweld.ir.node import Tensor
 from tensorweld.ir.size import atoms_of
@@ -16,7 +17,10 @@ def packed_orders(stages: Iterable[Stage], target: Target) -> dict[Tensor, tuple
     for stage in stages:
         if isinstance(body := stage.body, Contract):
             column = stage.axes[body.column]
-            on_tensor_cores = target.precision != "ieee" or body.right.dtype.bits == 16
+            on_tensor_cores = target.precision != "ieee" or body.right.dtype not in (
+                DType.FLOAT32,
+                DType.FLOAT64,
+            )
             nest = (column, *body.over) if on_tensor_cores else (*body.over, column)
             for load in loads_in(body.right):
                 if load.tensor.value is not None:

@@ -40,9 +40,8 @@ class Frame(NamedTuple):
 
 
 def is_dot(stage: Stage) -> bool:
-    """Is it a product of a type that `tl.dot` takes?"""
-    body = stage.body
-    return isinstance(body, Contract) and body.left.dtype.is_float and body.left.dtype.bits <= 32
+    """Is it a product of a type that the tensor cores can take?"""
+    return isinstance(stage.body, Contract) and stage.body.left.dtype.bits <= 32
 
 
 def stages_behind(results: Iterable[Stage], stages: Mapping[Tensor, Stage]) -> list[Stage]:
@@ -113,7 +112,7 @@ class Part:
 
         def form(x: Stage) -> object:
             assert isinstance(x.body, Contract)
-            return x.axes, x.over, x.body.column, x.batch_axes
+            return x.axes, x.over, x.body.column, x.batch_axes, x.tensor.dtype.is_float
 
         twins = (x for x in self.dots if x is not stage and form(x) == form(stage))
         return [x for x in twins if not self.follows_fold(x)]

@@ -3,26 +3,31 @@
 from collections.abc import Iterable
 from contextlib import nullcontext
 
-from tensorweld.backends.cuda.arithmetic import BOOL, INT32, INT64, apply, cast, literal
+from tensorweld.backends.cuda.arithmetic import (
+    BOOL,
+    INT32,
+    accumulated_as,
+    apply,
+    cast,
+    literal,
+)
 from tensorweld.backends.cuda.code import Code, Value
-from tensorweld.backends.cuda.folds import Folds, accumulated_as, fold_row
+from tensorweld.backends.cuda.folds import Folds, fold_row
 from tensorweld.backends.cuda.indices import Lanes, Span
 from tensorweld.backends.cuda.launch import Parameters
 from tensorweld.backends.cuda.part import Part
-from tensorweld.backends.cuda.target import power_of_two
 from tensorweld.backends.cuda.tile import Place
 from tensorweld.backends.cuda.tiling import Tiling
-from tensorweld.ir.element import Scan, Scatter, Sort, extents, positions, spread_over, unflatten
+from tensorweld.ir.element import Scan, Scatter, extents, positions, spread_over, unflatten
 from tensorweld.ir.size import Size, product
 from tensorweld.kernel.stage import Stage
 from tensorweld.ops import maps
 
 _ATOMIC = {maps.add: "add", maps.maximum: "max", maps.minimum: "min"}
-_RANKED_AT_ONCE = 64
 
 
-class PartWriter:
-    """Writes the code of a part, whose programs are numbered from `first` on."""
+class Writer:
+    """Writes code for a part, whose programs are numbered from `first` on."""
 
     def __init__(
         self, part: Part, tiling: Tiling, code: Code, parameters: Parameters, first: Size
@@ -31,18 +36,8 @@ class PartWriter:
         self.tile = Folds(part, tiling, code, parameters).tile
         self.indices = self.tile.indices
         self.count: Size = 0
-        stage = part.results[0]
-        match stage.body:
-            case Scan() as body:
-                self._scan(stage, body)
-            case Sort() as body:
-                self._sort(stage, body)
-            case Scatter() as body:
-                self._scatter(stage, body)
-            case _:
-                self._store_results()
 
-    def _locate(self, *counts: Size) -> list[Size]:
+    def locate(self, *counts: Size) -> list[Size]:
         """This program's position in a grid of these counts."""
         self.count = product(counts)
         number = self.code.let("tl.program_id(0)", INT32)
@@ -51,24 +46,38 @@ class PartWriter:
         position = unflatten(self.indices.name(number, self.count), counts)
         return list(map(self.indices.opaque, position, counts))
 
-    def _enter(self) -> tuple[Size, Lanes, Size]:
-        """Its place in the batch, its rows, and its first column."""
-        tiling, (batch, rows, width) = self.tiling, self.part.sizes
-        across = self.indices.blocks(width, tiling.columns) if tiling.spreads_columns else 1
-        down = self.indices.blocks(rows, tiling.rows)
-        outer, row, column = self._locate(batch, down, across)
-        lanes = self.indices.down(Span(row * tiling.rows, tiling.rows, rows))
-        return outer, lanes, column * tiling.columns
-
-    def _place(self, stage: Stage, *position: Size) -> Place:
+    def place(self, stage: Stage, *position: Size) -> Place:
         place = Place({})
         for axes, offset in zip(self.part.frames[stage], position, strict=True):
             place = place.at(spread_over(axes, offset))
         return place
 
-    def _store(self, stage: Stage, place: Place, value: Value, real: Iterable[Value]) -> None:
+    def store(self, stage: Stage, place: Place, value: Value, real: Iterable[Value]) -> None:
         address = self.tile.address(stage.tensor, self.tile.index(positions(stage.axes), place))
         self.tile.write(address, value, real)
+
+
+class PartWriter(Writer):
+    def write(self) -> Size:
+        """Gives the number of its programs."""
+        stage = self.part.results[0]
+        match stage.body:
+            case Scan() as body:
+                self._scan(stage, body)
+            case Scatter() as body:
+                self._scatter(stage, body)
+            case _:
+                self._store_results()
+        return self.count
+
+    def _enter(self) -> tuple[Size, Lanes, Size]:
+        """Its place in the batch, its rows, and its first column."""
+        tiling, (batch, rows, width) = self.tiling, self.part.sizes
+        across = self.indices.blocks(width, tiling.columns) if tiling.spreads_columns else 1
+        down = self.indices.blocks(rows, tiling.rows)
+        outer, row, column = self.locate(batch, down, across)
+        lanes = self.indices.down(Span(row * tiling.rows, tiling.rows, rows))
+        return outer, lanes, column * tiling.columns
 
     def _store_results(self) -> None:
         tiling, (batch, rows, start) = self.tiling, self._enter()
@@ -85,11 +94,11 @@ class PartWriter:
                 columns = self.indices.across(
                     span, overruns=tiling.spreads_columns and width != self.part.sizes.columns
                 )
-                place = self._place(stage, batch, rows.position, columns.position)
+                place = self.place(stage, batch, rows.position, columns.position)
                 value = self.tile.element(
                     stage.tensor, self.tile.index(positions(stage.axes), place)
                 )
-                self._store(stage, place, value, rows.real | columns.real)
+                self.store(stage, place, value, rows.real | columns.real)
 
     def _scan(self, stage: Stage, body: Scan) -> None:
         code, name, (_, rows, _) = self.code, body.combine.name, self._enter()
@@ -97,7 +106,7 @@ class PartWriter:
         shape = self.tiling.rows, self.part.block_for(length, self.tiling.columns)
         with self.indices.sweeping(length, shape[1]) as span:
             position, real = self.indices.across(span)
-            place = self._place(stage, 0, rows.position, position)
+            place = self.place(stage, 0, rows.position, position)
             terms = code.broadcast(cast(code, self.tile.value(body.value, place), dtype), shape)
 
             def running(before: Value | None) -> Value:
@@ -115,42 +124,14 @@ class PartWriter:
 
             def step(before: Value) -> list[Value]:
                 value = running(before)
-                self._store(stage, place, value, rows.real | real)
+                self.store(stage, place, value, rows.real | real)
                 last = code.let(f"tl.arange(0, {shape[1]})[None, :] == {shape[1] - 1}", BOOL)
                 return [fold_row(code, "add", self.tile.only_where([last], value, 0))]
 
             if span.start == 0:
-                self._store(stage, place, running(None), rows.real | real)
+                self.store(stage, place, running(None), rows.real | real)
             else:
                 code.carry([literal(code, body.identity, dtype, (shape[0], 1))], step)
-
-    def _sort(self, stage: Stage, body: Sort) -> None:
-        """An element's place is the count of those that come before it."""
-        code, indices, (_, rows, length) = self.code, self.indices, self.part.sizes
-        block = min(power_of_two(self.part.ceiling(length)), _RANKED_AT_ONCE)
-        row, number = self._locate(rows, indices.blocks(length, block))
-
-        def key_at(lanes: Lanes) -> tuple[Value, Value]:
-            value = self.tile.value(body.value, self._place(stage, 0, row, lanes.position))
-            return cast(code, value, accumulated_as(value.dtype)), indices.value(lanes.position)
-
-        own = indices.down(Span(number * block, block, length))
-        key, position = key_at(own)
-        with indices.sweeping(length, block) as span:
-            others = indices.across(span)
-            other, other_position = key_at(others)
-            less, tied = "{0} < {1}", "{0} == {1}"
-            if key.dtype.is_float:
-                less = f"({less}) | (({{0}} == {{0}}) & ({{1}} != {{1}}))"
-                tied = f"({tied}) | (({{0}} != {{0}}) & ({{1}} != {{1}}))"
-            test = f"({less}) | (({tied}) & ({{2}} < {{3}}))"
-            before = code.let(test, BOOL, other, key, other_position, position)
-            count = self.tile.only_where(others.real, cast(code, before, position.dtype), 0)
-            if span.start != 0:
-                zeros = literal(code, 0, count.dtype, count.shape)
-                [count] = code.carry([zeros], lambda total: [apply(code, "add", total, count)])
-        rank = indices.name(fold_row(code, "add", count), length)
-        self._store(stage, self._place(stage, 0, row, rank), cast(code, position, INT64), own.real)
 
     def _scatter(self, stage: Stage, body: Scatter) -> None:
         """A lane owns the elements that it can reach, and takes its updates in order."""
@@ -161,7 +142,7 @@ class PartWriter:
         ordered = [axis for axis in body.over if axis not in framed]
         real = rows.real | columns.real
         with self.indices.counting(product(extents(ordered))) as step:
-            place = self._place(stage, 0, rows.position, columns.position)
+            place = self.place(stage, 0, rows.position, columns.position)
             place = place.at(spread_over(ordered, step))
             address = tile.address(stage.tensor, tile.index(body.target.index, place))
             address = code.broadcast(address, (tiling.rows, tiling.columns))

@@ -4,12 +4,15 @@ Usually there is one. A stage that cannot be computed where it is read gets a la
 ahead of the rest, and a stage alone can always be tiled. So every kernel has a schedule.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tensorweld.backends.cuda.code import Code
-from tensorweld.backends.cuda.launch import ENTRY, Function, Launch, Parameters
+from tensorweld.backends.cuda.launch import Launch, Parameters, function_of
+from tensorweld.backends.cuda.matvec import as_sum, has_one_row
 from tensorweld.backends.cuda.part import Part, stages_behind
 from tensorweld.backends.cuda.programs import PartWriter
+from tensorweld.backends.cuda.sorting import sort_launches
 from tensorweld.backends.cuda.target import Ceilings, Target
 from tensorweld.backends.cuda.tile import Unfit
 from tensorweld.backends.cuda.tiling import choose_tiling
@@ -25,7 +28,8 @@ def schedule(
     kernel: Kernel, layouts: Layouts, target: Target, ceiling: Ceilings, shrinks: int = 0
 ) -> list[Launch]:
     """Each of `shrinks` makes the tiles of products need less shared memory."""
-    stages = {stage.tensor: stage for stage in kernel.stages}
+    is_matvec = has_one_row(kernel, ceiling)
+    stages = {x.tensor: as_sum(x) if is_matvec else x for x in kernel.stages}
     launches: list[Launch] = []
 
     def part(results: Sequence[Stage], alone: bool) -> Part:
@@ -34,16 +38,24 @@ def schedule(
         own = {stage.tensor: stage for stage in behind}
         return Part(results, own, None if alone else kernel, layouts, target, ceiling)
 
-    stored = [x for x in kernel.stages if x.tensor in kernel.stored]
-    ordered = [x for x in kernel.stages if isinstance(x.body, Scan | Sort | Scatter)]
-    ahead = ordered[::-1]
+    stored = [x for x in stages.values() if x.tensor in kernel.stored]
+    readers = Counter(x for result in stored for x in stages_behind([result], stages))
+
+    def goes_ahead(x: Stage) -> bool:
+        is_shared_sum = is_matvec and readers[x] > 1 and x not in kernel.rows
+        return is_shared_sum or isinstance(x.body, Scan | Sort | Scatter)
+
+    ahead = list(filter(goes_ahead, stages.values()))[::-1]
     while ahead or any(x.tensor in stages for x in stored):
         results = [x for x in ahead[-1:] or stored if x.tensor in stages]
         wanted = [x for x in results if _has_work(x, ceiling)]
-        groups = [wanted] if ahead else _independent(wanted, stages, kernel)
+        alone = bool(ahead) or is_matvec
         try:
-            if wanted:
-                launches.append(_launch([part(group, bool(ahead)) for group in groups], shrinks))
+            if wanted and isinstance(wanted[0].body, Sort):
+                launches += sort_launches(part(wanted, alone))
+            elif wanted:
+                groups = [[x] for x in wanted] if alone else _independent(wanted, stages, kernel)
+                launches.append(_launch([part(group, alone) for group in groups], shrinks))
         except Unfit as unfit:
             ahead.append(unfit.stage)
         else:
@@ -82,7 +94,7 @@ def _launch(parts: Sequence[Part], shrinks: int) -> Launch:
     tilings = [choose_tiling(part, len(parts), shrinks) for part in parts]
     for number, (part, tiling) in enumerate(zip(parts, tilings, strict=True)):
         code = Code(f"v{number}_" if number else "v")
-        start, count = count, count + PartWriter(part, tiling, code, parameters, count).count
+        start, count = count, count + PartWriter(part, tiling, code, parameters, count).write()
         if len(parts) == 1:
             lines = code.lines
             continue
@@ -92,10 +104,7 @@ def _launch(parts: Sequence[Part], shrinks: int) -> Launch:
         )
         lines.append(f"if (tl.program_id(0) >= {low}) & (tl.program_id(0) < {high}):")
         lines += [f"    {line}" for line in code.lines]
-    signature = tuple(parameters.signature.values())
-    header = f"def {ENTRY}({', '.join(name for name, _ in signature)}):"
-    waiting = ["await_previous_kernel()"] * parts[0].target.overlaps_launches
-    source = "\n    ".join([header, *waiting, *lines]) + "\n"
     warps = max(tiling.warps for tiling in tilings)
     stages = max(tiling.pipeline_stages for tiling in tilings)
-    return Launch(Function(source, signature, warps, stages), tuple(parameters.signature), count)
+    function = function_of(lines, [*parameters.signature.values()], parts[0].target, warps, stages)
+    return Launch(function, tuple(parameters.signature), count)

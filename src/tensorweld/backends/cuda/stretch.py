@@ -1,131 +1,55 @@
 """Steps that follow each other on the device: their launches, their arena and their faults."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import cache, partial
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
 
-from tensorweld.backends.cuda.compiler import ALIGNMENT
-from tensorweld.backends.cuda.device import Buffer, Device, Job
+from tensorweld.backends.cuda.device import Buffer, Job
 from tensorweld.backends.cuda.launch import Fault, Launch
-from tensorweld.backends.cuda.packing import packed_orders
-from tensorweld.backends.cuda.schedule import schedule
-from tensorweld.backends.cuda.target import Ceilings, Precision
+from tensorweld.backends.cuda.target import Ceilings, rounded
+from tensorweld.backends.cuda.workshop import Workshop, alignment_of, evaluator
 from tensorweld.errors import UnsupportedError
-from tensorweld.fusion.partition import Partition
 from tensorweld.ir.node import Tensor
-from tensorweld.ir.size import Size, evaluate
+from tensorweld.ir.size import Poly, Size, symbols_of
 from tensorweld.kernel.faults import bad_index, describe_lookups
-from tensorweld.kernel.stage import FusedStep, Kernel
+from tensorweld.kernel.stage import FusedStep
 from tensorweld.plan.arena import plan_arena
+from tensorweld.plan.sizes import evaluator_of
 
-Evaluator: TypeAlias = Callable[[Size], int]
-
-_MOST_SHRINKS = 6
 _BAY_ALIGNMENT = 256
 
 
-def evaluator(sizes: Mapping[str, int]) -> Evaluator:
-    return cache(partial(evaluate, symbols=sizes))
-
-
-def alignment_of(launch: Launch, value_of: Evaluator) -> tuple[bool, ...]:
-    return tuple(
-        not isinstance(x, Fault) and (isinstance(x, Tensor) or value_of(x) % ALIGNMENT == 0)
-        for x in launch.operands
-    )
-
-
-class Workshop:
-    """Keeps what the kernels of one graph need on a device: their launches and their constants."""
-
-    def __init__(self, device: Device, fused: Partition, exact: bool, precision: Precision) -> None:
-        self.device, self.owners = device, fused.owners
-        self._target = replace(device.target, precision=precision, exact=exact)
-        stages = (x for step in fused.steps if isinstance(step, FusedStep) for x in step.stages)
-        self._layouts = fused.layouts.overridden(packed_orders(stages, self._target))
-        self._schedules: dict[tuple[Kernel, int], list[tuple[Ceilings, list[Launch]]]] = {}
-        self._constants: dict[Tensor, Buffer] = {}
-
-    def constant(self, x: Tensor) -> Buffer:
-        assert x.value is not None
-        if x in self._constants:
-            return self._constants[x]
-        buffer = self.device.upload(x.value.transpose(self._layouts.order(x)))
-        return self._constants.setdefault(x, buffer)
-
-    def _schedule(self, kernel: Kernel, value_of: Evaluator, shrinks: int) -> list[Launch]:
-        known = self._schedules.setdefault((kernel, shrinks), [])
-        for ceilings, launches in reversed(known):
-            if ceilings.hold_for(value_of):
-                return launches
-        ceilings = Ceilings(value_of)
-        launches = schedule(kernel, self._layouts, self._target, ceilings, shrinks)
-        known.append((ceilings, launches))
-        return launches
-
-    def launches(
-        self,
-        steps: Sequence[FusedStep],
-        value_of: Evaluator,
-        progress: Callable[[int, int], None] | None = None,
-    ) -> list[list[Launch]]:
-        """For each step, compiled side by side."""
-        chosen: dict[Kernel, list[Launch]] = {}
-        waiting = [kernel for step in steps for kernel in step.kernels]
-        for shrinks in range(_MOST_SHRINKS):
-            chosen |= {kernel: self._schedule(kernel, value_of, shrinks) for kernel in waiting}
-            wanted = {
-                kernel: [(x.function, alignment_of(x, value_of)) for x in chosen[kernel]]
-                for kernel in waiting
-            }
-            fits = dict.fromkeys((key for keys in wanted.values() for key in keys), False)
-            with ThreadPoolExecutor() as pool:
-                answers = pool.map(lambda key: self.device.fits(*key), fits)
-                for done, (key, answer) in enumerate(zip(list(fits), answers, strict=True), 1):
-                    fits[key] = answer
-                    if progress and not shrinks:
-                        progress(done, len(fits))
-            waiting = [kernel for kernel in waiting if not all(map(fits.get, wanted[kernel]))]
-            if not waiting:
-                return [[x for kernel in step.kernels for x in chosen[kernel]] for step in steps]
-        raise UnsupportedError("A kernel needs more shared memory than this GPU has.")
-
-
 class Launches:
-    """Steps at one set of sizes. `border` are the tensors whose buffers each call brings."""
+    """Steps at one set of the steady sizes, and at a range of those that move.
+
+    `border` are the tensors whose buffers each call brings.
+    """
 
     def __init__(
         self,
         workshop: Workshop,
         steps: Sequence[FusedStep],
         border: Sequence[Tensor],
-        value_of: Evaluator,
+        sizes: Mapping[str, int],
     ) -> None:
-        self._device, self._value_of = workshop.device, value_of
-        self._lock = threading.Lock()
-        by_step = zip(steps, workshop.launches(steps, value_of), strict=True)
-        launches = [(step, launch) for step, own in by_step for launch in own]
+        self._device, self._lock = workshop.device, threading.Lock()
+        value_of, moves = evaluator(sizes), workshop.moving.moves
+        bounds = Ceilings(value_of)
+        by_step = zip(steps, workshop.launches(steps, bounds), strict=True)
+        launches = [(step, x, alignment_of(x, value_of)) for step, own in by_step for x in own]
+        if writer := workshop.moving.writer(x for _, x, _ in launches):
+            launches.insert(0, (steps[0], writer, (False,) * len(writer.operands)))
 
         slots: dict[object, int] = {x: slot for slot, x in enumerate(border)}
         self._readers: dict[int, list[int]] = defaultdict(list)
         jobs, checked = [], 0
-        for number, (step, launch) in enumerate(launches):
-            owned = (
-                workshop.owners.get(x, x) if isinstance(x, Tensor) else x for x in launch.operands
-            )
-            keys = [(step, x.extent) if isinstance(x, Fault) else x for x in owned]
-            own = tuple(slots.setdefault(key, len(slots)) for key in keys)
-            aligned = alignment_of(launch, value_of)
-            jobs.append(Job(launch.function, aligned, own, value_of(launch.programs)))
-            for slot in own:
+        for number, (step, launch, aligned) in enumerate(launches):
+            keys = _keys(step, launch, workshop.fused.owners)
+            *own, programs = used = [slots.setdefault(key, len(slots)) for key in keys]
+            jobs.append(Job(launch.function, aligned, tuple(own), programs))
+            for slot in used:
                 self._readers[slot].append(number)
             if any(isinstance(x, Fault) for x in launch.operands):
                 checked = number + 1
@@ -133,7 +57,7 @@ class Launches:
         self._frame = (ctypes.c_int64 * len(slots))()
         self._faults = [key for key in slots if isinstance(key, tuple)]
         self._fault_words = self._device.shared_words(len(self._faults))
-        scratch: list[Tensor] = []
+        uses: list[list[Tensor]] = [[] for _ in launches]
         for key, slot in list(slots.items())[len(border) :]:
             if isinstance(key, tuple):
                 self._frame[slot] = self._fault_words[self._faults.index(key)].data_ptr()
@@ -142,44 +66,54 @@ class Launches:
             elif key.value is not None:
                 self._frame[slot] = workshop.constant(key).data_ptr()
             else:
-                scratch.append(key)
-        uses: list[list[Tensor]] = [[] for _ in launches]
-        for x in scratch:
-            for number in self._readers[slots[x]]:
-                uses[number].append(x)
+                for number in self._readers[slot]:
+                    uses[number].append(key)
         arena = plan_arena(uses, value_of)
-        room = (max(map(value_of, bay)) for bay in arena.bays)
+        room = (max(bounds(x) if moves(x) else value_of(x) for x in bay) for bay in arena.bays)
         offsets = list(itertools.accumulate((n + -n % _BAY_ALIGNMENT for n in room), initial=0))
         self._bays = {slots[x]: offsets[bay] for x, bay in arena.bay_of.items()}
-        self._arena_bytes = max(offsets[-1], 1)
-        self._addresses = [0] * len(border)
-        self._arena_address = 0
+        self._arena_bytes, self._arena_address = max(offsets[-1], 1), 0
+
+        moving = [key for key in slots if isinstance(key, Poly) and moves(key)]
+        limits: dict[Size, int] = {x: n for x, n in bounds.answers.items() if moves(x)}
+        self._symbols, self._limits = symbols_of(*moving, *limits), list(limits.values())
+        self._limited, self._moved = (
+            evaluator_of(list(x), self._symbols) for x in (limits, moving)
+        )
+        self._given_slots = [*range(len(border)), *map(slots.__getitem__, moving)]
+        self._given = [self._frame[slot] for slot in self._given_slots]
         self._send = self._device.sender(jobs, self._frame, awaited=checked)
 
-    def run(self, buffers: Sequence[Buffer]) -> None:
+    def serves(self, sizes: Mapping[str, int]) -> bool:
+        """For a call whose steady sizes are those that it was made for."""
+        found = self._limited(*map(sizes.__getitem__, self._symbols))
+        return list(map(rounded, found)) == self._limits
+
+    def run(self, buffers: Sequence[Buffer], sizes: Mapping[str, int]) -> None:
         if self._faults and self._device.is_recording():
             raise UnsupportedError(
                 "This call waits for a check of its indices, so it cannot be recorded in a CUDA "
                 "graph. It replays its own from the second call on."
             )
-        addresses = [buffer.data_ptr() for buffer in buffers]
+        given = [buffer.data_ptr() for buffer in buffers]
+        given += self._moved(*map(sizes.__getitem__, self._symbols))
         arena = self._device.arena(self._arena_bytes) if self._bays else None
         with self._lock:
-            self._send({*self._point_at(addresses, 0 if arena is None else arena.data_ptr())})
+            self._send({*self._point_at(given, 0 if arena is None else arena.data_ptr())})
             if self._faults:
-                self._raise_any_fault()
+                self._raise_any_fault(sizes)
 
-    def _raise_any_fault(self) -> None:
+    def _raise_any_fault(self, sizes: Mapping[str, int]) -> None:
         for (step, extent), index in zip(self._faults, self._fault_words.tolist(), strict=True):
             if index:
                 self._fault_words.zero_()
-                size = self._value_of(extent)
-                raise bad_index(describe_lookups(step.nodes), self._value_of, index, size)
+                value_of = evaluator(sizes)
+                raise bad_index(describe_lookups(step.nodes), value_of, index, value_of(extent))
 
-    def _point_at(self, addresses: list[int], arena: int) -> Iterator[int]:
-        """Write new addresses into the frame, and give the launches that read them."""
-        if addresses != self._addresses:
-            for slot, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)):
+    def _point_at(self, given: list[int], arena: int) -> Iterator[int]:
+        """Write new addresses and sizes into the frame, and give the launches that read them."""
+        if given != self._given:
+            for slot, new, old in zip(self._given_slots, given, self._given, strict=True):
                 if new != old:
                     self._frame[slot] = new
                     yield from self._readers[slot]
@@ -187,4 +121,11 @@ class Launches:
             for slot, offset in self._bays.items():
                 self._frame[slot] = arena + offset
                 yield from self._readers[slot]
-        self._addresses, self._arena_address = addresses, arena
+        self._given, self._arena_address = given, arena
+
+
+def _keys(step: FusedStep, launch: Launch, owners: Mapping[Tensor, Tensor]) -> Iterator[object]:
+    """What names the slot of each operand, and then that of the number of programs."""
+    for x in launch.operands:
+        yield (step, x.extent) if isinstance(x, Fault) else owners.get(x, x)  # type: ignore[arg-type]
+    yield launch.programs

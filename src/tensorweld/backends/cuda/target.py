@@ -34,7 +34,7 @@ def power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def _rounded(value: int) -> int:
+def rounded(value: int) -> int:
     return ((value > 0) - (value < 0)) * power_of_two(abs(value))
 
 
@@ -46,8 +46,8 @@ class Ceilings:
     """
 
     def __init__(self, value_of: Callable[[Size], int]) -> None:
-        self._value_of = value_of
-        self._answers: dict[Size, int] = {}
+        self.value_of = value_of
+        self.answers: dict[Size, int] = {}
 
     def __call__(self, size: Size) -> int:
         return max(self._signed(size), 0)
@@ -58,7 +58,7 @@ class Ceilings:
     def _signed(self, size: Size) -> int:
         if isinstance(size, int):
             return size
-        return self._answers.setdefault(size, _rounded(self._value_of(size)))
+        return self.answers.setdefault(size, rounded(self.value_of(size)))
 
     def hold_for(self, value_of: Callable[[Size], int]) -> bool:
-        return all(_rounded(value_of(size)) == known for size, known in self._answers.items())
+        return all(rounded(value_of(size)) == known for size, known in self.answers.items())

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from tensorweld.backends.cuda.part import SMALLEST_DOT, Part
 from tensorweld.backends.cuda.target import WARP, power_of_two
+from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Contract, Scan
+from tensorweld.ir.node import Kind
 from tensorweld.ir.size import Size
 from tensorweld.kernel.stage import Stage
 
@@ -117,7 +119,9 @@ def _for_rows(part: Part, widths: Iterable[Size], stage: Stage, most: int | None
     is_read_again = len(part.row_folds) > 1 or part.has_inner_axes
     held = most or (_LONGEST_HELD_ROW if is_read_again else 4096)
     block = width if width * fewest <= held else min(4096, held) // fewest
-    count = max(min(power_of_two(rows), 2048 // block), fewest)
+    # The rows of a matrix share their loads of the vector that it is multiplied by.
+    terms = 8192 if stage.nodes and stage.nodes[-1].op.kind is Kind.CONTRACT else 2048
+    count = max(min(power_of_two(rows), terms // block), fewest)
     while count > fewest and rows < 2 * part.target.processors * count:
         count //= 2
     warps = min(max(count * block // (_TERMS_FOR_EACH_THREAD * WARP), 1), 16)
@@ -125,10 +129,18 @@ def _for_rows(part: Part, widths: Iterable[Size], stage: Stage, most: int | None
 
 
 def _is_half(part: Part) -> bool:
-    return all(x.body.left.dtype.bits == 16 for x in part.dots if isinstance(x.body, Contract))
+    operands = (x.body.left.dtype for x in part.dots if isinstance(x.body, Contract))
+    return all(x.is_float and x.bits == 16 for x in operands)
 
 
 def _product_tiles(part: Part) -> Iterable[_ProductTile]:
+    operands = {x.body.left.dtype for x in part.dots if isinstance(x.body, Contract)}
+    if operands == {DType.INT8}:  # Bytes take the room of half as many 16-bit floats.
+        return (tile._replace(depth=2 * tile.depth) for tile in _HALF_TILES)
+    if any(
+        x.is_integer for x in operands
+    ):  # Their digits pass through registers, as float32's parts do.
+        return _SPLIT_TILES[1:]
     if _is_half(part):
         return _HALF_TILES
     if part.target.precision == "tf32":

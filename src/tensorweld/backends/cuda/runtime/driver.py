@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from ctypes import byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from ctypes import byref, c_int, c_int64, c_size_t, c_uint, c_ulonglong, c_void_p
 from functools import cache
 from typing import Any
 
@@ -95,35 +95,71 @@ class _NodeParameters(ctypes.Structure):
 
 
 class Call:
-    """A launch, which reads its operands from the words at these addresses whenever it is made."""
+    """A launch. Whenever it is made, it reads its size and its operands at these addresses."""
 
     def __init__(
         self, function: c_void_p, binary: Binary, programs: int, words: Sequence[int]
     ) -> None:
         addresses = [*words, *[ctypes.addressof(_NULL)] * _SPARE_PARAMETERS]
         self._operands = (c_void_p * len(addresses))(*addresses)
-        grid, block = (programs, 1, 1), (binary.threads, 1, 1)
-        self._head = function, *grid, *block, binary.shared_bytes
-        operands = ctypes.addressof(self._operands)
-        self.node = byref(_NodeParameters(function, grid, block, binary.shared_bytes, operands))
+        self._programs, self._function = c_int64.from_address(programs), function
+        self._rest = 1, 1, binary.threads, 1, 1, binary.shared_bytes
+        operands, block = ctypes.addressof(self._operands), (binary.threads, 1, 1)
+        self._node = _NodeParameters(function, (1, 1, 1), block, binary.shared_bytes, operands)
+
+    def node(self) -> Any:
+        self._node.grid[0] = self._programs.value
+        return byref(self._node)
 
     def launch(self, stream: c_void_p) -> None:
-        call("cuLaunchKernel", *self._head, stream, self._operands, None)
+        head = self._function, self._programs.value, *self._rest
+        call("cuLaunchKernel", *head, stream, self._operands, None)
+
+
+class Chain:
+    """Calls that are launched one at a time at first, and as one graph when they come again."""
+
+    def __init__(self, calls: Sequence[Call], awaited: int, overlapping: bool) -> None:
+        """The host waits for the first `awaited`, while the rest run on.
+
+        If `overlapping`, each kernel starts early, and must itself wait for the one before.
+        """
+        self.calls, self.awaited, self.overlapping = calls, awaited, overlapping
+        self.event, self._is_repeat = Event() if awaited else None, False
+        self._graph: _Graph | None = None
+
+    def launch(self, stream: c_void_p, changed: Iterable[int], is_recording: bool) -> None:
+        """A graph cannot be launched while the caller `is_recording` one of its own."""
+        if is_recording or not self._is_repeat:
+            self._graph, self._is_repeat = None, len(self.calls) > 1
+            for count, each in enumerate(self.calls, 1):
+                each.launch(stream)
+                if self.event and count == self.awaited:
+                    call("cuEventRecord", self.event.handle, stream)
+        else:
+            if self._graph is None:
+                self._graph, changed = _Graph(self), ()
+            self._graph.launch(stream, changed)
+        if self.event:
+            call("cuEventSynchronize", self.event.handle)
 
 
 class _Graph:
     """Calls as a CUDA graph, which runs them in order for the cost of one launch."""
 
-    def __init__(self, calls: Sequence[Call], overlapping: bool) -> None:
-        """If `overlapping`, each kernel starts early, and must itself wait for the one before."""
+    def __init__(self, chain: Chain) -> None:
         _destroy_retired()
-        graph, self._calls = _made_by("cuGraphCreate", 0), calls
+        graph, self._calls = _made_by("cuGraphCreate", 0), chain.calls
         self._nodes = [
-            _made_by("cuGraphAddKernelNode", graph, None, c_size_t(0), x.node) for x in calls
+            _made_by("cuGraphAddKernelNode", graph, None, c_size_t(0), x.node())
+            for x in chain.calls
         ]
-        edge = _PROGRAMMATIC_EDGE if overlapping else None
+        edge = _PROGRAMMATIC_EDGE if chain.overlapping else None
         for pair in itertools.pairwise(self._nodes):
             call("cuGraphAddDependencies_v2", graph, *map(byref, pair), edge, c_size_t(1))
+        if chain.event:
+            after = byref(self._nodes[chain.awaited - 1]), c_size_t(1)
+            _made_by("cuGraphAddEventRecordNode", graph, *after, chain.event.handle)
         self._graph = _made_by("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
         _retire_with(self, "cuGraphDestroy", graph)
         _retire_with(self, "cuGraphExecDestroy", self._graph)
@@ -131,40 +167,14 @@ class _Graph:
     def launch(self, stream: c_void_p, changed: Iterable[int]) -> None:
         """`changed` are the calls whose operands are not those of the last replay."""
         for n in changed:
-            call("cuGraphExecKernelNodeSetParams", self._graph, self._nodes[n], self._calls[n].node)
+            node = self._calls[n].node()
+            call("cuGraphExecKernelNodeSetParams", self._graph, self._nodes[n], node)
         call("cuGraphLaunch", self._graph, stream)
-
-
-class Chain:
-    """Calls that are launched one at a time at first, and as a graph when they come again."""
-
-    def __init__(self, calls: Sequence[Call], first: int, overlapping: bool) -> None:
-        """The calls are numbered from `first` on."""
-        self._calls, self._numbers = calls, range(first, first + len(calls))
-        self._overlapping, self._is_repeat = overlapping, False
-        self._graph: _Graph | None = None
-
-    def launch(self, stream: c_void_p, changed: Iterable[int], is_recording: bool) -> None:
-        """A graph cannot be launched while the caller `is_recording` one of its own."""
-        if is_recording or not self._is_repeat:
-            self._graph, self._is_repeat = None, len(self._calls) > 1
-            for each in self._calls:
-                each.launch(stream)
-            return
-        if self._graph is None:
-            self._graph, changed = _Graph(self._calls, self._overlapping), ()
-        self._graph.launch(stream, [n - self._numbers.start for n in changed if n in self._numbers])
 
 
 class Event:
     """A point in a stream that the host can wait for."""
 
     def __init__(self) -> None:
-        self._handle = _made_by("cuEventCreate", _EVENT_WITHOUT_TIMING)
-        _retire_with(self, "cuEventDestroy_v2", self._handle)
-
-    def record(self, stream: c_void_p) -> None:
-        call("cuEventRecord", self._handle, stream)
-
-    def wait(self) -> None:
-        call("cuEventSynchronize", self._handle)
+        self.handle = _made_by("cuEventCreate", _EVENT_WITHOUT_TIMING)
+        _retire_with(self, "cuEventDestroy_v2", self.handle)

@@ -18,7 +18,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 from tensorweld.backends.cuda import library
-from tensorweld.backends.cuda.arithmetic import LIBDEVICE
+from tensorweld.backends.cuda.arithmetic import INT32, LIBDEVICE
 from tensorweld.backends.cuda.compiler import define
 from tensorweld.backends.cuda.launch import Function
 from tensorweld.ir.dtype import Array, DType
@@ -80,6 +80,12 @@ def _dot(left: Any, right: Any, total: Any, precision: str) -> Any:
     return tl.dot(left, right, total, input_precision="tf32" if precision == "tf32" else "ieee")
 
 
+def _byte_dot(left: Any, right: Any, total: Any) -> Any:
+    """It saturates, as the tensor cores do."""
+    sums = np.matmul(_array(left), _array(right), dtype=np.float64) + _array(total)
+    return _tensor(sums.clip(INT32.lowest, INT32.highest).astype(np.int32), tl.int32)
+
+
 @cache
 def _library() -> dict[str, Any]:
     meanings = {name: PRIMITIVES["round" if name == "rint" else name] for name in LIBDEVICE}
@@ -89,6 +95,8 @@ def _library() -> dict[str, Any]:
         "integer_power": _lifted(PRIMITIVES["pow"].reference),
         "await_previous_kernel": lambda: None,
         "dot": _dot,
+        "byte_dot": _byte_dot,
+        "wrapping_add": _lifted(np.add),
         "largest": _lifted(lambda x: x.max().reshape(1)),
         "quick_exp2": _lifted(np.exp2),
         "quick_reciprocal": _lifted(np.reciprocal),
