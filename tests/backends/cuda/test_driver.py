@@ -55,7 +55,7 @@ class FakeDriver:
             [self.marked] = after[:count]
 
         def link(graph, first, second, edge, count):
-            self.edges.append((second[0] - first[0], ctypes.string_at(edge, 3)))
+            self.edges.append((second[0] - first[0], edge and ctypes.string_at(edge, 3)))
 
         def nothing(*_):
             pass
@@ -72,6 +72,7 @@ class FakeDriver:
             "cuGraphCreate": (make, OUT, c_uint),
             "cuGraphAddKernelNode": (add, OUT, P, P, c_size_t, POINTER(Node)),
             "cuGraphAddEventRecordNode": (add_mark, OUT, P, OUT, c_size_t, P),
+            "cuGraphAddDependencies": (lambda *x: link(*x[:3], None, x[3]), P, OUT, OUT, c_size_t),
             "cuGraphAddDependencies_v2": (link, P, OUT, OUT, P, c_size_t),
             "cuGraphInstantiateWithFlags": (make, OUT, P, c_uint64),
             "cuGraphExecKernelNodeSetParams": (describe, P, P, POINTER(Node)),
@@ -120,6 +121,14 @@ def test_a_repeated_call_replays_a_graph_with_its_own_addresses_and_programs(fak
     send([0])
     assert fake.ran == [(5, 20), (6, 10), (5, 20), (6, 2**45), (7, 21), (6, 2**45)]
     assert (fake.replays, fake.edges) == (2, [(1, b"\1\0\1")])
+
+
+def test_a_driver_without_kinds_of_edge_gets_plain_ones(fake):
+    del fake.cuGraphAddDependencies_v2
+    send = Gpu(0).sender([Job(None, (), (0,), 1)] * 2, (c_int64 * 2)(10, 1), 0)
+    send([0])
+    send([])
+    assert (fake.replays, fake.edges) == (1, [(1, None)])
 
 
 def test_the_host_waits_for_the_first_launches_of_one_graph_once_all_are_queued(fake):

@@ -250,3 +250,17 @@ def test_a_small_transformer_at_sizes_that_change(place):
         ids = np.random.default_rng(0).integers(0, 50, shape)
         np.testing.assert_allclose(compiled(ids), encoder(ids), rtol=1e-4, atol=1e-4)
     assert len(compiled.compilations) == 2
+
+
+LOOKUPS = {
+    "argmax": lambda x, w, table: table[x.argmax(-1)],
+    "count": lambda x, w, table: table[(x > 0).sum(-1)],
+    "argmax of a product": lambda x, w, table: table[(x @ w).argmax(-1)],
+    "product": lambda x, w, table: table[:, 0][(x > 0).astype(np.int32) @ (w > 0).astype(np.int32)],
+}
+
+
+@pytest.mark.parametrize("depth, width", [(20, 60), (70, 37)])
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_fold_as_an_index_reads_whole_rows(place, name, depth, width):
+    checked(LOOKUPS[name], *floats((3, depth), (depth, width), (71, width)), tolerance=0)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tests.backends.cuda.helpers import launches
+from tests.backends.cuda.helpers import checked, floats, launches
 
 
 def order(x):
@@ -28,3 +28,9 @@ def test_a_million_elements_take_twelve_merges_of_one_code(place):
     [kernel] = tw.jit(order, device="cuda").report(np.empty(1 << 20, np.float32)).kernels
     assert launches(kernel) == 13
     assert len(set(kernel.source("triton").strip().split("\n\n"))) == 3
+
+
+@pytest.mark.parametrize("depth, length", [(37, 70), (16, 30)])
+def test_keys_that_are_products_are_each_ranked_once(place, depth, length):
+    x, w = floats((3, depth), (depth, length))
+    checked(lambda x, w: (np.argsort(x @ w), np.sort(x @ w + 1)), x, w)

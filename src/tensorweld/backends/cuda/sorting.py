@@ -23,6 +23,7 @@ from tensorweld.backends.cuda.launch import Launch, Parameters, function_of
 from tensorweld.backends.cuda.part import Part
 from tensorweld.backends.cuda.programs import Writer
 from tensorweld.backends.cuda.target import power_of_two
+from tensorweld.backends.cuda.tile import Unfit
 from tensorweld.backends.cuda.tiling import Tiling
 from tensorweld.ir.element import Sort
 from tensorweld.ir.node import Tensor, TensorType
@@ -43,6 +44,9 @@ class _Runs(NamedTuple):
 def sort_launches(part: Part) -> list[Launch]:
     [stage], (_, rows, length) = part.results, part.sizes
     assert isinstance(stage.body, Sort)
+    # A key is read both down and across a tile, and a fold would round differently each way.
+    if folds := [x for x in part.stages.values() if x is not stage and not x.is_map]:
+        raise Unfit(folds[0])
     dtypes = accumulated_as(stage.body.value.dtype), index_type(part.ceiling(length))
     levels, width = list[_Runs](), _BLOCK
     while width < part.ceiling(length):

@@ -115,8 +115,9 @@ class Tile:
             for i, size in zip(index, x.shape, strict=True)
         ):
             guards = frozenset()
+        stage = self.stages.get(x)
         if (key := (x, index, guards)) not in self.known:
-            if (stage := self.stages.get(x)) is None:
+            if stage is None:
                 self.known[key] = self.load(x, index, guards)
             elif self._depth > _DEEPEST:
                 raise Unfit(stage)
@@ -124,7 +125,12 @@ class Tile:
                 place, body = Place(dict(zip(stage.axes, index, strict=True)), guards), stage.body
                 found = self.value(body, place) if isinstance(body, Expr) else None
                 self.known[key] = cast(self.code, found or self._fold(stage, place), x.dtype)
-        return self.known[key]
+        value = self.known[key]
+        if stage is None or stage.is_map:
+            return value
+        # The lanes that a fold's terms lay in are not lanes of its result.
+        lanes = _with_needs([*self.indices.values_in(index), *guards])
+        return replace(value, needs=value.needs & lanes)
 
     def conditions(self, margins: Iterable[Size], place: Place) -> list[Value]:
         """Tests of the margins that are in doubt."""

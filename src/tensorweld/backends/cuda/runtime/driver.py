@@ -154,9 +154,11 @@ class _Graph:
             _made_by("cuGraphAddKernelNode", graph, None, c_size_t(0), x.node())
             for x in chain.calls
         ]
-        edge = _PROGRAMMATIC_EDGE if chain.overlapping else None
+        # Edges have had kinds since CUDA 12.3.
+        overlaps = chain.overlapping and hasattr(_driver(), "cuGraphAddDependencies_v2")
+        version, edge = ("_v2", [_PROGRAMMATIC_EDGE]) if overlaps else ("", [])
         for pair in itertools.pairwise(self._nodes):
-            call("cuGraphAddDependencies_v2", graph, *map(byref, pair), edge, c_size_t(1))
+            call(f"cuGraphAddDependencies{version}", graph, *map(byref, pair), *edge, c_size_t(1))
         if chain.event:
             after = byref(self._nodes[chain.awaited - 1]), c_size_t(1)
             _made_by("cuGraphAddEventRecordNode", graph, *after, chain.event.handle)
