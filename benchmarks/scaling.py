@@ -45,7 +45,9 @@ def _launches(grid: Any, threads: int) -> Iterator[tuple[float, float]]:
 
 def grids_of(call: Callable[[], object]) -> list[Any]:
     """Those of the kernels that a call runs, at its sizes."""
-    spy = patch.object(Executable, "run", autospec=True, side_effect=Executable.run)
+    spy = patch.object(
+        Executable, "run_on_device", autospec=True, side_effect=Executable.run_on_device
+    )
     with spy as run:
         call()
     executable, arrays = run.call_args.args
