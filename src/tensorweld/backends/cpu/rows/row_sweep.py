@@ -66,8 +66,8 @@ from tensorweld.kernel.traverse import lookups_in
 
 _LIGHT, _SHORTEST_SIDE = 40, 32
 _MOST_BUNDLED_COST = 150
-_SHORTEST_BUNDLED_BYTES = 3072
-"""Shorter rows share pages, where the processor follows only one stream well."""
+_CROWDED_BYTES = range(512, 3072)
+"""Such rows share pages, where the processor follows only one stream from memory well."""
 
 
 class RowSweep:
@@ -160,11 +160,15 @@ class RowSweep:
             if loop.loop.outer or varies or (axes and axes != (loop.best_axis,)):
                 return False
         return any(
-            isinstance(x.body, Accumulate) or x.nodes[-1].op.kind is Kind.CONTRACT
-            for loop in self.shaped
-            for x in loop.loop.bindings
-            if loop.points * x.tensor.dtype.itemsize >= _SHORTEST_BUNDLED_BYTES
+            self._gains_by_bundles(x, loop) for loop in self.shaped for x in loop.loop.bindings
         )
+
+    def _gains_by_bundles(self, stage: Stage, loop: ShapedLoop) -> bool:
+        row_bytes = loop.points * stage.tensor.dtype.itemsize
+        if not isinstance(stage.body, Accumulate):
+            return stage.nodes[-1].op.kind is Kind.CONTRACT and row_bytes >= _CROWDED_BYTES.stop
+        is_far = loop.typical(stage.depth) * row_bytes >= UNCACHED_BYTES
+        return not (is_far and int(row_bytes) in _CROWDED_BYTES)
 
     def _prefetch_bundles(self) -> None:
         """So that memory never idles, each loop along the rows fetches a part of the next ones.
