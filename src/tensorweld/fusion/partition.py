@@ -55,6 +55,11 @@ class Partition(NamedTuple):
     """For each host step."""
     chains: tuple[Chain, ...]
 
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Those of its own steps, without any in their bodies."""
+        return [x for step in self.steps if isinstance(step, FusedStep) for x in step.kernels]
+
     def buffer_of(self, x: Tensor) -> Tensor:
         """The first tensor in the memory of an output, or of a host step's operand or result."""
         source = self.sources.get(x, x)
@@ -118,7 +123,7 @@ def partition(
 def largest_in_memory(fused: Partition) -> int:
     """The typical elements of the largest value that is stored, or of a row of one that is not."""
     typical, largest = fused.model.typical, 0
-    for kernel in (x for step in fused.steps if isinstance(step, FusedStep) for x in step.kernels):
+    for kernel in fused.kernels:
         rows = max(typical(product(kernel.dims)), 1)
         for x in (stage.tensor for stage in kernel.stages):
             largest = max(largest, typical(x.size) // (1 if x in kernel.stored else rows))

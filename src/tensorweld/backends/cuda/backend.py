@@ -78,7 +78,7 @@ class CudaBackend(Backend):
     def on_host(self, value: Any, dtype: DType) -> Array:
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value, dtype.numpy)
-        return self._device.download(self._device.adopt(value, dtype, "An input"), dtype)
+        return self._device.download(self.on_device(value, dtype), dtype)
 
     def on_device(self, value: Any, dtype: DType) -> Buffer:
         return self._device.adopt(value, dtype, "An input")
@@ -92,7 +92,7 @@ class CudaBackend(Backend):
     def writable(self, value: Any, dtype: DType, copy: bool = False) -> Buffer:
         if isinstance(value, np.ndarray | np.generic):  # `adopt` shares its copies of small arrays.
             return self._device.upload(np.asarray(value, dtype.numpy))
-        buffer = self._device.adopt(value, dtype, "An input")
+        buffer = self.on_device(value, dtype)
         return buffer.detach().clone() if copy else buffer
 
     def copy_into(self, target: Any, buffer: Any, dtype: DType) -> None:

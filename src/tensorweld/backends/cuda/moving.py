@@ -13,7 +13,6 @@ from tensorweld.ir.dtype import DType
 from tensorweld.ir.element import Scatter, extents
 from tensorweld.ir.node import Tensor, TensorType
 from tensorweld.ir.size import Poly, Size, symbols_of
-from tensorweld.kernel.stage import FusedStep
 
 
 class MovingSizes:
@@ -56,7 +55,7 @@ class MovingSizes:
 def _steady_symbols(fused: Partition) -> list[str]:
     """Those of the inputs' shapes, but for any that only say where a write in place begins."""
     starts, shapes = set[str](), set[str]()
-    for stage in (x for step in fused.steps if isinstance(step, FusedStep) for x in step.stages):
+    for stage in (x for kernel in fused.kernels for x in kernel.stages):
         if isinstance(body := stage.body, Scatter) and stage.tensor in fused.owners:
             starts.update(symbols_of(*body.target.index))
             shapes.update(symbols_of(*stage.tensor.shape, *extents(body.over)))

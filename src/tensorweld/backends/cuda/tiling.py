@@ -128,18 +128,20 @@ def _for_rows(part: Part, widths: Iterable[Size], stage: Stage, most: int | None
     return Tiling(count, block, block, spreads_columns=False, warps=warps)
 
 
+def _operand_types(part: Part) -> set[DType]:
+    return {x.body.left.dtype for x in part.dots if isinstance(x.body, Contract)}
+
+
 def _is_half(part: Part) -> bool:
-    operands = (x.body.left.dtype for x in part.dots if isinstance(x.body, Contract))
-    return all(x.is_float and x.bits == 16 for x in operands)
+    return all(x.is_float and x.bits == 16 for x in _operand_types(part))
 
 
 def _product_tiles(part: Part) -> Iterable[_ProductTile]:
-    operands = {x.body.left.dtype for x in part.dots if isinstance(x.body, Contract)}
+    operands = _operand_types(part)
     if operands == {DType.INT8}:  # Bytes take the room of half as many 16-bit floats.
         return (tile._replace(depth=2 * tile.depth) for tile in _HALF_TILES)
-    if any(
-        x.is_integer for x in operands
-    ):  # Their digits pass through registers, as float32's parts do.
+    if any(x.is_integer for x in operands):
+        # Their digits pass through registers, as float32's parts do.
         return _SPLIT_TILES[1:]
     if _is_half(part):
         return _HALF_TILES

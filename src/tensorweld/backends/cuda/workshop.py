@@ -40,7 +40,7 @@ class Workshop:
         self.device, self.fused, self.exact, self.precision = device, fused, exact, precision
         self._target = replace(device.target, precision=precision, exact=exact)
         self.moving = MovingSizes(fused, self._target)
-        stages = (x for step in fused.steps if isinstance(step, FusedStep) for x in step.stages)
+        stages = (x for kernel in fused.kernels for x in kernel.stages)
         self._layouts = fused.layouts.overridden(packed_orders(stages, self._target))
         self._schedules: dict[tuple[Kernel, int], list[tuple[Ceilings, list[Launch]]]] = {}
         self._constants: dict[Tensor, Buffer] = {}
